@@ -1,0 +1,350 @@
+from google.protobuf import any_pb2 as _any_pb2
+from tensorex.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Memory(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MEMORY_HOST: _ClassVar[Memory]
+    MEMORY_POOL: _ClassVar[Memory]
+    MEMORY_GPU: _ClassVar[Memory]
+MEMORY_HOST: Memory
+MEMORY_POOL: Memory
+MEMORY_GPU: Memory
+
+class Step(_message.Message):
+    __slots__ = ("number", "text")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    text: str
+    def __init__(self, number: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
+
+class RecvTensorRequest(_message.Message):
+    __slots__ = ("step_id", "rendezvous_key", "dma_ok", "transport_options", "request_id", "step")
+    STEP_ID_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_KEY_FIELD_NUMBER: _ClassVar[int]
+    DMA_OK_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step_id: int
+    rendezvous_key: str
+    dma_ok: bool
+    transport_options: _any_pb2.Any
+    request_id: int
+    step: Step
+    def __init__(self, step_id: _Optional[int] = ..., rendezvous_key: _Optional[str] = ..., dma_ok: bool = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., request_id: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("source", "incarnation", "sequence")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    incarnation: int
+    sequence: int
+    def __init__(self, source: _Optional[str] = ..., incarnation: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class RecvTensorResponse(_message.Message):
+    __slots__ = ("tensor", "is_dead", "send_start_micros", "transport_options", "require_ack", "manifest", "sizes", "memories", "transport", "claimed", "exclusive", "receipt", "transport_answer", "gpu", "destination_gpu")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    IS_DEAD_FIELD_NUMBER: _ClassVar[int]
+    SEND_START_MICROS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    REQUIRE_ACK_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    MEMORIES_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    CLAIMED_FIELD_NUMBER: _ClassVar[int]
+    EXCLUSIVE_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_GPU_FIELD_NUMBER: _ClassVar[int]
+    tensor: _tensor_pb2.TensorProto
+    is_dead: bool
+    send_start_micros: int
+    transport_options: _any_pb2.Any
+    require_ack: bool
+    manifest: bytes
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    memories: _containers.RepeatedScalarFieldContainer[Memory]
+    transport: str
+    claimed: bool
+    exclusive: bool
+    receipt: Receipt
+    transport_answer: _any_pb2.Any
+    gpu: bytes
+    destination_gpu: int
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., is_dead: bool = ..., send_start_micros: _Optional[int] = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., require_ack: bool = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., memories: _Optional[_Iterable[_Union[Memory, str]]] = ..., transport: _Optional[str] = ..., claimed: bool = ..., exclusive: bool = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., transport_answer: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., gpu: _Optional[bytes] = ..., destination_gpu: _Optional[int] = ...) -> None: ...
+
+class MarkRecvFinishedRequest(_message.Message):
+    __slots__ = ("request_id",)
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    def __init__(self, request_id: _Optional[int] = ...) -> None: ...
+
+class MarkRecvFinishedResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("messages",)
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    messages: _containers.RepeatedCompositeFieldContainer[Message]
+    def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
+
+class Message(_message.Message):
+    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "recv", "value", "window", "close_window", "transport", "claim", "settle", "abort", "send", "flush", "cleanup", "add_peer", "get_stats", "stats")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    IS_REPLY_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    RECV_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    SETTLE_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    SEND_FIELD_NUMBER: _ClassVar[int]
+    FLUSH_FIELD_NUMBER: _ClassVar[int]
+    CLEANUP_FIELD_NUMBER: _ClassVar[int]
+    ADD_PEER_FIELD_NUMBER: _ClassVar[int]
+    GET_STATS_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    is_reply: bool
+    hello: Hello
+    error: Status
+    ping: Nothing
+    cancel: int
+    recv: RecvTensorRequest
+    value: RecvTensorResponse
+    window: Window
+    close_window: Window
+    transport: TransportMessage
+    claim: Claim
+    settle: Settle
+    abort: Abort
+    send: Send
+    flush: Flush
+    cleanup: Step
+    add_peer: AddPeer
+    get_stats: Nothing
+    stats: Stats
+    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., recv: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., send: _Optional[_Union[Send, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("name", "incarnation", "address", "transports", "uptime", "expects", "unavailable")
+    class UnavailableEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_FIELD_NUMBER: _ClassVar[int]
+    EXPECTS_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    incarnation: int
+    address: str
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    uptime: float
+    expects: str
+    unavailable: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., uptime: _Optional[float] = ..., expects: _Optional[str] = ..., unavailable: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("type", "message")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    type: str
+    message: str
+    def __init__(self, type: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Window(_message.Message):
+    __slots__ = ("lease", "window", "transport", "may_stage", "parts", "offsets", "sizes")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    MAY_STAGE_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    lease: int
+    window: int
+    transport: str
+    may_stage: bool
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    offsets: _containers.RepeatedScalarFieldContainer[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lease: _Optional[int] = ..., window: _Optional[int] = ..., transport: _Optional[str] = ..., may_stage: bool = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TransportMessage(_message.Message):
+    __slots__ = ("transport", "body")
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    transport: str
+    body: _any_pb2.Any
+    def __init__(self, transport: _Optional[str] = ..., body: _Optional[_Union[_any_pb2.Any, _Mapping]] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("lease", "adopted")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    ADOPTED_FIELD_NUMBER: _ClassVar[int]
+    lease: int
+    adopted: bool
+    def __init__(self, lease: _Optional[int] = ..., adopted: bool = ...) -> None: ...
+
+class Settle(_message.Message):
+    __slots__ = ("request_id", "done", "receipt")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    done: bool
+    receipt: Receipt
+    def __init__(self, request_id: _Optional[int] = ..., done: bool = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
+
+class Abort(_message.Message):
+    __slots__ = ("step", "reason", "id")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    reason: str
+    id: int
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., reason: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+
+class Send(_message.Message):
+    __slots__ = ("request_id", "keys", "step", "ttl", "lend", "value")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    LEND_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    step: Step
+    ttl: float
+    lend: bool
+    value: RecvTensorResponse
+    def __init__(self, request_id: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., ttl: _Optional[float] = ..., lend: bool = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ...) -> None: ...
+
+class Flush(_message.Message):
+    __slots__ = ("step", "request_id")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    request_id: int
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., request_id: _Optional[int] = ...) -> None: ...
+
+class AddPeer(_message.Message):
+    __slots__ = ("name", "address")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    address: str
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Stats(_message.Message):
+    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes")
+    class Peer(_message.Message):
+        __slots__ = ("name", "address", "connected", "incarnation", "transports", "refused")
+        class RefusedEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        CONNECTED_FIELD_NUMBER: _ClassVar[int]
+        INCARNATION_FIELD_NUMBER: _ClassVar[int]
+        TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+        REFUSED_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        address: str
+        connected: bool
+        incarnation: int
+        transports: _containers.RepeatedScalarFieldContainer[str]
+        refused: _containers.ScalarMap[str, str]
+        def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., connected: bool = ..., incarnation: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., refused: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    class Value(_message.Message):
+        __slots__ = ("key", "step", "nbytes", "age", "leased")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        NBYTES_FIELD_NUMBER: _ClassVar[int]
+        AGE_FIELD_NUMBER: _ClassVar[int]
+        LEASED_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        step: Step
+        nbytes: int
+        age: float
+        leased: bool
+        def __init__(self, key: _Optional[str] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., nbytes: _Optional[int] = ..., age: _Optional[float] = ..., leased: bool = ...) -> None: ...
+    class Waiter(_message.Message):
+        __slots__ = ("key", "step", "age")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        AGE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        step: Step
+        age: float
+        def __init__(self, key: _Optional[str] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., age: _Optional[float] = ...) -> None: ...
+    class BytesReceivedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ClientBytesReceivedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    BUFFERED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WAITERS_FIELD_NUMBER: _ClassVar[int]
+    POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUFFERED_DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    buffered_bytes: int
+    leases: int
+    bytes_received: _containers.ScalarMap[str, int]
+    client_bytes_received: _containers.ScalarMap[str, int]
+    peers: _containers.RepeatedCompositeFieldContainer[Stats.Peer]
+    values: _containers.RepeatedCompositeFieldContainer[Stats.Value]
+    waiters: _containers.RepeatedCompositeFieldContainer[Stats.Waiter]
+    pool_bytes: int
+    buffered_device_bytes: int
+    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ...) -> None: ...
