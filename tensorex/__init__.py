@@ -1,0 +1,73 @@
+"""Send a tensor under a name, and await it elsewhere."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# gRPC reads this once. With its own fork handlers on, one forked child in five crashes.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+from tensorex.errors import (
+    AbortedError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    PeerRestartedError,
+    ResourceExhaustedError,
+    TensorexError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+from tensorex.keys import Key
+from tensorex.stats import PeerStats, Stats, ValueStats, WaiterStats
+from tensorex.trees import DEAD
+
+if TYPE_CHECKING:
+    from tensorex import blocking
+    from tensorex_client.client import Client, connect
+    from tensorex_client.node import Node, Rendezvous
+    from tensorex_server.worker import Worker
+
+__all__ = [
+    "DEAD",
+    "AbortedError",
+    "Client",
+    "DeadlineExceededError",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "Key",
+    "Node",
+    "NotFoundError",
+    "PeerRestartedError",
+    "PeerStats",
+    "Rendezvous",
+    "ResourceExhaustedError",
+    "Stats",
+    "TensorexError",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "ValueStats",
+    "WaiterStats",
+    "Worker",
+    "blocking",
+    "connect",
+]
+
+# Loaded on first use, because those packages import this one.
+_HOMES = {
+    "Client": "tensorex_client.client",
+    "connect": "tensorex_client.client",
+    "Node": "tensorex_client.node",
+    "Rendezvous": "tensorex_client.node",
+    "Worker": "tensorex_server.worker",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "blocking":
+            return importlib.import_module("tensorex.blocking")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tensorex' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)

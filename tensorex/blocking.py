@@ -1,0 +1,25 @@
+"""The same calls without `await`, from any thread."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+from tensorex_client.blocking import BlockingNode, BlockingRendezvous
+from tensorex_client.client import Client
+from tensorex_client.options import ClientOptions
+from tensorex_server.settings import WorkerOptions
+from tensorex_server.worker import Worker as AsyncWorker
+
+__all__ = ["BlockingNode", "BlockingRendezvous", "Worker", "connect"]
+
+
+def connect(address: str, **options: Unpack[ClientOptions]) -> BlockingNode:
+    """Connect to a daemon, with the options of `tensorex.connect`."""
+    return BlockingNode(Client(address, **options))
+
+
+class Worker(BlockingNode):
+    """Start a worker in this process, with the settings of `tensorex.Worker`."""
+
+    def __init__(self, name: str | None = None, **settings: Unpack[WorkerOptions]) -> None:
+        super().__init__(AsyncWorker(name, **settings))

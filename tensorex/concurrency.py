@@ -1,0 +1,174 @@
+"""Small asyncio tools: interruptible scopes, owned tasks, fair budgets and per-key turns."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar
+
+from tensorex.errors import TensorexError
+
+T = TypeVar("T")
+log = logging.getLogger("tensorex")
+
+
+class Scope:
+    """A block that a timer or another task can end with an error, as `asyncio.timeout` does."""
+
+    def __init__(self) -> None:
+        self._task: asyncio.Task[Any] | None = None
+        self._error: TensorexError | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> Self:
+        self._task = asyncio.current_task()
+        assert self._task is not None
+        self._cancelling = self._task.cancelling()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.disarm()
+        task, self._task = self._task, None
+        if task is None or self._error is None:
+            return
+        if task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+            raise self._error.reworded(str(self._error)) from None
+
+    def fail(self, error: TensorexError) -> None:
+        """Interrupt the block. Never call this from inside it."""
+        if self._task is not None and self._error is None:
+            self._error = error
+            self._task.cancel()
+
+    def fail_after(self, seconds: float | None, error: Callable[[], TensorexError]) -> None:
+        self.disarm()
+        if seconds is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self.fail(error()))
+
+    def disarm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+
+def resolve(future: asyncio.Future[T], result: T) -> None:
+    """Set a result, unless there is one or its waiter has gone."""
+    if not future.done():
+        future.set_result(result)
+
+
+def reject(future: asyncio.Future[Any], error: BaseException) -> None:
+    if not future.done():
+        future.set_exception(error)
+        future.exception()  # its waiter may go before it looks, which is nothing to log
+
+
+async def outlast(futures: Iterable[asyncio.Future[Any]]) -> None:
+    """Wait for every future to end. A cancellation is held back until they have."""
+    pending = {future for future in futures if not future.done()}
+    cancelled = None
+    while pending:
+        try:
+            _, pending = await asyncio.wait(pending)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        raise cancelled
+
+
+async def run_all(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run side by side. The first failure cancels the rest, and none outlives the call."""
+    work = list(coroutines)
+    if len(work) == 1:
+        return await work[0]
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await outlast(tasks)
+
+
+class Tasks:
+    """Owns background tasks: reports their crashes, and ends them on close."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error is not None and not isinstance(error, TensorexError):
+            log.error("a background task failed", exc_info=error)
+
+    async def close(self) -> None:
+        while tasks := [task for task in self._tasks if not task.done()]:
+            for task in tasks:
+                task.cancel()
+            await outlast(tasks)
+
+
+class Budget:
+    """A limit on some quantity, granted first come, first served."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self._queue: OrderedDict[asyncio.Future[None], int] = OrderedDict()
+
+    def would_wait(self, amount: int) -> bool:
+        return bool(self._queue) or self.used + amount > self.limit
+
+    async def take(self, amount: int) -> None:
+        assert amount <= self.limit
+        if amount == 0 or not self.would_wait(amount):
+            self.used += amount
+            return
+        granted = asyncio.get_running_loop().create_future()
+        self._queue[granted] = amount
+        try:
+            await granted
+        except asyncio.CancelledError:
+            self._queue.pop(granted, None)
+            self.give(0 if granted.cancelled() else amount)
+            raise
+
+    def give(self, amount: int) -> None:
+        self.used -= amount
+        while self._queue:
+            granted, wanted = next(iter(self._queue.items()))
+            if not granted.cancelled():
+                if self.used + wanted > self.limit:
+                    return
+                self.used += wanted
+                granted.set_result(None)
+            del self._queue[granted]
+
+
+class Turns:
+    """A fair lock for each key, kept only while someone wants it."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Hashable, tuple[asyncio.Lock, int]] = {}
+
+    @asynccontextmanager
+    async def take(self, key: Hashable) -> AsyncIterator[None]:
+        lock, users = self._locks.get(key) or (asyncio.Lock(), 0)
+        self._locks[key] = lock, users + 1
+        try:
+            async with lock:
+                yield
+        finally:
+            _, users = self._locks.pop(key)
+            if users > 1:
+                self._locks[key] = lock, users - 1

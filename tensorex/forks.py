@@ -1,0 +1,70 @@
+"""Keeps a forked child off its parent's connections.
+
+Inherited sockets would hide the parent's death from its peers, and the child's exit would shut
+them down under the parent. So the child gets /dev/null in their place.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from contextlib import suppress
+from ipaddress import IPv6Address, ip_address
+from weakref import WeakKeyDictionary, WeakSet
+
+_sockets: WeakSet[socket.socket] = WeakSet()
+# gRPC does not reveal its descriptors, so they are known by the address that they serve or call.
+_endpoints: WeakKeyDictionary[object, tuple[str, int, bool]] = WeakKeyDictionary()
+
+
+def guard_socket(sock: socket.socket) -> socket.socket:
+    _sockets.add(sock)
+    return sock
+
+
+def guard_endpoint(owner: object, ip: str, port: int, *, listening: bool) -> None:
+    """While `owner` lives, guard the TCP sockets that serve or call an address."""
+    _endpoints[owner] = (ip, port, listening)
+
+
+def _plain(ip: str) -> object:
+    address = ip_address(ip)
+    return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
+
+
+def _is_guarded(sock: socket.socket) -> bool:
+    if sock.family not in (socket.AF_INET, socket.AF_INET6) or sock.type != socket.SOCK_STREAM:
+        return False
+    for ip, port, listening in _endpoints.values():
+        with suppress(OSError):
+            found = sock.getsockname() if listening else sock.getpeername()
+            anywhere = ip_address(ip).is_unspecified
+            if found[1] == port and (anywhere or _plain(found[0]) == _plain(ip)):
+                return True
+    return False
+
+
+def _disown() -> None:
+    if not _sockets and not _endpoints:
+        return
+    descriptors = {sock.fileno() for sock in _sockets} - {-1}
+    socket_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)  # else wrapping a descriptor would make it non-blocking
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            sock = socket.socket(fileno=int(name))
+            try:
+                if _is_guarded(sock):
+                    descriptors.add(sock.fileno())
+            finally:
+                sock.detach()
+    socket.setdefaulttimeout(socket_timeout)
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in descriptors:
+        os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
+    _sockets.clear()
+    _endpoints.clear()
+
+
+os.register_at_fork(after_in_child=_disown)

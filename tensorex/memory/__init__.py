@@ -1,0 +1,1 @@
+"""Where bytes live: regions, the pool, staging buffers, and the copies between them."""

@@ -1,0 +1,50 @@
+"""Copies in host memory: inline when small, else on threads, and over when the call is."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorex.memory.layouts import Layout
+from tensorex.memory.regions import Piece, Region, batches, total_size
+from tensorex.quantities import MIB
+from tensorex.threads import COPY_THREADS, copiers
+
+INLINE_BYTES = MIB  # below this, waking a thread costs more than the copy
+MAX_JOB_BYTES = 16 * MIB  # bounds how long a cancellation waits
+
+
+async def in_batches(targets: Sequence[Region], move: Callable[[list[Piece]], None]) -> None:
+    """Have `move` fill the targets, a bounded batch of pieces at a time."""
+    nbytes = total_size(targets)
+    job_bytes = min(MAX_JOB_BYTES, max(INLINE_BYTES, -(-nbytes // COPY_THREADS)))
+    work = batches(enumerate(target.nbytes for target in targets), job_bytes)
+    if nbytes <= INLINE_BYTES:
+        for batch in work:
+            move(batch)
+    else:
+        await copiers.share([partial(move, batch) for batch in work])
+
+
+async def copy_on_host(sources: Sequence[Region], targets: Sequence[Region]) -> None:
+    def move(batch: list[Piece]) -> None:
+        for index, offset, size in batch:
+            ctypes.memmove(targets[index].address + offset, sources[index].address + offset, size)
+
+    await in_batches(targets, move)
+
+
+async def rearrange_on_host(source: Layout, target: Layout) -> None:
+    """Copy between tensors of one shape and any strides."""
+    origin, destination = np.asarray(source), np.asarray(target)
+    if source.nbytes <= INLINE_BYTES:
+        np.copyto(destination, origin)
+        return
+    count = max(COPY_THREADS, source.nbytes // MAX_JOB_BYTES)
+    axis = next((i for i, size in enumerate(source.shape) if size >= count), None)
+    axis = int(np.argmax(source.shape)) if axis is None else axis
+    slices = (np.array_split(array, count, axis) for array in (destination, origin))
+    await copiers.share([partial(np.copyto, *pair) for pair in zip(*slices, strict=True)])

@@ -1,0 +1,93 @@
+"""Tensors as tensorex sees them, whichever framework owns the memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorex.memory.regions import Allocation, Keeper, Region
+
+
+@dataclass(slots=True, eq=False)
+class Layout:
+    address: int  # of the first element
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in bytes; None if row-major with no gaps
+    keeper: Keeper
+    gpu: int | None = None
+    writable: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def identity(self) -> Hashable:
+        """Equal for tied tensors: those that show the same memory in the same way."""
+        return (self.gpu, self.address, self.dtype, self.shape, self.strides)
+
+    def region(self) -> Region:
+        assert self.strides is None
+        return Region(self.address, self.nbytes, self.keeper, self.gpu)
+
+    def packed_in(self, region: Region) -> Layout:
+        """A row-major tensor of this dtype and shape."""
+        return Layout(region.address, self.dtype, self.shape, None, region.keeper, region.gpu)
+
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may share an address, as in a broadcast."""
+        if self.strides is None:
+            return False
+        reach = self.dtype.itemsize
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride < reach:
+                return True
+            reach += stride * (size - 1)
+        return False
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """Opaque elements, so that a copy moves bits and never converts."""
+        assert self.gpu is None
+        size = self.dtype.itemsize
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"=u{size}" if size in (1, 2, 4, 8) else f"|V{size}",
+            "data": (self.address, False),
+        }
+
+
+def strides_unless_packed(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> tuple[int, ...] | None:
+    expected = itemsize
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size > 1 and stride != expected and 0 not in shape:
+            return strides
+        expected *= size
+    return None
+
+
+@dataclass(slots=True, eq=False)
+class ArrayKeeper:
+    array: NDArray[Any]
+
+    def allocation(self) -> Allocation:
+        # NumPy refuses to resize an array that has weak references.
+        root = self.array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        start, end = np.lib.array_utils.byte_bounds(root)
+        return Allocation(root, start, end - start)
+
+
+def region_of(array: NDArray[Any]) -> Region:
+    """The bytes of a contiguous array."""
+    return Region(array.ctypes.data, array.nbytes, ArrayKeeper(array))

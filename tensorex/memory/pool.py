@@ -1,0 +1,120 @@
+"""Recycles memory, because a first touch of a page costs many times a copy into it."""
+
+from __future__ import annotations
+
+import mmap
+import time
+from bisect import insort
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from tensorex.memory.slabs import Block, Fate, Slab
+from tensorex.threads import waiters
+
+IDLE_SECONDS = 5.0  # before idle memory above the limit goes back to the system
+
+
+def round_up(nbytes: int, multiple: int) -> int:
+    return -(-nbytes // multiple) * multiple
+
+
+@dataclass(eq=False)
+class _Arena:
+    """The pool's book-keeping for one slab."""
+
+    slab: Slab
+    free: list[tuple[int, int]]  # (offset, size), in order and never adjacent
+    blocks: int = 0
+    retired: bool = False
+    idle_since: float = field(default_factory=time.monotonic)
+
+    def cut(self, extent: tuple[int, int], nbytes: int) -> int:
+        offset, size = extent
+        place = self.free.index(extent)
+        self.free[place : place + 1] = [(offset + nbytes, size - nbytes)] if size > nbytes else []
+        self.blocks += 1
+        return offset
+
+    def mend(self, offset: int, nbytes: int) -> None:
+        insort(self.free, (offset, nbytes))
+        merged = self.free[:1]
+        for start, size in self.free[1:]:
+            last, last_size = merged[-1]
+            if last + last_size == start:
+                merged[-1] = (last, last_size + size)
+            else:
+                merged.append((start, size))
+        self.free = merged
+
+
+class Pool:
+    """Hands out blocks on one event loop, and takes each back when its last view has died."""
+
+    def __init__(self, new_slab: Callable[[int], Slab], slab_bytes: int, idle_limit: int) -> None:
+        self._new_slab, self._slab_bytes, self._idle_limit = new_slab, slab_bytes, idle_limit
+        self._arenas: list[_Arena] = []
+        # Finalisers run on any thread and inside any statement, so all they do is append here.
+        self._returned: deque[tuple[_Arena, int, int, Fate]] = deque()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(arena.slab.nbytes for arena in self._arenas)
+
+    async def allocate(self, nbytes: int) -> Block:
+        nbytes = round_up(max(nbytes, 1), mmap.PAGESIZE)
+        self._collect()
+        found = self._best_fit(nbytes)
+        if found is None:
+            slab = await waiters.run(partial(self._new_slab, max(nbytes, self._slab_bytes)))
+            found = _Arena(slab, [(0, slab.nbytes)]), (0, slab.nbytes)
+            self._arenas.append(found[0])
+        arena, extent = found
+        offset = arena.cut(extent, nbytes)
+        returned = self._returned
+        return Block(
+            arena.slab, offset, nbytes, lambda fate: returned.append((arena, offset, nbytes, fate))
+        )
+
+    def trim(self, *, everything: bool = False) -> None:
+        """Give idle slabs back to the system: those above the limit, or all of them."""
+        self._collect()
+        idle = sorted((a for a in self._arenas if not a.blocks), key=lambda a: -a.idle_since)
+        kept, cutoff = 0, time.monotonic() - IDLE_SECONDS
+        for arena in idle:
+            kept += arena.slab.nbytes
+            if everything or (kept > self._idle_limit and arena.idle_since < cutoff):
+                self._arenas.remove(arena)
+
+    def close(self) -> None:
+        """Forget every slab. Each lives on for as long as its blocks do."""
+        self._arenas.clear()
+        self._returned.clear()
+        self._returned = deque()
+
+    def _best_fit(self, nbytes: int) -> tuple[_Arena, tuple[int, int]] | None:
+        # A small block must not pin a slab that was made for one huge tensor.
+        largest = max(self._slab_bytes, 4 * nbytes)
+        fits = (
+            (arena, extent)
+            for arena in self._arenas
+            if arena.slab.nbytes <= largest
+            for extent in arena.free
+            if extent[1] >= nbytes
+        )
+        return min(fits, key=lambda fit: fit[1][1], default=None)
+
+    def _collect(self) -> None:
+        while self._returned:
+            arena, offset, nbytes, fate = self._returned.popleft()
+            arena.blocks -= 1
+            arena.idle_since = time.monotonic()
+            if not fate.retired:
+                arena.mend(offset, nbytes)
+            elif not arena.retired:
+                # The kernel frees the slab when the last process lets go of it.
+                arena.retired = True
+                self._arenas.remove(arena)
+            while arena.retired and arena.free:
+                arena.slab.discard(*arena.free.pop())

@@ -1,0 +1,98 @@
+"""Runs of bytes, each with the object that keeps it valid."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+Piece: TypeAlias = tuple[int, int, int]  # a region's index, an offset into it, a size
+
+_memoryview_at = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_WRITABLE = 0x200
+
+
+class Allocation(NamedTuple):
+    """Host memory whose pages stay the same for as long as `anchor`, which takes weak references,
+    lives. Caches of registrations hang on the anchor, because an address can be reused."""
+
+    anchor: object
+    address: int
+    nbytes: int
+
+
+class Keeper(Protocol):
+    """Keeps memory valid while it is referenced."""
+
+    def allocation(self) -> Allocation | None:
+        """The allocation that holds the memory, if its life can be followed."""
+
+
+@dataclass(slots=True, eq=False)
+class Region:
+    address: int
+    nbytes: int
+    keeper: Keeper
+    gpu: int | None = None  # None is the host
+
+    def slice(self, offset: int, nbytes: int) -> Region:
+        if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
+            raise ValueError(f"bytes {offset}+{nbytes} lie outside a region of {self.nbytes}")
+        return Region(self.address + offset, nbytes, self.keeper, self.gpu)
+
+    def view(self) -> memoryview:
+        """The bytes of a host region. The view is valid only while the region is referenced."""
+        assert self.gpu is None
+        view: memoryview = _memoryview_at(self.address, self.nbytes, _WRITABLE)
+        return view if self.nbytes else memoryview(bytearray())
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        assert self.gpu is None
+        data = (self.address, False)
+        return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}
+
+
+def total_size(regions: Iterable[Region]) -> int:
+    return sum(region.nbytes for region in regions)
+
+
+def carve(region: Region, sizes: Iterable[int]) -> list[Region]:
+    """Consecutive slices of a region."""
+    slices, offset = [], 0
+    for size in sizes:
+        slices.append(region.slice(offset, size))
+        offset += size
+    return slices
+
+
+def batches(
+    sizes: Iterable[tuple[int, int]], max_bytes: int, max_pieces: int = 1024
+) -> Iterator[list[Piece]]:
+    """Cut regions, given as (index, size), into bounded batches of pieces.
+
+    The default number of pieces is what one vectored system call takes.
+    """
+    batch: list[Piece] = []
+    room = max_bytes
+    for index, size in sizes:
+        offset = 0
+        while offset < size:
+            taken = min(size - offset, room)
+            batch.append((index, offset, taken))
+            offset += taken
+            room -= taken
+            if room == 0 or len(batch) == max_pieces:
+                yield batch
+                batch, room = [], max_bytes
+    if batch:
+        yield batch
+
+
+def select(
+    regions: Sequence[Region] | Mapping[int, Region], pieces: Iterable[Piece]
+) -> list[Region]:
+    return [regions[index].slice(offset, size) for index, offset, size in pieces]

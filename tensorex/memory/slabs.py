@@ -1,0 +1,163 @@
+"""Slabs of shareable memory, and the blocks that are in use on them."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import secrets
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from fcntl import F_ADD_SEALS, F_SEAL_SHRINK, fcntl
+
+from tensorex.errors import ResourceExhaustedError
+from tensorex.memory.regions import Allocation, Region
+from tensorex.quantities import format_size
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MAP_FIXED = 0x10
+
+_mapped: weakref.WeakValueDictionary[int, SharedSlab] = weakref.WeakValueDictionary()
+
+
+class Slab:
+    """One allocation from the system, which goes back when the last reference dies."""
+
+    def __init__(self, address: int, nbytes: int, gpu: int | None = None) -> None:
+        self.address, self.nbytes, self.gpu = address, nbytes, gpu
+        self.blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        """Say that a range will never be used again."""
+
+    def live_blocks(self) -> list[Block]:
+        return [block for reference in self.blocks.valuerefs() if (block := reference())]
+
+
+class SharedSlab(Slab):
+    """A mapped memfd. Its id is the same in every process that maps it."""
+
+    def __init__(self, slab_id: int, descriptor: int) -> None:
+        """Map a descriptor, which the slab then owns."""
+        nbytes = os.fstat(descriptor).st_size
+        address = _libc.mmap(None, nbytes, _READ_WRITE, mmap.MAP_SHARED, descriptor, 0)
+        if address == -1:
+            code = ctypes.get_errno()
+            os.close(descriptor)
+            raise OSError(code, os.strerror(code))
+        super().__init__(address, nbytes)
+        self.id, self.descriptor = slab_id, descriptor
+        on_death(self, _unmap, address, nbytes, descriptor)
+        _mapped[slab_id] = self
+
+    @classmethod
+    def create(cls, nbytes: int) -> SharedSlab:
+        try:
+            # A memfd is not charged until it is touched. Asking for private memory first turns
+            # a hopeless size into an error here, and not into a kill later.
+            mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()
+            descriptor = os.memfd_create("tensorex", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.ftruncate(descriptor, nbytes)
+            fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK)
+            return cls(secrets.randbits(64), descriptor)
+        except (OSError, OverflowError) as error:
+            raise ResourceExhaustedError(
+                f"cannot allocate {format_size(nbytes)} of host memory: {error}"
+            ) from error
+
+    @staticmethod
+    def find(slab_id: int) -> SharedSlab | None:
+        return _mapped.get(slab_id)
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        _libc.madvise(self.address + offset, nbytes, mmap.MADV_REMOVE)
+
+
+@dataclass(slots=True)
+class Fate:
+    """What a block's owner must know once the block has died."""
+
+    retired: bool = False  # a process that we cannot follow may still see it: never reuse it
+
+
+class Block:
+    """A range of a slab that stays reserved until its last view dies."""
+
+    def __init__(
+        self, slab: Slab, offset: int, nbytes: int, release: Callable[[Fate], None]
+    ) -> None:
+        """`release` may be called on any thread, from a finaliser."""
+        self.slab, self.offset, self.nbytes = slab, offset, nbytes
+        self.address = slab.address + offset
+        self.fate = Fate()
+        on_death(self, release, self.fate)
+        slab.blocks[offset] = self
+
+    def region(self) -> Region:
+        return Region(self.address, self.nbytes, self, self.slab.gpu)
+
+    def allocation(self) -> Allocation:
+        return Allocation(self.slab, self.slab.address, self.slab.nbytes)
+
+
+def shared_block(region: Region) -> Block | None:
+    """The block of shared memory that holds a region, if one does."""
+    keeper = region.keeper
+    return keeper if isinstance(keeper, Block) and region.gpu is None else None
+
+
+def block_at(address: int, nbytes: int) -> Block | None:
+    """Recognise shared memory that comes back from the user as a plain tensor."""
+    for slab in _live_slabs():
+        if slab.address <= address < slab.address + slab.nbytes:
+            exact = slab.blocks.get(address - slab.address)
+            for block in [exact] if exact else slab.live_blocks():
+                if block.address <= address and address + nbytes <= block.address + block.nbytes:
+                    return block
+    return None
+
+
+def on_death(
+    anchor: object, callback: Callable[..., object], *args: object
+) -> Callable[[], object]:
+    """Call back when `anchor` dies, but neither at exit nor in a forked child.
+
+    Returns a function that cancels the call.
+    """
+    pid = os.getpid()
+    finaliser = weakref.finalize(anchor, lambda: pid == os.getpid() and callback(*args))
+    finaliser.atexit = False
+    return finaliser.detach
+
+
+def _live_slabs() -> list[SharedSlab]:
+    return [slab for reference in _mapped.valuerefs() if (slab := reference())]
+
+
+def _unmap(address: int, nbytes: int, descriptor: int) -> None:
+    _libc.munmap(address, nbytes)
+    os.close(descriptor)
+
+
+def _retire_live_blocks() -> None:
+    """A child sees whatever its parent later puts in a block, even through a private mapping."""
+    for slab in _live_slabs():
+        for block in slab.live_blocks():
+            block.fate.retired = True
+
+
+def _make_private() -> None:
+    """Keep a child's writes to inherited results out of its parent's."""
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED
+    for slab in _live_slabs():
+        _libc.mmap(slab.address, slab.nbytes, _READ_WRITE, flags, slab.descriptor, 0)
+    _mapped.clear()
+
+
+os.register_at_fork(before=_retire_live_blocks, after_in_child=_make_private)

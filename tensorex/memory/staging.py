@@ -1,0 +1,41 @@
+"""A few reused buffers for memory that a transport cannot reach."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from tensorex.concurrency import Budget
+from tensorex.memory.regions import Region
+from tensorex.memory.slabs import Block, SharedSlab
+from tensorex.quantities import MIB
+
+BUFFER_BYTES = 8 * MIB
+BUFFERS = 16
+
+
+class Staging:
+    """Each buffer is a slab of its own, so that it is shared and registered just once."""
+
+    def __init__(self) -> None:
+        self._budget = Budget(BUFFERS)
+        self._idle: list[Block] = []
+
+    @asynccontextmanager
+    async def buffer(self) -> AsyncIterator[Region]:
+        await self._budget.take(1)
+        try:
+            block = self._idle.pop() if self._idle else self._new_block()
+            try:
+                yield block.region()
+            finally:
+                self._idle.append(block)
+        finally:
+            self._budget.give(1)
+
+    def close(self) -> None:
+        self._idle.clear()
+
+    @staticmethod
+    def _new_block() -> Block:
+        return Block(SharedSlab.create(BUFFER_BYTES), 0, BUFFER_BYTES, lambda _: None)

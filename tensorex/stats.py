@@ -1,0 +1,79 @@
+"""The frozen snapshot that `stats()` returns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from tensorex.keys import Key, Step, step_from_wire
+from tensorex.v1 import worker_pb2 as pb
+
+
+@dataclass(frozen=True)
+class PeerStats:
+    name: str
+    address: str | None
+    connected: bool
+    incarnation: int  # the last one seen, or 0
+    transports: tuple[str, ...]  # those that have been tried and can read from this peer
+    refused: Mapping[str, str]  # those that cannot, each with its reason
+
+
+@dataclass(frozen=True)
+class ValueStats:
+    key: Key
+    step: Step
+    nbytes: int
+    age: float
+    leased: bool
+
+
+@dataclass(frozen=True)
+class WaiterStats:
+    key: Key
+    step: Step
+    age: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    buffered_bytes: int  # what counts against `memory`
+    waiters: int
+    leases: int
+    bytes_received: Mapping[str, int]  # from peers, by transport; an unused one reads 0
+    client_bytes_received: Mapping[str, int]  # likewise, from this worker's clients
+    pool_bytes: int  # the size of the pool's slabs, touched or not
+    peers: tuple[PeerStats, ...]
+    values: tuple[ValueStats, ...]
+    waiting: tuple[WaiterStats, ...]
+
+
+def stats_from_wire(wire: pb.Stats) -> Stats:
+    return Stats(
+        buffered_bytes=wire.buffered_bytes,
+        waiters=len(wire.waiters),
+        leases=wire.leases,
+        bytes_received=MappingProxyType(Counter(dict(wire.bytes_received))),
+        client_bytes_received=MappingProxyType(Counter(dict(wire.client_bytes_received))),
+        pool_bytes=wire.pool_bytes,
+        peers=tuple(
+            PeerStats(
+                peer.name,
+                peer.address or None,
+                peer.connected,
+                peer.incarnation,
+                tuple(peer.transports),
+                MappingProxyType(dict(peer.refused)),
+            )
+            for peer in wire.peers
+        ),
+        values=tuple(
+            ValueStats(Key.parse(v.key), step_from_wire(v.step), v.nbytes, v.age, v.leased)
+            for v in wire.values
+        ),
+        waiting=tuple(
+            WaiterStats(Key.parse(w.key), step_from_wire(w.step), w.age) for w in wire.waiters
+        ),
+    )

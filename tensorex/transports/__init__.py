@@ -1,0 +1,34 @@
+"""The ways to move bytes, and the order in which they are tried."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.transports.base import Transport
+from tensorex.transports.cma import CmaTransport
+from tensorex.transports.inline import GrpcTransport
+from tensorex.transports.shm import ShmTransport
+from tensorex.transports.tcp import TcpTransport
+from tensorex.v1.worker_pb2 import MEMORY_HOST, MEMORY_POOL
+
+TRANSPORTS: dict[str, type[Transport]] = {
+    kind.name: kind for kind in (ShmTransport, CmaTransport, TcpTransport, GrpcTransport)
+}
+
+# By where the bytes lie. Outside the pool, shm costs a second copy and cma does not.
+PREFERENCE: dict[int, tuple[str, ...]] = {
+    MEMORY_POOL: ("shm", "cma", "rdma", "tcp", "grpc"),
+    MEMORY_HOST: ("cma", "shm", "rdma", "tcp", "grpc"),
+}
+
+
+def parse_transports(what: str, names: object) -> tuple[str, ...]:
+    """A list, or text with commas."""
+    listed = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+    chosen = tuple(listed) if isinstance(listed, Iterable) else ()
+    if not chosen or not all(isinstance(name, str) and name in TRANSPORTS for name in chosen):
+        raise InvalidArgumentError(
+            f"{what} must list some of {', '.join(TRANSPORTS)}, not {names!r}"
+        )
+    return tuple(dict.fromkeys(chosen))

@@ -1,0 +1,131 @@
+"""The interface that every transport implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypeVar
+
+from google.protobuf.any_pb2 import Any as Packed
+from google.protobuf.message import Message
+
+from tensorex.errors import NeedsStagingError, TransportError
+from tensorex.memory.regions import Region
+from tensorex.memory.space import Space
+from tensorex.memory.staging import BUFFER_BYTES
+
+M = TypeVar("M", bound=Message)
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a transport may know of the worker or client that it serves."""
+
+    space: Space
+    listen_ip: str | None = None  # None for a client, which opens no port
+    data_port: int = 0
+
+
+class Line(Protocol):
+    """A manager's way to its twin at the other end, over the authenticated control stream."""
+
+    @property
+    def dialed_ip(self) -> str | None:
+        """The other end's address if this end called it. Else only it can open connections."""
+
+    async def ask(self, question: Message) -> Packed:
+        """Have the twin `answer`, and return what it says or raise what it raises."""
+
+    def tell(self, notice: Message) -> None:
+        """Have the twin `answer`, in order with questions, and do not wait."""
+
+
+class Transport(ABC):
+    """One way to move bytes, with what all of its managers share."""
+
+    name: ClassVar[str]
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    async def start(self) -> None:  # noqa: B027
+        """Raise TransportError, with the reason, if it cannot work on this machine."""
+
+    async def stop(self) -> None:  # noqa: B027
+        """Release what `start` took. Every manager has been stopped."""
+
+    @abstractmethod
+    def manager(self, line: Line) -> RemoteMemoryManager: ...
+
+
+class RemoteMemoryManager(ABC):
+    """One transport towards one peer, for the life of one control stream.
+
+    Either end may hold or read. A holder offers regions, and a reader fills as many regions of the
+    same sizes, none of them empty. A holder may take its memory back at any time: the reader
+    learns of that from the control plane, so a transport need only be safe, not right, afterwards.
+
+    NeedsStagingError, from either side, says that this memory is out of reach: the transfer is
+    then repeated in windows of `window_bytes`, through staging buffers where it is raised again.
+    After a TransportError the transfer is tried once more, so a manager mends its own connections.
+    """
+
+    window_bytes: int = BUFFER_BYTES
+    can_adopt: ClassVar[bool] = False
+
+    def __init__(self, line: Line) -> None:
+        self.line = line
+
+    async def start(self) -> None:  # noqa: B027
+        """Get ready to read from the peer, or raise TransportError with the reason.
+
+        A trial transfer follows. If either fails, this may be called again much later.
+        """
+
+    async def stop(self) -> None:  # noqa: B027
+        """Fail the transfers in progress, and release everything."""
+
+    async def answer(self, question: Packed) -> Message | None:
+        """Handle what the twin asked or told."""
+        raise TransportError(f"unexpected transport message {question.type_url!r}")
+
+    @abstractmethod
+    def transport_options_from_tensor(
+        self, regions: Sequence[Region]
+    ) -> AbstractAsyncContextManager[Message]:
+        """Offer regions to the peer for as long as the context lasts."""
+
+    @abstractmethod
+    async def tensor_from_transport_options(
+        self, options: Packed, targets: Sequence[Region]
+    ) -> None:
+        """Fill the targets from an offer. However it ends, nothing writes to them afterwards."""
+
+    async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
+        """Keep the offered pool memory itself, with no copy. Called only if `can_adopt`."""
+        raise TransportError("this transport cannot hand memory over")
+
+
+def pack(message: Message | None) -> Packed:
+    packed = Packed()
+    if message is not None:
+        packed.Pack(message)
+    return packed
+
+
+def holds(packed: Packed, kind: type[Message]) -> bool:
+    return packed.TypeName() == kind.DESCRIPTOR.full_name
+
+
+def unpack(packed: Packed, kind: type[M]) -> M:
+    message = kind()
+    if not packed.Unpack(message):
+        raise TransportError(f"expected {kind.__name__}, but the peer sent {packed.type_url!r}")
+    return message
+
+
+def require_host(regions: Sequence[Region]) -> None:
+    if any(region.gpu is not None for region in regions):
+        raise NeedsStagingError("this transport reaches host memory only")

@@ -1,0 +1,81 @@
+"""`cma`: one copy out of another process on this host, by `process_vm_readv`."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+from array import array
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from google.protobuf.any_pb2 import Any as Packed
+
+from tensorex.errors import TransportError
+from tensorex.memory.copies import in_batches
+from tensorex.memory.regions import Piece, Region
+from tensorex.transports.base import Line, RemoteMemoryManager, Transport, require_host, unpack
+from tensorex.transports.local import accept_invitation, invite
+from tensorex.v1.transport_pb2 import CmaOptions, LocalDial
+
+_readv = ctypes.CDLL(None, use_errno=True).process_vm_readv
+_readv.restype = ctypes.c_ssize_t
+_IOVECS = (ctypes.c_void_p, ctypes.c_ulong)
+_readv.argtypes = (ctypes.c_int, *_IOVECS, *_IOVECS, ctypes.c_ulong)
+_CREDENTIALS = struct.Struct("3i")
+
+
+class CmaTransport(Transport):
+    name = "cma"
+
+    def manager(self, line: Line) -> RemoteMemoryManager:
+        return CmaManager(line)
+
+
+class CmaManager(RemoteMemoryManager):
+    _pid = 0
+
+    async def start(self) -> None:
+        # The kernel names the process, so a peer cannot point us at someone else's memory.
+        with await invite(self.line) as sock:
+            credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        self._pid = _CREDENTIALS.unpack(credentials)[0]
+        if self._pid == 0:
+            raise TransportError("the peer is in another process id namespace")
+
+    async def answer(self, question: Packed) -> None:
+        accept_invitation(unpack(question, LocalDial)).close()
+
+    @asynccontextmanager
+    async def transport_options_from_tensor(
+        self, regions: Sequence[Region]
+    ) -> AsyncIterator[CmaOptions]:
+        require_host(regions)
+        yield CmaOptions(addresses=[region.address for region in regions])
+
+    async def tensor_from_transport_options(
+        self, options: Packed, targets: Sequence[Region]
+    ) -> None:
+        require_host(targets)
+        addresses = list(unpack(options, CmaOptions).addresses)
+
+        def read(batch: list[Piece]) -> None:
+            here, there = array("Q"), array("Q")  # as struct iovec
+            for index, offset, size in batch:
+                here.extend((targets[index].address + offset, size))
+                there.extend((addresses[index] + offset, size))
+            count = len(batch)
+            got = _readv(self._pid, here.buffer_info()[0], count, there.buffer_info()[0], count, 0)
+            if got != sum(here[1::2]):
+                raise TransportError(_explain(ctypes.get_errno() if got < 0 else errno.EFAULT))
+
+        await in_batches(targets, read)
+
+
+def _explain(code: int) -> str:
+    reason = f"process_vm_readv failed: {os.strerror(code)}"
+    if code == errno.EPERM:
+        reason += " (it needs one user and kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE)"
+    return reason

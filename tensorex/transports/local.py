@@ -1,0 +1,52 @@
+"""A Unix socket between two managers. That it connects proves that they share a host."""
+
+from __future__ import annotations
+
+import hmac
+import secrets
+import socket
+
+from tensorex.errors import TransportError
+from tensorex.forks import guard_socket
+from tensorex.transports.base import Line
+from tensorex.v1.transport_pb2 import LocalDial
+
+
+def _new_socket() -> socket.socket:
+    sock = guard_socket(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    sock.setblocking(False)
+    return sock
+
+
+def _path(dial: LocalDial) -> str:
+    return f"\0tensorex-{dial.name.hex()}"
+
+
+async def invite(line: Line) -> socket.socket:
+    """Have the twin connect to this end."""
+    dial = LocalDial(name=secrets.token_bytes(16), secret=secrets.token_bytes(16))
+    with _new_socket() as listener:
+        listener.bind(_path(dial))
+        listener.listen()
+        await line.ask(dial)
+        # The twin connected and wrote before it answered, so nothing here waits.
+        while True:
+            sock = guard_socket(listener.accept()[0])
+            sock.setblocking(False)
+            try:
+                if hmac.compare_digest(sock.recv(64), dial.secret):
+                    return sock
+            except BlockingIOError:
+                pass
+            sock.close()
+
+
+def accept_invitation(dial: LocalDial) -> socket.socket:
+    sock = _new_socket()
+    try:
+        sock.connect(_path(dial))
+        sock.send(dial.secret)
+    except OSError as error:
+        sock.close()
+        raise TransportError("the two ends are not on one host and network namespace") from error
+    return sock

@@ -1,0 +1,194 @@
+"""`shm`: the reader maps the holder's slabs once, then copies out of them or keeps their blocks."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import cast
+
+from google.protobuf.any_pb2 import Any as Packed
+
+from tensorex.errors import LeaseLostError, NeedsStagingError, TransportError
+from tensorex.memory.copies import copy_on_host
+from tensorex.memory.regions import Keeper, Region
+from tensorex.memory.slabs import Block, Fate, SharedSlab, on_death, shared_block
+from tensorex.threads import call_on
+from tensorex.transports.base import (
+    Line,
+    RemoteMemoryManager,
+    Transport,
+    holds,
+    require_host,
+    unpack,
+)
+from tensorex.transports.local import accept_invitation, invite
+from tensorex.v1.transport_pb2 import LocalDial, ShmBorrow, ShmForget, ShmMap, ShmOptions, ShmReturn
+
+
+class ShmTransport(Transport):
+    name = "shm"
+
+    def manager(self, line: Line) -> RemoteMemoryManager:
+        return ShmManager(line)
+
+
+class ShmManager(RemoteMemoryManager):
+    can_adopt = True
+
+    def __init__(self, line: Line) -> None:
+        super().__init__(line)
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        # As the holder:
+        self._outlet: socket.socket | None = None
+        self._offers: dict[int, list[Block]] = {}
+        self._loans: dict[int, Block] = {}
+        self._watches: dict[int, Callable[[], object]] = {}
+        # As the reader:
+        self._inlet: socket.socket | None = None
+        self._mapping = asyncio.Lock()
+        self._mapped: dict[int, SharedSlab] = {}
+
+    async def start(self) -> None:
+        self._inlet = await invite(self.line)
+
+    async def stop(self) -> None:
+        for block in self._loans.values():
+            block.fate.retired = True  # the peer may live on, and its results with it
+        for cancel in self._watches.values():
+            cancel()
+        for sock in filter(None, (self._inlet, self._outlet)):
+            sock.close()
+        self._loans.clear()
+        self._mapped.clear()
+
+    @asynccontextmanager
+    async def transport_options_from_tensor(
+        self, regions: Sequence[Region]
+    ) -> AsyncIterator[ShmOptions]:
+        options = ShmOptions(ticket=next(self._numbers))
+        places: dict[Block, int] = {}
+        for region in regions:
+            block = shared_block(region)
+            if block is None:
+                raise NeedsStagingError("the memory is not in the pool")
+            options.piece_blocks.append(places.setdefault(block, len(places)))
+            options.piece_offsets.append(region.address - block.address)
+        for block in places:
+            options.blocks.add(slab=_slab_of(block).id, offset=block.offset, size=block.nbytes)
+        self._offers[options.ticket] = list(places)
+        try:
+            yield options
+        finally:
+            del self._offers[options.ticket]
+
+    async def answer(self, question: Packed) -> None:
+        if holds(question, ShmReturn):
+            notice = unpack(question, ShmReturn)
+            if (block := self._loans.pop(notice.loan, None)) and notice.retired:
+                block.fate.retired = True
+        elif holds(question, ShmBorrow):
+            borrow = unpack(question, ShmBorrow)
+            blocks = self._offered(borrow.ticket)
+            self._loans.update(zip(borrow.loans, (blocks[i] for i in borrow.blocks), strict=True))
+        elif holds(question, ShmMap):
+            self._pass_descriptor(unpack(question, ShmMap))
+        elif holds(question, ShmForget):
+            self._mapped.pop(unpack(question, ShmForget).slab, None)
+        else:
+            self._outlet = accept_invitation(unpack(question, LocalDial))
+
+    def _offered(self, ticket: int) -> list[Block]:
+        if ticket not in self._offers:
+            raise LeaseLostError("the offer was withdrawn")
+        return self._offers[ticket]
+
+    def _pass_descriptor(self, wanted: ShmMap) -> None:
+        slab = {s.id: s for s in map(_slab_of, self._offered(wanted.ticket))}[wanted.slab]
+        assert self._outlet is not None
+        socket.send_fds(self._outlet, [slab.id.to_bytes(8)], [slab.descriptor])
+        if slab.id not in self._watches:
+            self._watches[slab.id] = on_death(slab, call_on, self._loop, self._forget, slab.id)
+
+    def _forget(self, slab_id: int) -> None:
+        self._watches.pop(slab_id, None)
+        self.line.tell(ShmForget(slab=slab_id))
+
+    async def tensor_from_transport_options(
+        self, options: Packed, targets: Sequence[Region]
+    ) -> None:
+        require_host(targets)
+        offer = unpack(options, ShmOptions)
+        slabs = await self._map(offer)
+        blocks = [
+            Region(slab.address, slab.nbytes, cast(Keeper, slab)).slice(block.offset, block.size)
+            for slab, block in zip(slabs, offer.blocks, strict=True)
+        ]
+        await copy_on_host(_pieces(offer, blocks, [t.nbytes for t in targets]), targets)
+
+    async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
+        offer = unpack(options, ShmOptions)
+        places = list(zip(await self._map(offer), offer.blocks, strict=True))
+        # A block that this process already has is used again. Borrowing it back would add a
+        # link to a chain of loans each time that two workers passed it to and fro.
+        blocks = {
+            index: block
+            for index, (slab, place) in enumerate(places)
+            if (block := slab.blocks.get(place.offset)) and block.nbytes == place.size
+            if not block.fate.retired
+        }
+        loans = {i: next(self._numbers) for i in range(len(places)) if i not in blocks}
+        try:
+            if loans:
+                borrow = ShmBorrow(ticket=offer.ticket, blocks=loans.keys(), loans=loans.values())
+                await self.line.ask(borrow)
+        except BaseException:
+            for loan in loans.values():
+                self.line.tell(ShmReturn(loan=loan))
+            raise
+        for index, loan in loans.items():
+            slab, place = places[index]
+            release = partial(_return_loan, self._loop, self.line, loan)
+            blocks[index] = Block(slab, place.offset, place.size, release)
+        return _pieces(offer, [blocks[i].region() for i in range(len(places))], sizes)
+
+    async def _map(self, offer: ShmOptions) -> list[SharedSlab]:
+        slabs = []
+        for block in offer.blocks:
+            slabs.append(SharedSlab.find(block.slab) or await self._fetch(offer.ticket, block.slab))
+        return slabs
+
+    async def _fetch(self, ticket: int, slab_id: int) -> SharedSlab:
+        assert self._inlet is not None
+        async with self._mapping:
+            if slab := SharedSlab.find(slab_id):
+                return slab
+            await self.line.ask(ShmMap(ticket=ticket, slab=slab_id))
+            while True:
+                label, descriptors, _, _ = socket.recv_fds(self._inlet, 8, 1)
+                if not descriptors:
+                    raise TransportError("no descriptor arrived: is `ulimit -n` too low?")
+                if int.from_bytes(label) == slab_id:
+                    break
+                os.close(descriptors[0])  # left by a question that was cancelled
+            os.set_inheritable(descriptors[0], False)
+            slab = self._mapped[slab_id] = SharedSlab(slab_id, descriptors[0])
+            return slab
+
+
+def _slab_of(block: Block) -> SharedSlab:
+    return cast(SharedSlab, block.slab)
+
+
+def _pieces(offer: ShmOptions, blocks: Sequence[Region], sizes: Sequence[int]) -> list[Region]:
+    places = zip(offer.piece_blocks, offer.piece_offsets, sizes, strict=True)
+    return [blocks[block].slice(offset, size) for block, offset, size in places]
+
+
+def _return_loan(loop: asyncio.AbstractEventLoop, line: Line, loan: int, fate: Fate) -> None:
+    call_on(loop, line.tell, ShmReturn(loan=loan, retired=fate.retired))

@@ -1,0 +1,5 @@
+"""`tcp`: kept connections, with vectored I/O straight between socket and tensor."""
+
+from tensorex.transports.tcp.manager import TcpTransport
+
+__all__ = ["TcpTransport"]

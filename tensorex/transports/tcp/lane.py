@@ -1,0 +1,90 @@
+"""One data connection. Its blocking calls run on threads, and `interrupt` ends them."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate
+
+from tensorex.errors import TransportError
+from tensorex.memory.regions import Region, batches, select
+from tensorex.quantities import MIB
+
+_REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
+_CALL_BYTES = 64 * MIB
+
+
+class Run:
+    """Regions laid back to back, to be addressed by byte."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self._regions = regions
+        self._starts = [0, *accumulate(region.nbytes for region in regions)]
+        self.nbytes = self._starts[-1]
+
+    def views(self, start: int, end: int) -> Iterator[list[memoryview]]:
+        """The bytes from `start` to `end`, in lists that one system call can take."""
+        span = []
+        index = bisect_right(self._starts, start) - 1
+        while start < end:
+            size = min(end, self._starts[index + 1]) - start
+            span.append(self._regions[index].slice(start - self._starts[index], size))
+            start, index = start + size, index + 1
+        for batch in batches(enumerate(region.nbytes for region in span), _CALL_BYTES):
+            yield [region.view() for region in select(span, batch)]
+
+
+class Lane:
+    def __init__(self, sock: socket.socket) -> None:
+        # No TCP_USER_TIMEOUT: it drops a live peer that is not reading. The control stream's
+        # keep-alive notices a dead one.
+        sock.setblocking(True)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sock = sock
+
+    def fetch(self, ticket: int, targets: Run, start: int, end: int) -> None:
+        self._sock.sendall(_REQUEST.pack(ticket, start, end))
+        for views in targets.views(start, end):
+            _move(views, lambda rest: self._sock.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+
+    def serve(self, offers: Mapping[int, Run]) -> None:
+        """Answer requests until the connection ends or one is bad."""
+        with suppress(OSError, struct.error):
+            while self._serve_one(offers):
+                pass
+        self.interrupt()
+
+    def _serve_one(self, offers: Mapping[int, Run]) -> bool:
+        ticket, start, end = _REQUEST.unpack(self._sock.recv(_REQUEST.size, socket.MSG_WAITALL))
+        run = offers.get(ticket)
+        if run is None or not start < end <= run.nbytes:
+            return False
+        for views in run.views(start, end):
+            if ticket not in offers:
+                return False
+            _move(views, lambda rest: self._sock.sendmsg(rest, (), socket.MSG_NOSIGNAL))
+        return True
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Only when no thread uses the lane, or its descriptor could be reused under it."""
+        self._sock.close()
+
+
+def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
+    done = 0
+    while done < len(views):
+        moved = call(views[done:])
+        if moved == 0:
+            raise TransportError("the data connection closed in mid-transfer")
+        while done < len(views) and moved >= len(views[done]):
+            moved -= len(views[done])
+            done += 1
+        if moved:
+            views[done] = views[done][moved:]

@@ -1,0 +1,165 @@
+"""Opens lanes towards one peer, and stripes transfers over them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+import socket
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+
+from google.protobuf.any_pb2 import Any as Packed
+
+from tensorex.concurrency import run_all
+from tensorex.errors import TransportError
+from tensorex.memory.regions import Region
+from tensorex.quantities import MIB
+from tensorex.threads import call_on, waiters
+from tensorex.transports.base import Line, RemoteMemoryManager, Transport, require_host, unpack
+from tensorex.transports.tcp.lane import Lane, Run
+from tensorex.transports.tcp.listener import HANDSHAKE_SECONDS, SECRET_BYTES, Listener, dial
+from tensorex.v1.transport_pb2 import TcpDial, TcpOptions
+
+LANES = max(2, min(4, len(os.sched_getaffinity(0)) // 2))
+STRIPE_BYTES = 32 * MIB  # the most that a small transfer waits behind a large one, on each lane
+
+
+class TcpTransport(Transport):
+    name = "tcp"
+    _listener: Listener | None = None
+
+    async def start(self) -> None:
+        if self.site.listen_ip is not None:
+            self._listener = Listener(self.site.listen_ip, self.site.data_port)
+
+    async def stop(self) -> None:
+        if self._listener is not None:
+            await self._listener.close()
+
+    def manager(self, line: Line) -> RemoteMemoryManager:
+        return TcpManager(line, self._listener)
+
+
+class TcpManager(RemoteMemoryManager):
+    """Whichever end dialled the control stream dials the lanes too, for both directions."""
+
+    def __init__(self, line: Line, listener: Listener | None) -> None:
+        super().__init__(line)
+        self._listener = listener
+        self._secrets: set[bytes] = set()
+        self._offers: dict[int, Run] = {}
+        self._idle: list[Lane] = []
+        self._busy: set[Lane] = set()
+        self._turns = asyncio.Semaphore(LANES)
+        self._stopped = False
+
+    async def stop(self) -> None:
+        self._stopped = True
+        for secret in list(self._secrets):
+            self._stop_expecting(secret)
+        for lane in self._busy:
+            lane.interrupt()
+        while self._idle:
+            self._idle.pop().close()
+
+    @asynccontextmanager
+    async def transport_options_from_tensor(
+        self, regions: Sequence[Region]
+    ) -> AsyncIterator[TcpOptions]:
+        require_host(regions)
+        ticket = secrets.randbits(64)
+        self._offers[ticket] = Run(regions)
+        try:
+            yield TcpOptions(ticket=ticket)
+        finally:
+            del self._offers[ticket]
+
+    async def answer(self, question: Packed) -> TcpDial | None:
+        asked = unpack(question, TcpDial)
+        if (ip := self.line.dialed_ip) is None:
+            return TcpDial(port=self._expect(asked.secret, self._serve))
+        self._serve(await dial(ip, asked.port, asked.secret))
+        return None
+
+    def _serve(self, sock: socket.socket) -> None:
+        lane, loop = Lane(sock), asyncio.get_running_loop()
+        self._busy.add(lane)
+
+        def serve() -> None:
+            lane.serve(self._offers)
+            call_on(loop, self._busy.discard, lane)
+            call_on(loop, lane.close)
+
+        threading.Thread(target=serve, name="tensorex-tcp", daemon=True).start()
+
+    async def tensor_from_transport_options(
+        self, options: Packed, targets: Sequence[Region]
+    ) -> None:
+        require_host(targets)
+        ticket, run = unpack(options, TcpOptions).ticket, Run(targets)
+        stripe = min(STRIPE_BYTES, max(4 * MIB, -(-run.nbytes // LANES)))
+        starts = deque(range(0, run.nbytes, stripe))
+
+        async def fetch() -> None:
+            while starts:
+                start = starts.popleft()
+                end = min(start + stripe, run.nbytes)
+                async with self._lane() as lane:
+                    await waiters.run(partial(lane.fetch, ticket, run, start, end), lane.interrupt)
+
+        await run_all(fetch() for _ in range(min(LANES, len(starts))))
+
+    @asynccontextmanager
+    async def _lane(self) -> AsyncIterator[Lane]:
+        async with self._turns:
+            lane = self._idle.pop() if self._idle else Lane(await self._connect())
+            self._busy.add(lane)
+            if self._stopped:
+                lane.interrupt()
+            reusable = False  # a connection that was interrupted mid-message is not
+            try:
+                yield lane
+                reusable = not self._stopped
+            except OSError:
+                while self._idle:  # what broke this one has probably broken them all
+                    self._idle.pop().close()
+                raise
+            finally:
+                self._busy.discard(lane)
+                (self._idle.append if reusable else Lane.close)(lane)
+
+    async def _connect(self) -> socket.socket:
+        secret = secrets.token_bytes(SECRET_BYTES)
+        if (ip := self.line.dialed_ip) is not None:
+            port = unpack(await self.line.ask(TcpDial(secret=secret)), TcpDial).port
+            return await dial(ip, port, secret)
+        arrivals: asyncio.Queue[socket.socket] = asyncio.Queue()
+        try:
+            port = self._expect(secret, arrivals.put_nowait)
+            await self.line.ask(TcpDial(secret=secret, port=port))
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                return await arrivals.get()
+        except TimeoutError:
+            raise TransportError(f"the peer's connection to data port {port} never came") from None
+        finally:
+            self._stop_expecting(secret)
+            if not arrivals.empty():
+                arrivals.get_nowait().close()
+
+    def _expect(self, secret: bytes, welcome: Callable[[socket.socket], None]) -> int:
+        assert self._listener is not None
+        if len(secret) != SECRET_BYTES:
+            raise TransportError(f"the secret of a TcpDial must be {SECRET_BYTES} bytes")
+        self._secrets = {known for known in self._secrets if known in self._listener.expected}
+        self._secrets.add(secret)
+        self._listener.expected[secret] = welcome
+        return self._listener.port
+
+    def _stop_expecting(self, secret: bytes) -> None:
+        assert self._listener is not None
+        self._secrets.discard(secret)
+        self._listener.expected.pop(secret, None)
