@@ -1,0 +1,1 @@
+"""The calls that users make, and the connection to a worker that carries them."""

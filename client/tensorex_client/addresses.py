@@ -1,0 +1,44 @@
+"""`host:port` addresses."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import socket
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from tensorex.errors import InvalidArgumentError
+
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.\-]{1,253})):([0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @staticmethod
+    def parse(what: str, text: object, *, any_port: bool = False) -> Address:
+        match = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
+        if match is None or not (0 if any_port else 1) <= int(match[3]) < 65536:
+            raise InvalidArgumentError(
+                f"{what} must be HOST:PORT, such as '127.0.0.1:7001' or '[::1]:7001', not {text!r}"
+            )
+        return Address(match[1] or match[2], int(match[3]))
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    async def resolve(self) -> list[Address]:
+        """With the host as an IP address, IPv4 first. Raises OSError for an unknown name."""
+        try:
+            return [Address(str(ip_address(self.host)), self.port)]
+        except ValueError:
+            loop = asyncio.get_running_loop()
+            found = await loop.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+        return [Address(str(entry[4][0]), self.port) for entry in found]
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

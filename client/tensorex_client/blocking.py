@@ -1,0 +1,77 @@
+"""A node's calls without `await`."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any, Self
+
+from tensorex.keys import Step
+from tensorex_client.background import CallFuture, run
+from tensorex_client.node import Node, Rendezvous
+
+
+def _blocking(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
+    def call(self: Any, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
+        coroutine = getattr(self._inner, method.__name__)(*args, **kwargs)
+        return run(coroutine) if wait else CallFuture(coroutine)
+
+    return functools.update_wrapper(call, method, ("__name__", "__doc__"), ())
+
+
+class BlockingNode:
+    """A started node that works in the background, for use from any thread.
+
+    Each call takes the arguments of `Node`'s, and `wait=False` for a `concurrent.futures.Future`.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._inner, self._pid = node, os.getpid()
+        run(node.start())
+        atexit.register(self.close)
+
+    send = _blocking(Node.send)
+    recv = _blocking(Node.recv)
+    empty = _blocking(Node.empty)
+    flush = _blocking(Node.flush)
+    abort = _blocking(Node.abort)
+    cleanup = _blocking(Node.cleanup)
+    add_peer = _blocking(Node.add_peer)
+    stats = _blocking(Node.stats)
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def address(self) -> str:
+        return self._inner.address
+
+    @property
+    def incarnation(self) -> int:
+        return self._inner.incarnation
+
+    def rendezvous(self, step: Step = None) -> BlockingRendezvous:
+        return BlockingRendezvous(self._inner.rendezvous(step))
+
+    def close(self) -> None:
+        """Flush for up to `linger`, then stop. A node left open does this at exit."""
+        self.__exit__(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        atexit.unregister(self.close)
+        if self._pid == os.getpid():
+            run(self._inner.__aexit__(kind))
+
+
+class BlockingRendezvous:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._inner, self.step = rendezvous, rendezvous.step
+
+    send = _blocking(Rendezvous.send)
+    recv = _blocking(Rendezvous.recv)

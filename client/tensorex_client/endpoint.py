@@ -1,0 +1,79 @@
+"""What a worker or a client has once, whoever it talks to."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+
+from tensorex.concurrency import Tasks
+from tensorex.errors import FailedPreconditionError, TransportError
+from tensorex.memory.space import Space
+from tensorex.transports import TRANSPORTS
+from tensorex.transports.base import Site, Transport
+from tensorex.v1 import worker_pb2 as pb
+
+log = logging.getLogger("tensorex")
+
+
+class Endpoint:
+    def __init__(
+        self, space: Space, demanded: Sequence[str] | None, connect_timeout: float | None
+    ) -> None:
+        self.space, self.demanded, self.connect_timeout = space, demanded, connect_timeout
+        self.name = self.address = ""  # a client has neither
+        self.token: str | None = None
+        self.incarnation = secrets.randbits(64) or 1
+        self.request_ids = itertools.count(1)
+        self.tasks = Tasks()
+        self.transports: dict[str, Transport] = {}
+        self.unavailable: dict[str, str] = {}
+        self.stopped = False
+        self._born = time.monotonic()
+
+    async def start(self, listen_ip: str | None = None, data_port: int = 0) -> None:
+        self._born = time.monotonic()
+        site = Site(self.space, listen_ip, data_port)
+        for name, kind in TRANSPORTS.items():
+            if self.demanded is not None and name not in self.demanded:
+                self.unavailable[name] = "`transports` leaves it out"
+                continue
+            transport = kind(site)
+            try:
+                await transport.start()
+            except TransportError as error:
+                self.unavailable[name] = str(error)
+            else:
+                self.transports[name] = transport
+        failed = [name for name in self.demanded or TRANSPORTS if name in self.unavailable]
+        reasons = [f"{name} is unavailable: {self.unavailable[name]}" for name in failed]
+        if not self.transports:
+            raise FailedPreconditionError("; ".join(reasons))
+        for reason in reasons:
+            log.log(self.fallback_level, "%s", reason)
+
+    @property
+    def fallback_level(self) -> int:
+        """Most machines lack some transport, which is news only if the user named it."""
+        return logging.INFO if self.demanded is None else logging.WARNING
+
+    def hello(self, expects: str = "") -> pb.Hello:
+        return pb.Hello(
+            name=self.name,
+            incarnation=self.incarnation,
+            address=self.address,
+            transports=self.transports,
+            unavailable=self.unavailable,
+            uptime=time.monotonic() - self._born,
+            expects=expects,
+        )
+
+    async def stop(self) -> None:
+        self.stopped = True
+        await self.tasks.close()
+        for transport in self.transports.values():
+            await transport.stop()
+        self.transports.clear()
+        self.space.close()

@@ -1,0 +1,166 @@
+"""Starting and closing a node, and the checks and deadline around each of its calls."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from tensorex.concurrency import Scope, outlast
+from tensorex.errors import DeadlineExceededError, FailedPreconditionError, TensorexError
+from tensorex.quantities import check_seconds
+from tensorex_client.endpoint import Endpoint
+
+FAREWELL_SECONDS = 2.0
+HOUSEKEEPING_SECONDS = 1.0
+
+
+@contextmanager
+def about(what: str) -> Iterator[None]:
+    """Put the call's subject in front of its error."""
+    try:
+        yield
+    except TensorexError as error:
+        raise error.reworded(f"{what}: {error}") from error.__cause__
+
+
+class Lifecycle(ABC):
+    _endpoint: Endpoint
+    _linger: float | None
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._started = False
+        self._calls: dict[Scope, bool] = {}  # true for those that may finish while lingering
+        self._quiet = asyncio.Event()
+        self._closing: asyncio.Task[None] | None = None
+        self._hurry = asyncio.Event()
+
+    async def start(self) -> Self:
+        """Start without `async with`. Awaiting the object does the same."""
+        if self._started or self._closing is not None:
+            self._check_open()
+            return self
+        if self._loop is not None:
+            raise FailedPreconditionError("it is already starting")
+        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
+        try:
+            await self._start()
+        except BaseException:
+            await self._close(linger=False)
+            raise
+        self._endpoint.tasks.spawn(self._keep_house())
+        self._started = True
+        return self
+
+    async def close(self) -> None:
+        """Flush for up to `linger`, then stop. Cancelling cuts the flush short, and still stops."""
+        await self._close(linger=True)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.start().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._close(linger=kind not in (asyncio.CancelledError, KeyboardInterrupt))
+
+    async def _close(self, *, linger: bool) -> None:
+        if self._pid != os.getpid() or self._loop is None:
+            return
+        if not linger:
+            self._hurry.set()
+        self._closing = self._closing or asyncio.create_task(self._wind_down())
+        try:
+            await asyncio.shield(self._closing)
+        except asyncio.CancelledError:
+            self._hurry.set()
+            await outlast([self._closing])
+            raise
+
+    async def _wind_down(self) -> None:
+        try:
+            self._fail_calls(all_of_them=False)
+            if not self._hurry.is_set():
+                waits = [asyncio.create_task(w) for w in (self._drain(), self._hurry.wait())]
+                try:
+                    await asyncio.wait(waits, timeout=self._linger, return_when="FIRST_COMPLETED")
+                finally:
+                    for wait in waits:
+                        wait.cancel()
+            self._fail_calls(all_of_them=True)
+            if self._calls:
+                self._quiet.clear()
+                await self._quiet.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FAREWELL_SECONDS):
+                    await self._farewell()
+        finally:
+            await self._stop()
+
+    def _fail_calls(self, *, all_of_them: bool) -> None:
+        for scope, lingers in self._calls.items():
+            if all_of_them or not lingers:
+                scope.fail(FailedPreconditionError(f"this {self._kind} was closed"))
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__.lower()
+
+    def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise FailedPreconditionError(
+                f"this {self._kind} belongs to the process that forked this one: make a new one "
+                "in a process that was started with 'spawn'"
+            )
+        if self._closing is not None:
+            raise FailedPreconditionError(f"this {self._kind} was closed")
+        if not self._started:
+            raise FailedPreconditionError(f"this {self._kind} is not started: use `async with`")
+
+    @contextmanager
+    def _call(self, what: str, timeout: object = None, *, lingers: bool = False) -> Iterator[None]:
+        with about(what):
+            self._check_open()
+            if asyncio.get_running_loop() is not self._loop:
+                raise FailedPreconditionError(
+                    f"this {self._kind} belongs to another event loop: use tensorex.blocking to "
+                    "share one between threads"
+                )
+            seconds = check_seconds("timeout", timeout)
+            with Scope() as scope:
+                scope.fail_after(
+                    seconds, lambda: DeadlineExceededError(f"timed out after {seconds:g} s")
+                )
+                self._calls[scope] = lingers
+                try:
+                    yield
+                finally:
+                    del self._calls[scope]
+                    if not self._calls:
+                        self._quiet.set()
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(HOUSEKEEPING_SECONDS)
+            self._endpoint.space.trim()
+
+    @abstractmethod
+    async def _start(self) -> None: ...
+
+    @abstractmethod
+    async def _drain(self) -> None:
+        """Wait for what was sent to leave. `linger` bounds it."""
+
+    @abstractmethod
+    async def _farewell(self) -> None:
+        """Wait for the last acknowledgements to be confirmed."""
+
+    @abstractmethod
+    async def _stop(self) -> None:
+        """Release everything, also after a start that failed half way."""

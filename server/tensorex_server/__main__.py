@@ -1,0 +1,3 @@
+from tensorex_server.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""The `tensorex` command."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Any
+
+import click
+
+from tensorex.errors import TensorexError
+from tensorex_server.daemon import run_daemon
+from tensorex_server.worker import Worker
+
+
+@click.group()
+@click.version_option(package_name="tensorex")
+def tensorex() -> None:
+    """Send a tensor under a name, and await it elsewhere."""
+
+
+@tensorex.command()
+@click.argument("name", required=False)
+@click.option("--listen", metavar="HOST:PORT", help="Where to listen. [127.0.0.1:0, a free port]")
+@click.option("--advertise", metavar="HOST:PORT", help="The address that peers should call.")
+@click.option("--data-port", metavar="PORT", help="The port of the tcp transport. [a free one]")
+@click.option("--peer", "peers", multiple=True, metavar="NAME=HOST:PORT", help="Another worker.")
+@click.option("--transports", metavar="A,B", help="The bulk paths to allow. [all]")
+@click.option("--memory", metavar="SIZE", help="The most that undelivered values hold. [4GiB]")
+@click.option("--token", help="The shared secret. Other users can see flags: prefer a file.")
+@click.option("--token-file", metavar="PATH", help="A file that holds it. [this user's own]")
+@click.option("--insecure/--secure", default=None, help="Demand no token.")
+@click.option("--connect-timeout", metavar="SECONDS", help="The wait for a peer to come up. [60]")
+@click.option("--linger", metavar="SECONDS", help="The time to flush for on stopping. [10]")
+@click.option("--config", metavar="PATH", help="A TOML file of these settings.")
+def serve(name: str | None, peers: tuple[str, ...], **settings: Any) -> None:
+    """Run a worker daemon.
+
+    Flags win over TENSOREX_* variables, and those over the file.
+    """
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    run_daemon(Worker(name, **settings | {"peers": peers or None}))
+
+
+def main() -> None:
+    try:
+        tensorex(standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except TensorexError as error:
+        _fail(str(error), 1)
+    except click.Abort:
+        sys.exit(130)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"tensorex: {message}", file=sys.stderr)
+    sys.exit(status)

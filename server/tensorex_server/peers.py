@@ -1,0 +1,77 @@
+"""The other workers: who may have a name, and the links to each."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+
+from tensorex.errors import FailedPreconditionError, NameTakenError, SessionLostError
+from tensorex.names import DeviceName, WorkerName
+from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.addresses import Address
+from tensorex_client.endpoint import Endpoint
+from tensorex_client.remote import Remote
+from tensorex_client.session import Session
+
+MAX_IDLE_PEERS = 4096
+# Longer than keep-alive takes to expose a frozen holder of a name.
+NAME_DISPUTE_SECONDS = 10.0
+
+
+class Peers:
+    def __init__(
+        self, endpoint: Endpoint, own: WorkerName, serve: Callable[[Session], Awaitable[None]]
+    ) -> None:
+        self._endpoint, self._own, self._serve = endpoint, own, serve
+        self._remotes: dict[WorkerName, Remote] = {}
+
+    def __iter__(self) -> Iterator[Remote]:
+        return iter(list(self._remotes.values()))
+
+    def __getitem__(self, name: WorkerName) -> Remote:
+        """A worker that is not yet known may still call in, so every name has a Remote."""
+        if name not in self._remotes:
+            if len(self._remotes) >= MAX_IDLE_PEERS:
+                idle = [known for known, remote in self._remotes.items() if remote.idle]
+                for known in idle[: -MAX_IDLE_PEERS // 2]:
+                    del self._remotes[known]
+            self._remotes[name] = Remote(self._endpoint, str(name), self._serve)
+        return self._remotes[name]
+
+    def add(self, name: WorkerName, address: Address) -> None:
+        if name != self._own:  # so that one list of peers serves a whole job
+            self[name].configure(address)
+
+    async def admit(self, hello: pb.Hello, caller_ip: str | None = None) -> Remote:
+        """The Remote for a worker that said hello, unless a live one has its name."""
+        name = DeviceName.parse(hello.name).worker
+        if hello.expects and DeviceName.parse(hello.expects).worker != self._own:
+            raise FailedPreconditionError(f"the worker there is {self._own}, not {hello.expects}")
+        taken = NameTakenError(f"the name {name} is taken by a worker that is still running")
+        if name == self._own:
+            raise taken
+        while (remote := self[name]).links and remote.incarnation != hello.incarnation:
+            with suppress(SessionLostError):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(NAME_DISPUTE_SECONDS):
+                        await remote.links[0].session.call(ping=pb.Nothing())
+                raise taken
+        if caller_ip is not None and not remote.configured:
+            address = Address.parse("the advertised address", hello.address)
+            remote.address = Address(caller_ip, address.port) if address.is_wildcard else address
+        return remote
+
+    def describe(self, stats: pb.Stats) -> None:
+        for remote in self:
+            if remote.address is None and remote.idle:
+                continue
+            links = remote.links[:1]
+            stats.peers.add(
+                name=remote.name,
+                address=str(remote.address or ""),
+                connected=bool(links),
+                incarnation=remote.incarnation,
+                transports=[name for link in links for name in link.proven],
+                refused=self._endpoint.unavailable | (links[0].refused if links else {}),
+            )

@@ -1,0 +1,94 @@
+"""The gRPC server: its port, its token check and its three methods."""
+
+from __future__ import annotations
+
+import hmac
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from tensorex.errors import FailedPreconditionError, TensorexError
+from tensorex.forks import guard_endpoint
+from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.addresses import Address
+from tensorex_client.channels import SERVER_OPTIONS, SERVICE
+from tensorex_client.tokens import authorization
+from tensorex_server.sessions import Sessions
+from tensorex_server.unary import UnaryDoor
+
+Context = grpc.aio.ServicerContext[Any, Any]
+STOP_SECONDS = 0.2  # with no grace at all, gRPC logs an error in every connected process
+
+
+async def listening_address(listen: Address) -> Address:
+    """Resolve the address and try it, since gRPC would not say why it cannot bind."""
+    try:
+        address = (await listen.resolve())[0]
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        with socket.socket(family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise FailedPreconditionError(f"cannot listen on {listen}: {cause}") from error
+    return address
+
+
+class Service:
+    def __init__(self, sessions: Sessions, token: str | None, address: Address) -> None:
+        self._sessions, self._token = sessions, token
+        door = UnaryDoor(sessions.exchange)
+        methods = {
+            "RecvTensor": self._unary(door.recv_tensor, pb.RecvTensorRequest),
+            "MarkRecvFinished": self._unary(door.mark_finished, pb.MarkRecvFinishedRequest),
+            "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
+        }
+        handler = grpc.method_handlers_generic_handler(SERVICE, methods)
+        self._server = grpc.aio.server(handlers=[handler], options=SERVER_OPTIONS)
+        try:
+            self.port = self._server.add_insecure_port(str(address))
+        except RuntimeError as error:
+            raise FailedPreconditionError(f"cannot listen on {address}: port in use") from error
+        guard_endpoint(self, address.host, self.port, listening=True)
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(STOP_SECONDS)
+
+    async def _authenticate(self, context: Context) -> None:
+        if self._token is None:
+            return
+        name, expected = authorization(self._token)
+        given = next((v for key, v in context.invocation_metadata() or () if key == name), "")
+        if not hmac.compare_digest(str(given).encode(), expected.encode()):
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED,
+                f"the token is {'wrong' if given else 'missing'}: both ends need the same `token`",
+            )
+
+    async def _exchange(self, _: object, context: Context) -> None:
+        await self._authenticate(context)
+        await context.send_initial_metadata(())
+        caller_ip = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        try:
+            await self._sessions.accept(context, caller_ip)
+        except (DecodeError, IndexError):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a frame is malformed")
+
+    def _unary(self, method: Callable[[Any], Awaitable[Message]], kind: type[Message]) -> Any:
+        async def handle(request: bytes, context: Context) -> bytes:
+            await self._authenticate(context)
+            try:
+                return (await method(kind.FromString(request))).SerializeToString()
+            except DecodeError:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
+            except TensorexError as error:
+                await context.abort(error.code, str(error)[:1000])
+
+        return grpc.unary_unary_rpc_method_handler(handle)

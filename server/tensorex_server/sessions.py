@@ -1,0 +1,132 @@
+"""Admits the streams of peers and clients, and routes their messages."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import OrderedDict
+from functools import partial
+from typing import Any
+
+from tensorex.concurrency import outlast
+from tensorex.errors import TensorexError, UnavailableError
+from tensorex.keys import step_from_wire
+from tensorex.names import DeviceName, WorkerName
+from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.addresses import Address
+from tensorex_client.endpoint import Endpoint
+from tensorex_client.link import Link
+from tensorex_client.remote import Remote
+from tensorex_client.session import Reply, Session, Stream, error_body
+from tensorex_server.clients import ClientState
+from tensorex_server.exchange import Exchange
+from tensorex_server.grants import Grants
+
+log = logging.getLogger("tensorex")
+MAX_ABSENT_CLIENTS = 1024
+
+
+class Sessions:
+    def __init__(self, endpoint: Endpoint, name: WorkerName, memory: int) -> None:
+        self._endpoint = endpoint
+        self.exchange = Exchange(endpoint, name, memory, self._serve_dialed)
+        self._grants = Grants(self.exchange)
+        self._clients: OrderedDict[int, ClientState] = OrderedDict()
+        self.links: dict[Link, asyncio.Future[None]] = {}  # each with the news of its end
+        self.closing = False
+
+    @property
+    def has_clients(self) -> bool:
+        return any(client.link for client in self._clients.values())
+
+    async def accept(self, stream: Stream, caller_ip: str) -> None:
+        """Serve a stream that came in, until it ends."""
+        first = await stream.read()
+        if not isinstance(first, bytes):
+            return
+        hello = pb.Frame.FromString(first).messages[0].hello
+        try:
+            remote = await self.exchange.peers.admit(hello, caller_ip) if hello.name else None
+        except TensorexError as error:
+            await stream.write(pb.Frame(messages=[error_body(error)]).SerializeToString())
+            return
+        session = Session(stream, hello, None)
+        session.tell(hello=self._endpoint.hello())
+        session.writer.flush()  # alone in its frame
+        await self._serve(session, remote)
+
+    async def _serve_dialed(self, session: Session) -> None:
+        await self._serve(session, await self.exchange.peers.admit(session.peer))
+
+    async def _serve(self, session: Session, remote: Remote | None) -> None:
+        if self._endpoint.stopped:
+            return
+        exchange = self.exchange
+        link = Link(
+            self._endpoint, session, exchange.from_peers if remote else exchange.from_clients
+        )
+        session.handlers |= {
+            "recv": partial(self._grants.request, link),
+            "settle": partial(self._grants.settle, link),
+            "abort": exchange.abort,
+        }
+        session.on_close.append(partial(self._grants.orphan, link))
+        if remote is None:
+            self._welcome_client(link)
+        else:
+            self._welcome_peer(link, remote)
+        self.links[link] = asyncio.get_running_loop().create_future()
+        try:
+            await link.run()
+        finally:
+            self.links.pop(link).set_result(None)
+
+    async def close(self) -> None:
+        for link in self.links:
+            link.session.close()
+        await outlast(self.links.values())
+
+    def _welcome_peer(self, link: Link, remote: Remote) -> None:
+        if link.session.dialed_ip is None:
+            # A peer dials only when it has no link, so what it dialled before is dead.
+            for stale in [each for each in remote.links if each.session.dialed_ip is None]:
+                stale.session.close()
+        for abort in self.exchange.steps.aborts.values():
+            link.session.tell(abort=abort)
+        if not remote.links:
+            log.info("connected to %s", remote)
+        remote.adopt(link)
+
+    def _welcome_client(self, link: Link) -> None:
+        exchange, incarnation = self.exchange, link.session.peer.incarnation
+        client = self._clients.pop(incarnation, None) or ClientState(exchange, incarnation)
+        absent = [known for known, each in self._clients.items() if each.link is None]
+        for known in absent[:-MAX_ABSENT_CLIENTS]:
+            del self._clients[known]
+        self._clients[incarnation] = client
+        client.attach(link)
+
+        def send(request: pb.Send) -> Any:
+            if self.closing:
+                raise UnavailableError(f"the daemon {exchange.name} is shutting down")
+            return client.send(link, request)
+
+        def settle(message: pb.Settle) -> Reply:
+            self._grants.settle(link, message)
+            return {"settle": pb.Settle(done=client.settle(message))}
+
+        def add_peer(peer: pb.AddPeer) -> None:
+            address = Address.parse("the address", peer.address)
+            exchange.peers.add(DeviceName.parse(peer.name).worker, address)
+
+        async def get_stats(_: pb.Nothing) -> Reply:
+            return {"stats": await exchange.stats()}
+
+        link.session.handlers |= {
+            "send": send,
+            "settle": settle,
+            "flush": client.flush,
+            "cleanup": lambda step: exchange.cleanup(step_from_wire(step)),
+            "add_peer": add_peer,
+            "get_stats": get_stats,
+        }

@@ -1,0 +1,102 @@
+"""A worker's settings."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.names import DeviceName, WorkerName
+from tensorex.quantities import GIB, parse_size
+from tensorex_client.addresses import Address
+from tensorex_client.options import (
+    ClientOptions,
+    ConnectionSettings,
+    parse_path,
+    parse_seconds,
+    setting,
+)
+
+Peers = tuple[tuple[WorkerName, Address], ...]
+
+
+class WorkerOptions(ClientOptions, total=False):
+    listen: str | None
+    advertise: str | None
+    data_port: int | None
+    peers: Mapping[str, str] | None
+    memory: int | str | None
+    linger: float | None
+    config: str | os.PathLike[str] | None
+
+
+def _parse_name(what: str, name: Any) -> DeviceName:
+    try:
+        return DeviceName.parse(name)
+    except InvalidArgumentError as error:
+        raise error.reworded(f"{what}: {error}") from None
+
+
+def _parse_peers(what: str, peers: Any) -> Peers:
+    """A mapping, or NAME=ADDRESS items in a list or joined by commas."""
+    items = peers.split(",") if isinstance(peers, str) else peers
+    if isinstance(items, Mapping):
+        pairs = list(items.items())
+    elif isinstance(items, list | tuple) and all(isinstance(i, str) and "=" in i for i in items):
+        pairs = [tuple(map(str.strip, item.split("=", 1))) for item in items]
+    else:
+        raise InvalidArgumentError(f"{what} must give NAME=HOST:PORT for each, not {peers!r}")
+    found: dict[WorkerName, Address] = {}
+    for name, text in pairs:
+        worker = _parse_name(what, name).worker
+        address = Address.parse(f"the address of {worker} in {what}", text)
+        if found.setdefault(worker, address) != address:
+            raise InvalidArgumentError(f"{what} gives two addresses for {worker}")
+    return tuple(found.items())
+
+
+def _parse_port(what: str, port: Any) -> int:
+    if not str(port).isdecimal() or int(port) > 65535:
+        raise InvalidArgumentError(f"{what} must be a port from 0 to 65535, not {port!r}")
+    return int(port)
+
+
+def _parse_memory(what: str, size: Any) -> int:
+    if (nbytes := parse_size(what, size)) == 0:
+        raise InvalidArgumentError(f"{what} must be more than 0")
+    return nbytes
+
+
+@dataclass(frozen=True)
+class Settings(ConnectionSettings):
+    name: DeviceName | None = setting(None, _parse_name)
+    listen: Address = setting(Address("127.0.0.1", 0), partial(Address.parse, any_port=True))
+    advertise: Address | None = setting(None, partial(Address.parse, any_port=True))
+    data_port: int = setting(0, _parse_port)
+    peers: Peers = setting((), _parse_peers)
+    memory: int = setting(4 * GIB, _parse_memory)
+    linger: float | None = setting(10.0, parse_seconds)
+
+
+def load_settings(arguments: Mapping[str, Any]) -> Settings:
+    arguments = dict(arguments)
+    config = arguments.pop("config", None) or os.environ.get("TENSOREX_CONFIG")
+    if not config:
+        return Settings.gather(arguments)
+    path = parse_path("`config`", config)
+    return Settings.gather(arguments, _read(path), str(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        stored = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot read the settings in {str(path)!r}: {error}") from error
+    if isinstance(token_file := stored.get("token_file"), str):
+        stored["token_file"] = path.parent / Path(token_file).expanduser()
+    return stored
