@@ -1,0 +1,43 @@
+import os
+
+import pytest
+
+from tests import harness
+
+pytest.register_assert_rewrite("tests.conformance")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--transports", default="shm,cma,tcp,grpc", help="what the conformance suite runs on"
+    )
+    parser.addoption(
+        "--slow-factor", type=float, default=1.0, help="stretch deadlines, as for an emulated guest"
+    )
+
+
+def pytest_configure(config):
+    harness.SLOW = config.getoption("--slow-factor")
+
+
+def pytest_collection_modifyitems(config, items):
+    if harness.SLOW != 1:
+        for item in items:
+            own = item.get_closest_marker("timeout")
+            seconds = own.args[0] if own else float(config.getini("timeout"))
+            item.add_marker(pytest.mark.timeout(seconds * harness.SLOW), append=False)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_settings(tmp_path_factory):
+    """The tests neither read the user's settings nor touch the user's token."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TENSOREX_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
