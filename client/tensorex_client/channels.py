@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import grpc
 
@@ -12,6 +14,7 @@ from tensorex.forks import guard_endpoint
 from tensorex.quantities import MIB
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
+from tensorex_client.endpoint import Endpoint
 from tensorex_client.session import Session, raise_if_error
 from tensorex_client.tokens import authorization
 
@@ -48,26 +51,35 @@ CHANNEL_OPTIONS = [
 
 @asynccontextmanager
 async def open_session(
-    address: Address, token: str | None, hello: pb.Hello
+    address: Address, endpoint: Endpoint, expects: str
 ) -> AsyncIterator[Session]:
     """Call a worker at an IP address and exchange hellos."""
     async with grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS) as channel:
         guard_endpoint(channel, *address, listening=False)
         exchange: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
-        call = exchange(metadata=[authorization(token)] if token else [])
+        others = asyncio.all_tasks()
+        call = exchange(metadata=[authorization(endpoint.token)] if endpoint.token else [])
         try:
-            try:
-                await call.wait_for_connection()
-                await call.write(pb.Frame(messages=[{"hello": hello}]).SerializeToString())
-                first = await call.read()
-            except Exception:  # gRPC has several for a call that has ended; its status says why
-                first = None
-            if not isinstance(first, bytes):
-                if await call.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise UnauthenticatedError(await call.details())
-                raise UnavailableError((await call.details()).rpartition("last error: ")[2])
-            greeting = raise_if_error(pb.Frame.FromString(first).messages[0])
-            yield Session(call, greeting.hello, address.host)
+            await asyncio.sleep(0)
+            endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
+            yield Session(call, await _greet(call, endpoint.hello(expects)), address.host)
         finally:
             call.cancel()
+
+
+def _is_grpcs(task: asyncio.Task[Any]) -> bool:
+    return getattr(task.get_coro(), "__qualname__", "").startswith("_AioCall.")
+
+
+async def _greet(call: grpc.aio.StreamStreamCall[bytes, bytes], hello: pb.Hello) -> pb.Hello:
+    first: object = None
+    with suppress(Exception):  # gRPC has several for a call that has ended; its status says why
+        await call.wait_for_connection()
+        await call.write(pb.Frame(messages=[{"hello": hello}]).SerializeToString())
+        first = await call.read()
+    if isinstance(first, bytes):
+        return raise_if_error(pb.Frame.FromString(first).messages[0]).hello
+    if await call.code() == grpc.StatusCode.UNAUTHENTICATED:
+        raise UnauthenticatedError(await call.details())
+    raise UnavailableError((await call.details()).rpartition("last error: ")[2])

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import logging
 import secrets
 import time
 from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
 
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TransportError
@@ -16,6 +19,7 @@ from tensorex.transports.base import Site, Transport
 from tensorex.v1 import worker_pb2 as pb
 
 log = logging.getLogger("tensorex")
+STRAGGLER_SECONDS = 0.25
 
 
 class Endpoint:
@@ -28,6 +32,9 @@ class Endpoint:
         self.incarnation = secrets.randbits(64) or 1
         self.request_ids = itertools.count(1)
         self.tasks = Tasks()
+        # gRPC's own tasks outlive a cancelled call by a moment. If the loop closes first, their
+        # completions raise in whichever loop runs next.
+        self.stragglers: WeakSet[asyncio.Task[Any]] = WeakSet()
         self.transports: dict[str, Transport] = {}
         self.unavailable: dict[str, str] = {}
         self.stopped = False
@@ -73,6 +80,8 @@ class Endpoint:
     async def stop(self) -> None:
         self.stopped = True
         await self.tasks.close()
+        if stragglers := set(self.stragglers):
+            await asyncio.wait(stragglers, timeout=STRAGGLER_SECONDS)
         for transport in self.transports.values():
             await transport.stop()
         self.transports.clear()

@@ -233,12 +233,10 @@ class Remote:
     async def _dial(self) -> None:
         """One attempt, and the whole life of the session if it succeeds."""
         assert self.address is not None
-        endpoint = self._endpoint
         try:
             for address in await self.address.resolve():
-                hello = endpoint.hello(self.name)
                 try:
-                    async with open_session(address, endpoint.token, hello) as session:
+                    async with open_session(address, self._endpoint, self.name) as session:
                         return await self._serve(session)
                 except UnavailableError as error:
                     self.problem = error
