@@ -14,6 +14,10 @@ BUFFER_BYTES = 8 * MIB
 BUFFERS = 16
 
 
+class StagingBlock(Block):
+    """A transport must not refuse one of these, since there is nothing to fall back on."""
+
+
 class Staging:
     """Each buffer is a slab of its own, so that it is shared and registered just once."""
 
@@ -38,4 +42,4 @@ class Staging:
 
     @staticmethod
     def _new_block() -> Block:
-        return Block(SharedSlab.create(BUFFER_BYTES), 0, BUFFER_BYTES, lambda _: None)
+        return StagingBlock(SharedSlab.create(BUFFER_BYTES), 0, BUFFER_BYTES, lambda _: None)
