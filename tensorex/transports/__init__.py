@@ -8,12 +8,14 @@ from tensorex.errors import InvalidArgumentError
 from tensorex.transports.base import Transport
 from tensorex.transports.cma import CmaTransport
 from tensorex.transports.inline import GrpcTransport
+from tensorex.transports.rdma import RdmaTransport
 from tensorex.transports.shm import ShmTransport
 from tensorex.transports.tcp import TcpTransport
 from tensorex.v1.worker_pb2 import MEMORY_HOST, MEMORY_POOL
 
 TRANSPORTS: dict[str, type[Transport]] = {
-    kind.name: kind for kind in (ShmTransport, CmaTransport, TcpTransport, GrpcTransport)
+    kind.name: kind
+    for kind in (ShmTransport, CmaTransport, RdmaTransport, TcpTransport, GrpcTransport)
 }
 
 # By where the bytes lie. Outside the pool, shm costs a second copy and cma does not.

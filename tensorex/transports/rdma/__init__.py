@@ -1,0 +1,5 @@
+"""`rdma`: one-sided READs on reliable connections, through pyverbs."""
+
+from tensorex.transports.rdma.manager import RdmaTransport
+
+__all__ = ["RdmaTransport"]

@@ -1,0 +1,67 @@
+"""How much memory this process may pin, and how that is shared out."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import resource
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorex.errors import TransportError
+from tensorex.memory.staging import BUFFER_BYTES, BUFFERS
+from tensorex.quantities import format_size
+
+_CAP_IPC_LOCK = 14
+_WINDOWS_IN_SHARE = 4  # what one transfer has in flight
+_ALL_USERS = ["0", "0", "4294967295"]  # the uid_map of the first user namespace
+
+
+class Shares(NamedTuple):
+    direct: int  # for tensors, where they lie
+    staging: int  # for staging buffers, in each direction
+    piece: int  # the largest registration, and so the largest window
+
+
+def share_out() -> Shares:
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    limit = _limit()
+    # The last quarter is left to the device's queues and to other libraries.
+    quarter = (memory if limit is None else min(limit, memory)) // 4
+    staging = min(quarter, BUFFERS * BUFFER_BYTES)
+    piece = min(BUFFER_BYTES, staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE * mmap.PAGESIZE)
+    if piece == 0:
+        raise TransportError(f"too little memory can be registered: {describe_limit()}")
+    return Shares(3 * quarter - 2 * staging, staging, piece)
+
+
+def describe_limit() -> str:
+    limit = _limit()
+    if limit is None:
+        return "no locked-memory limit applies, so the machine or the device has run out"
+    return (
+        f"the locked-memory limit (RLIMIT_MEMLOCK) is {format_size(limit)}: raise it with "
+        "`ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity or Docker's --ulimit memlock=-1"
+    )
+
+
+def pinned_size(address: int, nbytes: int) -> int:
+    """What a registration counts against the limit: every page that it touches."""
+    pages = (address + nbytes - 1) // mmap.PAGESIZE - address // mmap.PAGESIZE + 1
+    return pages * mmap.PAGESIZE
+
+
+def _limit() -> int | None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    return None if limit == resource.RLIM_INFINITY or _is_exempt() else limit
+
+
+def _is_exempt() -> bool:
+    """The capability counts only in the first user namespace, so not in a rootless container."""
+    try:
+        status = Path("/proc/self/status").read_bytes()
+        users = Path("/proc/self/uid_map").read_text().split()
+    except OSError:
+        return False
+    effective = int(status.partition(b"\nCapEff:")[2].split()[0], 16)
+    return bool(effective >> _CAP_IPC_LOCK & 1) and users == _ALL_USERS

@@ -1,0 +1,142 @@
+"""The transport, and its connections and transfers towards one peer."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from google.protobuf.any_pb2 import Any as Packed
+
+from tensorex.errors import TransportError
+from tensorex.memory.regions import Region
+from tensorex.transports.base import Line, RemoteMemoryManager, Site, Transport, unpack
+from tensorex.transports.rdma.counters import Counters
+from tensorex.transports.rdma.devices import open_devices
+from tensorex.transports.rdma.queue_pair import QueuePair
+from tensorex.transports.rdma.quotas import process_quotas
+from tensorex.transports.rdma.reads import ReadQueue, pair_up
+from tensorex.transports.rdma.registration import Span
+from tensorex.transports.rdma.registry import Registry
+from tensorex.transports.rdma.settings import read_settings
+from tensorex.transports.rdma.verbs import library
+from tensorex.v1.rdma_pb2 import RdmaAccept, RdmaConnect, RdmaOptions
+
+DEFAULT_DEVICE = 0  # carries host memory
+
+
+class Route(NamedTuple):
+    """The device at each end of a connection, as that end numbers them."""
+
+    reader: int
+    holder: int
+
+
+class RdmaTransport(Transport):
+    name = "rdma"
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.counters = Counters()
+        self.registries: list[Registry] = []  # one for each device
+        self.window_bytes = 0
+
+    async def start(self) -> None:
+        settings = read_settings()
+        library()  # the commonest reason to be unavailable is reported first
+        quotas = process_quotas()
+        self.window_bytes = quotas.piece_bytes
+        devices = open_devices(settings, self.site.listen_ip)
+        self.registries = [Registry(device, quotas, self.counters) for device in devices]
+
+    async def stop(self) -> None:
+        for registry in self.registries:
+            registry.close()
+            registry.device.close()
+
+    def manager(self, line: Line) -> RemoteMemoryManager:
+        return RdmaManager(line, self)
+
+
+class RdmaManager(RemoteMemoryManager):
+    def __init__(self, line: Line, transport: RdmaTransport) -> None:
+        super().__init__(line)
+        self._registries, self._counters = transport.registries, transport.counters
+        self.window_bytes = self._own_window_bytes = transport.window_bytes
+        self._reading: dict[Route, ReadQueue] = {}
+        self._serving: dict[Route, QueuePair] = {}
+        self._connecting = asyncio.Lock()
+        self._stopped = False
+
+    async def start(self) -> None:
+        await self._queue(Route(DEFAULT_DEVICE, DEFAULT_DEVICE))
+
+    async def stop(self) -> None:
+        self._stopped = True
+        while self._reading:
+            self._reading.popitem()[1].close("the connection was closed")
+        while self._serving:
+            self._serving.popitem()[1].close()
+
+    async def answer(self, question: Packed) -> RdmaAccept:
+        asked = unpack(question, RdmaConnect)
+        self._check_running()
+        route = Route(asked.reader_device, asked.holder_device)
+        if route.holder >= len(self._registries):
+            raise TransportError(f"the holder has no RDMA device number {route.holder}")
+        if replaced := self._serving.pop(route, None):
+            replaced.close()
+        pair = self._serving[route] = QueuePair(self._registries[route.holder].device)
+        pair.connect(asked.address)
+        return RdmaAccept(address=pair.address, window_bytes=self._own_window_bytes)
+
+    @asynccontextmanager
+    async def transport_options_from_tensor(
+        self, regions: Sequence[Region]
+    ) -> AsyncIterator[RdmaOptions]:
+        async with self._registries[DEFAULT_DEVICE].registered(regions, writing=False) as spans:
+            addresses, sizes, keys = zip(*spans, strict=True)
+            yield RdmaOptions(device=DEFAULT_DEVICE, addresses=addresses, sizes=sizes, keys=keys)
+
+    async def tensor_from_transport_options(
+        self, options: Packed, targets: Sequence[Region]
+    ) -> None:
+        offer = unpack(options, RdmaOptions)
+        route = Route(DEFAULT_DEVICE, offer.device)
+        sources = list(map(Span, offer.addresses, offer.sizes, offer.keys))
+        async with self._registries[route.reader].registered(targets, writing=True) as spans:
+            reads = pair_up(spans, sources)
+            while reads:
+                queue = await self._queue(route)
+                await queue.run(reads)
+
+    async def _queue(self, route: Route) -> ReadQueue:
+        """The route's connection, which is made anew if it has been closed."""
+        async with self._connecting:
+            self._check_running()
+            queue = self._reading.get(route)
+            if queue is None or queue.closed:
+                queue = ReadQueue(self._registries[route.reader].device, self._counters)
+                self._reading[route] = queue
+                try:
+                    await self._connect(queue, route)
+                except BaseException:
+                    queue.close()
+                    raise
+            return queue
+
+    async def _connect(self, queue: ReadQueue, route: Route) -> None:
+        question = RdmaConnect(
+            reader_device=route.reader, holder_device=route.holder, address=queue.address
+        )
+        accepted = unpack(await self.line.ask(question), RdmaAccept)
+        self._check_running()
+        if queue.closed or not accepted.window_bytes:
+            raise TransportError("the connection failed while it was being made")
+        queue.connect(accepted.address)
+        self.window_bytes = min(self._own_window_bytes, accepted.window_bytes)
+
+    def _check_running(self) -> None:
+        if self._stopped:
+            raise TransportError("the connection was closed")

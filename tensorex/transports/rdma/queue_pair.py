@@ -1,0 +1,90 @@
+"""One end of a reliable connection."""
+
+from __future__ import annotations
+
+import secrets
+from ipaddress import IPv6Address
+
+from tensorex.errors import TransportError
+from tensorex.transports.rdma import handles, verbs
+from tensorex.transports.rdma.devices import Device
+from tensorex.transports.rdma.handles import Handle
+from tensorex.transports.rdma.settings import MTUS
+from tensorex.v1.rdma_pb2 import RdmaAddress
+
+_HOP_LIMIT = 255
+_GID_BYTES, _SUBNET_BYTES = 16, 8
+
+
+class QueuePair:
+    """Each connection reads one way, so that either end can replace its own without agreement."""
+
+    def __init__(self, device: Device, completions: Handle | None = None) -> None:
+        """An end with a queue for `completions` reads. One without is read from."""
+        self._device, self._reads = device, completions is not None
+        if self._reads:
+            self.handle = device.create_queue_pair(completions, device.queue_depth)
+        else:
+            self.handle = device.create_queue_pair(device.silent_queue, 1)
+        port = device.port
+        self.address = RdmaAddress(
+            queue_pair=self.handle.qp_num,
+            first_packet=secrets.randbits(24),  # so that strays of an old connection miss
+            infiniband=port.infiniband,
+            lid=port.lid,
+            gid=port.gid.address.packed,
+            routed=port.routed,
+            mtu=port.mtu,
+            read_depth=device.reads_issued if self._reads else device.reads_served,
+            max_message=port.max_message,
+        )
+
+    def connect(self, peer: RdmaAddress) -> None:
+        own, device, settings = self.address, self._device, self._device.settings
+        if peer.mtu not in MTUS or len(peer.gid) != _GID_BYTES or not peer.max_message:
+            raise TransportError("the peer's RDMA address is malformed")
+        if peer.infiniband != own.infiniband:
+            raise TransportError(
+                "one end is on InfiniBand and the other on RoCE: choose with RDMA_DEVICE"
+            )
+        depth = min(own.read_depth, peer.read_depth)
+        with verbs.attempting(f"connect {device.name} to {describe(peer)}"):
+            state = verbs.library().QPAttr(port_num=device.port.number)
+            state.pkey_index = settings.pkey_index
+            state.qp_access_flags = 0 if self._reads else verbs.IBV_ACCESS_REMOTE_READ
+            state.ah_attr = self._path_to(peer)
+            state.path_mtu = MTUS.index(min(own.mtu, peer.mtu)) + 1
+            state.dest_qp_num = peer.queue_pair
+            state.rq_psn, state.sq_psn = peer.first_packet, own.first_packet
+            state.max_rd_atomic = depth if self._reads else 1
+            state.max_dest_rd_atomic = 1 if self._reads else depth
+            state.timeout, state.retry_cnt = settings.timeout, settings.retry_count
+            self.handle.to_rts(state)
+
+    def _path_to(self, peer: RdmaAddress) -> Handle:
+        library, port, settings = verbs.library(), self._device.port, self._device.settings
+        other_subnet = peer.gid[:_SUBNET_BYTES] != self.address.gid[:_SUBNET_BYTES]
+        route = None
+        if port.routed or peer.routed or other_subnet:
+            route = library.GlobalRoute(
+                dgid=library.GID(peer.gid.hex(":", 2)),
+                sgid_index=port.gid.slot,
+                hop_limit=_HOP_LIMIT,
+                traffic_class=settings.traffic_class,
+            )
+        return library.AHAttr(
+            dlid=peer.lid,
+            sl=settings.service_level,
+            port_num=port.number,
+            is_global=int(route is not None),
+            gr=route,
+        )
+
+    def close(self) -> None:
+        """Once this returns, the device touches no memory on the connection's behalf."""
+        handles.close(self.handle)
+
+
+def describe(address: RdmaAddress) -> str:
+    gid = IPv6Address(address.gid)
+    return f"LID {address.lid}" if address.infiniband else str(gid.ipv4_mapped or gid)

@@ -1,0 +1,213 @@
+"""Pipelines the READs of many transfers on one connection."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorex.concurrency import resolve
+from tensorex.errors import TransportError
+from tensorex.quantities import MIB
+from tensorex.transports.rdma import verbs
+from tensorex.transports.rdma.completions import CompletionQueue
+from tensorex.transports.rdma.counters import Counters
+from tensorex.transports.rdma.devices import Device
+from tensorex.transports.rdma.queue_pair import QueuePair, describe
+from tensorex.transports.rdma.registration import Span
+from tensorex.transports.rdma.verbs import Read
+from tensorex.v1.rdma_pb2 import RdmaAddress
+
+BATCH_BYTES = 8 * MIB  # posted with one call, and answered by one completion
+# About a millisecond of the fastest links, which covers a late turn of the event loop. It is also
+# the most that a small transfer waits behind a large one.
+IN_FLIGHT_BYTES = 64 * MIB
+# A READ whose target goes away half way may never complete, nor fail.
+STALL_SECONDS = 30.0
+
+
+def pair_up(local: Sequence[Span], remote: Sequence[Span]) -> deque[Read]:
+    """The READs that copy one run of spans into another, however differently they are cut."""
+    if sum(span.nbytes for span in local) != sum(span.nbytes for span in remote):
+        raise TransportError("the offer does not hold the bytes that were asked for")
+    reads: deque[Read] = deque()
+    sources = iter(remote)
+    source = available = remote_key = 0
+    for target, wanted, local_key in local:
+        while wanted:
+            while not available:
+                source, available, remote_key = next(sources)
+            nbytes = min(wanted, available)
+            reads.append(Read(target, local_key, source, remote_key, nbytes))
+            target, source = target + nbytes, source + nbytes
+            wanted, available = wanted - nbytes, available - nbytes
+    return reads
+
+
+@dataclass(eq=False)
+class _Transfer:
+    unposted: deque[Read]
+    ended: asyncio.Future[str | None]  # with the reason, if it failed
+    batches: int = 0  # in flight
+
+
+class _Batch(NamedTuple):
+    label: int
+    transfer: _Transfer
+    reads: list[Read]
+    nbytes: int
+
+
+class ReadQueue:
+    """The reading end of a connection. Transfers take turns, a batch at a time."""
+
+    def __init__(self, device: Device, counters: Counters) -> None:
+        self._device, self._counters = device, counters
+        self._loop = asyncio.get_running_loop()
+        self._completions = CompletionQueue(device, self._collect)
+        try:
+            self._pair = QueuePair(device, self._completions.handle)
+        except BaseException:
+            self._completions.close()
+            raise
+        self.address = self._pair.address
+        self.closed = False
+        self._transfers: set[_Transfer] = set()
+        self._turns: deque[_Transfer] = deque()  # those with READs to post
+        self._posted: deque[_Batch] = deque()
+        self._labels = itertools.count()
+        self._free_slots, self._free_bytes = device.queue_depth, IN_FLIGHT_BYTES
+        # Half the queue at most, so that one batch runs while another is replaced.
+        self._batch_slots = min(verbs.CHAIN_LENGTH, max(1, device.queue_depth // 2))
+        self._patience = max(STALL_SECONDS, 2 * device.settings.retry_seconds)
+        self._progressed = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    def connect(self, peer: RdmaAddress) -> None:
+        self._pair.connect(peer)
+        self._peer = describe(peer)
+        self._max_message = min(self.address.max_message, peer.max_message)
+        self._counters.connections += 1
+
+    async def run(self, reads: deque[Read]) -> None:
+        """Do READs, and take them off `reads`. None is under way once this has ended.
+
+        Some are left if the queue was closed on another transfer's account.
+        """
+        transfer = _Transfer(reads, self._loop.create_future())
+        self._transfers.add(transfer)
+        self._turns.append(transfer)
+        try:
+            self._post()
+            failure = await transfer.ended
+        except asyncio.CancelledError:
+            if transfer.batches:
+                self.close()  # the only way to recall a READ
+            elif transfer in self._turns:
+                self._turns.remove(transfer)
+            raise
+        finally:
+            self._transfers.discard(transfer)
+        if failure is not None:
+            raise TransportError(failure)
+
+    def close(self, failure: str | None = None) -> None:
+        """Stop every READ. The transfers fail if there is a `failure`, and else may resume."""
+        if self.closed:
+            return
+        self.closed = True
+        self._pair.close()
+        self._completions.close()
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        while self._posted:
+            batch = self._posted.pop()
+            batch.transfer.unposted.extendleft(reversed(batch.reads))
+            batch.transfer.batches -= 1
+        self._turns.clear()
+        for transfer in self._transfers:
+            resolve(transfer.ended, failure)
+
+    def _post(self) -> None:
+        while self._turns and self._free_slots >= self._batch_slots and self._free_bytes > 0:
+            transfer = self._turns.popleft()
+            if transfer.ended.cancelled():
+                continue
+            batch = self._cut_batch(transfer)
+            if transfer.unposted:
+                self._turns.append(transfer)
+            if not self._posted:
+                self._progressed = self._loop.time()
+            self._posted.append(batch)
+            self._account(batch, 1)
+            self._counters.work_requests += len(batch.reads)
+            try:
+                with verbs.attempting("post a READ"):
+                    verbs.post_reads(self._pair.handle, batch.reads, batch.label)
+            except TransportError as error:
+                self.close(str(error))
+        if self._posted and self._watchdog is None:
+            self._watchdog = self._loop.call_later(self._patience / 4, self._watch)
+
+    def _cut_batch(self, transfer: _Transfer) -> _Batch:
+        reads: list[Read] = []
+        room = BATCH_BYTES
+        while transfer.unposted and room and len(reads) < self._batch_slots:
+            read = transfer.unposted.popleft()
+            if read.nbytes > (most := min(room, self._max_message)):
+                read, rest = _split(read, most)
+                transfer.unposted.appendleft(rest)
+            reads.append(read)
+            room -= read.nbytes
+        return _Batch(next(self._labels), transfer, reads, BATCH_BYTES - room)
+
+    def _account(self, batch: _Batch, change: int) -> None:
+        batch.transfer.batches += change
+        self._free_slots -= change * len(batch.reads)
+        self._free_bytes -= change * batch.nbytes
+
+    def _collect(self) -> None:
+        try:
+            completions = self._completions.take()
+        except TransportError as error:
+            return self.close(str(error))
+        for completion in completions:
+            self._counters.completions += 1
+            if completion.status != verbs.IBV_WC_SUCCESS:
+                return self._fail(completion.wr_id, completion.status)
+            batch = self._posted.popleft()
+            self._account(batch, -1)
+            self._progressed = self._loop.time()
+            if not batch.transfer.batches and not batch.transfer.unposted:
+                resolve(batch.transfer.ended, None)
+        self._post()
+
+    def _fail(self, label: int, status: int) -> None:
+        name = verbs.library().cqe_status_to_str(status)
+        failure = f"a READ from {self._peer} on {self._device.name} failed: {name} ({status})"
+        if status == verbs.IBV_WC_RETRY_EXC_ERR:
+            failure += "; check that the ports reach each other, RDMA_GID_INDEX and RDMA_TIMEOUT"
+        if status != verbs.IBV_WC_REM_ACCESS_ERR:
+            return self.close(failure)
+        # The holder withdrew one offer, which is no fault of the other transfers.
+        culprits = [batch for batch in self._posted if batch.label == label]
+        for batch in culprits or self._posted:
+            resolve(batch.transfer.ended, failure)
+        self.close()
+
+    def _watch(self) -> None:
+        self._watchdog = None
+        self._collect()  # a loop that was blocked may have news waiting
+        if self._posted and self._loop.time() - self._progressed > self._patience:
+            self.close(f"a READ from {self._peer} made no progress for {self._patience:g} s")
+
+
+def _split(read: Read, nbytes: int) -> tuple[Read, Read]:
+    return read._replace(nbytes=nbytes), read._replace(
+        local_address=read.local_address + nbytes,
+        remote_address=read.remote_address + nbytes,
+        nbytes=read.nbytes - nbytes,
+    )

@@ -1,0 +1,154 @@
+"""The one door to pyverbs: its import, its errors, and the ways in which its releases differ."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from tensorex.errors import TransportError
+from tensorex.transports.rdma import handles
+from tensorex.transports.rdma.handles import Handle
+from tensorex.transports.rdma.limits import describe_limit
+
+# Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
+IBV_ACCESS_LOCAL_WRITE = 1
+IBV_ACCESS_REMOTE_READ = 4
+IBV_GID_TYPE_ROCE_V2 = 2
+IBV_LINK_LAYER_ETHERNET = 2
+IBV_PORT_ACTIVE = 4
+IBV_QPF_GRH_REQUIRED = 1
+IBV_QPT_RC = 2
+IBV_SEND_SIGNALED = 2
+IBV_TRANSPORT_IB = 0
+IBV_WC_SUCCESS = 0
+IBV_WC_REM_ACCESS_ERR = 10
+IBV_WC_RETRY_EXC_ERR = 12
+IBV_WR_RDMA_READ = 4
+
+CHAIN_LENGTH = 64  # the most READs that one call posts
+
+_NAMES = {
+    "addr": ("AHAttr", "GID", "GlobalRoute"),
+    "cq": ("CQ", "CompChannel", "cqe_status_to_str"),
+    "device": ("Context", "get_device_list"),
+    "mr": ("MR",),
+    "pd": ("PD",),
+    "pyverbs_error": ("PyverbsError",),
+    "qp": ("QP", "QPAttr", "QPCap", "QPInitAttr"),
+    "wr": ("SGE", "SendWR"),
+}
+_EVENT_FILE = "anon_inode:[infinibandevent]"
+_CHANNEL_ATTEMPTS = 8
+_lock = threading.Lock()
+
+
+@cache
+def library() -> SimpleNamespace:
+    """The names that this package uses from pyverbs, which the first call imports."""
+    # The import calls logging.basicConfig, which does nothing while the root has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        return SimpleNamespace(
+            **{
+                name: getattr(importlib.import_module(f"pyverbs.{module}"), name)
+                for module, names in _NAMES.items()
+                for name in names
+            }
+        )
+    except (ImportError, AttributeError) as error:
+        raise TransportError(
+            f"pyverbs cannot be imported ({error}): install rdma-core's own, such as Debian's "
+            "python3-pyverbs, and link its folder into this environment's site-packages"
+        ) from None
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+@contextmanager
+def attempting(what: str) -> Iterator[None]:
+    """Turn pyverbs' errors into TransportError."""
+    failure = library().PyverbsError
+    try:
+        yield
+    except failure as error:
+        short = getattr(error, "error_code", None) == errno.ENOMEM
+        hint = f"; {describe_limit()}" if short else ""
+        raise TransportError(f"cannot {what}: {error}{hint}") from error
+
+
+def errno_of(error: TransportError) -> int | None:
+    """The system's reason for an error that `attempting` raised."""
+    return getattr(error.__cause__, "error_code", None)
+
+
+def open_channel(context: Handle) -> tuple[Handle, int]:
+    """A completion channel and its descriptor, which older releases do not reveal."""
+    kind = library().CompChannel
+    if hasattr(kind, "fd"):
+        channel = kind(context)
+        return handles.keep(channel, channel.fd), channel.fd
+    with _lock:
+        for _ in range(_CHANNEL_ATTEMPTS):  # another thread may open or close one meanwhile
+            before = _event_descriptors()
+            channel = kind(context)
+            if len(new := _event_descriptors() - before) == 1:
+                descriptor = new.pop()
+                return handles.keep(channel, descriptor), descriptor
+            channel.close()
+    raise TransportError("cannot find a completion channel's descriptor in /proc/self/fd")
+
+
+def _event_descriptors() -> set[int]:
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}") == _EVENT_FILE:
+                found.add(int(name))
+    return found
+
+
+class Read(NamedTuple):
+    local_address: int
+    local_key: int
+    remote_address: int
+    remote_key: int
+    nbytes: int
+
+
+def post_reads(queue_pair: Handle, reads: Sequence[Read], label: int) -> None:
+    """Post READs in one call. Only the last reports success, but any reports its failure."""
+    with _lock:
+        links = _chain()[-len(reads) :]
+        for (request, target), read in zip(links, reads, strict=True):
+            target.addr, target.length = read.local_address, read.nbytes
+            target.lkey, request.wr_id = read.local_key, label
+            request.set_wr_rdma(read.remote_key, read.remote_address)
+        queue_pair.post_send(links[0][0])
+
+
+@cache
+def _chain() -> list[tuple[Handle, Handle]]:
+    """Linked requests, filled in anew for each post: pyverbs leaks memory with each one made."""
+    verbs = library()
+    links: list[tuple[Handle, Handle]] = []
+    for _ in range(CHAIN_LENGTH):
+        target = handles.keep(verbs.SGE(0, 0, 0))
+        request = verbs.SendWR(
+            opcode=IBV_WR_RDMA_READ,
+            num_sge=1,
+            sg=[target],
+            send_flags=0 if links else IBV_SEND_SIGNALED,
+            next_wr=links[-1][0] if links else None,
+        )
+        request.sg_list = target  # the constructor took a copy
+        links.append((handles.keep(request), target))
+    return links[::-1]

@@ -1,0 +1,59 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RdmaAddress(_message.Message):
+    __slots__ = ("queue_pair", "first_packet", "infiniband", "lid", "gid", "routed", "mtu", "read_depth", "max_message")
+    QUEUE_PAIR_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PACKET_FIELD_NUMBER: _ClassVar[int]
+    INFINIBAND_FIELD_NUMBER: _ClassVar[int]
+    LID_FIELD_NUMBER: _ClassVar[int]
+    GID_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_FIELD_NUMBER: _ClassVar[int]
+    MTU_FIELD_NUMBER: _ClassVar[int]
+    READ_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    queue_pair: int
+    first_packet: int
+    infiniband: bool
+    lid: int
+    gid: bytes
+    routed: bool
+    mtu: int
+    read_depth: int
+    max_message: int
+    def __init__(self, queue_pair: _Optional[int] = ..., first_packet: _Optional[int] = ..., infiniband: bool = ..., lid: _Optional[int] = ..., gid: _Optional[bytes] = ..., routed: bool = ..., mtu: _Optional[int] = ..., read_depth: _Optional[int] = ..., max_message: _Optional[int] = ...) -> None: ...
+
+class RdmaConnect(_message.Message):
+    __slots__ = ("reader_device", "holder_device", "address")
+    READER_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    reader_device: int
+    holder_device: int
+    address: RdmaAddress
+    def __init__(self, reader_device: _Optional[int] = ..., holder_device: _Optional[int] = ..., address: _Optional[_Union[RdmaAddress, _Mapping]] = ...) -> None: ...
+
+class RdmaAccept(_message.Message):
+    __slots__ = ("address", "window_bytes")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    address: RdmaAddress
+    window_bytes: int
+    def __init__(self, address: _Optional[_Union[RdmaAddress, _Mapping]] = ..., window_bytes: _Optional[int] = ...) -> None: ...
+
+class RdmaOptions(_message.Message):
+    __slots__ = ("device", "addresses", "sizes", "keys")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    device: int
+    addresses: _containers.RepeatedScalarFieldContainer[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, device: _Optional[int] = ..., addresses: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[int]] = ...) -> None: ...
