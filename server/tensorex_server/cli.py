@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tensorex.errors import TensorexError
 from tensorex_server.daemon import run_daemon
+from tensorex_server.terminal import printable
 from tensorex_server.worker import Worker
 
 
@@ -33,13 +35,27 @@ def tensorex() -> None:
 @click.option("--connect-timeout", metavar="SECONDS", help="The wait for a peer to come up. [60]")
 @click.option("--linger", metavar="SECONDS", help="The time to flush for on stopping. [10]")
 @click.option("--config", metavar="PATH", help="A TOML file of these settings.")
-def serve(name: str | None, peers: tuple[str, ...], **settings: Any) -> None:
+def serve(name: str | None, **settings: Any) -> None:
     """Run a worker daemon.
 
     Flags win over TENSOREX_* variables, and those over the file.
     """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    run_daemon(Worker(name, **settings | {"peers": peers or None}))
+    settings["peers"] = settings["peers"] or None
+    run_daemon(Worker(name, **settings))
+
+
+@tensorex.command()
+@click.argument("file", required=False, metavar="[FILE.safetensors]", type=Path)
+def demo(file: Path | None) -> None:
+    """Move tensors through two daemons on each transport.
+
+    Verifies them bit for bit and prints the speeds. With no file it makes its own tensors.
+    """
+    # Imported here so that a daemon does not load the table and file libraries.
+    from tensorex_server.demo.report import run_demo
+
+    run_demo(file)
 
 
 def main() -> None:
@@ -57,5 +73,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    print(f"tensorex: {message}", file=sys.stderr)
+    print(f"tensorex: {printable(message)}", file=sys.stderr)
     sys.exit(status)

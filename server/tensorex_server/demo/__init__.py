@@ -1,0 +1,1 @@
+"""`tensorex demo`: moves tensors through two daemons on each transport, and checks them."""
