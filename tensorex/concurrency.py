@@ -35,7 +35,7 @@ class Scope:
         if task is None or self._error is None:
             return
         if task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
-            raise self._error.reworded(str(self._error)) from None
+            raise self._error.reworded() from None
 
     def fail(self, error: TensorexError) -> None:
         """Interrupt the block. Never call this from inside it."""
@@ -62,7 +62,8 @@ def resolve(future: asyncio.Future[T], result: T) -> None:
 
 def reject(future: asyncio.Future[Any], error: BaseException) -> None:
     if not future.done():
-        future.set_exception(error)
+        # A copy has no traceback, whose frames would keep tensors alive in a cycle.
+        future.set_exception(error.reworded() if isinstance(error, TensorexError) else error)
         future.exception()  # its waiter may go before it looks, which is nothing to log
 
 
@@ -88,9 +89,10 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
     try:
         await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
+        for index in range(len(tasks)):
+            tasks[index].cancel()
         await outlast(tasks)
+        tasks.clear()  # an error's traceback leads here, and must not lead back to the error
 
 
 class Tasks:

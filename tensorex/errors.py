@@ -12,9 +12,9 @@ class TensorexError(Exception):
 
     code: ClassVar[StatusCode] = StatusCode.INTERNAL
 
-    def reworded(self, message: str) -> Self:
+    def reworded(self, message: str | None = None) -> Self:
         """A fresh error of the same type: one failure may end many calls."""
-        return type(self)(message)
+        return type(self)(message or str(self))
 
 
 class InvalidArgumentError(TensorexError, ValueError):

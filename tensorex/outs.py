@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -42,25 +42,24 @@ class Out:
     def fit(self, value: Any, specs: Sequence[PartSpec]) -> list[list[Spot]]:
         """For each part, the distinct tensors that it must fill."""
         found: list[dict[Hashable, Spot]] = [{} for _ in specs]
-
-        def visit(sent: Any, mine: Any, path: Path) -> None:
-            if sent is DEAD:
-                return
-            spot = self.spots.get(path)
-            if isinstance(sent, Part) and specs[sent.index].dtype:
-                spot = _check_tensor(specs[sent.index], spot, mine, path)
-                found[sent.index][spot.layout.identity()] = spot
-            elif (below := children(sent, path)) is not None:
-                _check_container(sent, mine, path)
-                for key, child in below:
-                    visit(child, mine[key], (*path, key))
-            elif spot is not None or children(mine, path) is not None:
-                raise _misfit(path, f"is a {type(mine).__name__}, but a scalar was sent")
-
-        visit(value, self._tree, ())
+        for index, spot in self._match(value, self._tree, (), specs):
+            found[index][spot.layout.identity()] = spot
         spots = [list(distinct.values()) for distinct in found]
         _check_apart([spot for each in spots for spot in each if spot.layout.nbytes])
         return spots
+
+    def _match(
+        self, sent: Any, mine: Any, path: Path, specs: Sequence[PartSpec]
+    ) -> Iterator[tuple[int, Spot]]:
+        spot = self.spots.get(path)
+        if isinstance(sent, Part) and specs[sent.index].dtype:
+            yield sent.index, _check_tensor(specs[sent.index], spot, mine, path)
+        elif (below := children(sent, path)) is not None:
+            _check_container(sent, mine, path)
+            for key, child in below:
+                yield from self._match(child, mine[key], (*path, key), specs)
+        elif sent is not DEAD and (spot is not None or children(mine, path) is not None):
+            raise _misfit(path, f"is a {type(mine).__name__}, but a scalar was sent")
 
     def merge(self, value: Any) -> Any:
         """`out` itself with the value's scalars put in, or a like tree where it cannot be changed.

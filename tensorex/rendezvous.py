@@ -39,7 +39,7 @@ class Lease(Generic[V]):
     def claim(self) -> None:
         """Vouch that the value was held, unchanged, from the lease's start until now."""
         if self.lost is not None:
-            raise self.lost.reworded(str(self.lost))
+            raise self.lost.reworded()
         self.entry.claimed = True
 
 

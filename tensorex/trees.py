@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.strings import decode_text, encode_text
-from tensorex.v1.tensor_pb2 import Manifest, Node
+from tensorex.v1.tensor_pb2 import Node
 
 MAX_DEPTH = 100
 MAX_INLINE_LEAF = 1024  # a longer str or bytes is a part, and takes the bulk path
@@ -65,27 +65,24 @@ def leaves(node: Any, path: Path = ()) -> Iterator[Leaf]:
         yield from leaves(child, (*path, key))
 
 
-def encode_tree(tree: Any, manifest: Manifest, add_part: Callable[[Any], int]) -> None:
-    """Append the tree's nodes. `add_part` takes each leaf that is not a small scalar."""
-    add = manifest.nodes.add
-
-    def visit(node: Any, path: Path) -> None:
-        below = children(node, path)
-        if below is None:
-            try:
-                add(**(_scalar_fields(node, MAX_INLINE_LEAF) or {"part": add_part(node)}))
-            except InvalidArgumentError as error:
-                raise error.reworded(f"{format_path('value', path)}: {error}") from None
-            return
-        keyed = not isinstance(node, list | tuple)
-        kind = "dict_size" if keyed else "list_size" if isinstance(node, list) else "tuple_size"
-        add(**{kind: len(node)})
-        for key, child in below:
-            if keyed:
-                add(**_key_fields(key, path))
-            visit(child, (*path, key))
-
-    visit(tree, ())
+def encode_tree(
+    node: Any, add: Callable[..., object], add_part: Callable[[Any], int], path: Path = ()
+) -> None:
+    """Call `add` with each node's fields. `add_part` takes each leaf but small scalars."""
+    below = children(node, path)
+    if below is None:
+        try:
+            add(**(_scalar_fields(node, MAX_INLINE_LEAF) or {"part": add_part(node)}))
+        except InvalidArgumentError as error:
+            raise error.reworded(f"{format_path('value', path)}: {error}") from None
+        return
+    keyed = not isinstance(node, list | tuple)
+    kind = "dict_size" if keyed else "list_size" if isinstance(node, list) else "tuple_size"
+    add(**{kind: len(node)})
+    for key, child in below:
+        if keyed:
+            add(**_key_fields(key, path))
+        encode_tree(child, add, add_part, (*path, key))
 
 
 def _key_fields(key: Any, path: Path) -> dict[str, Any]:

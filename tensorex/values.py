@@ -53,7 +53,7 @@ class Outgoing:
         self.layouts: list[Layout] = []
         self._manifest = Manifest()
         self._tied: dict[Hashable, int] = {}
-        encode_tree(value, self._manifest, self._add_part)
+        encode_tree(value, self._manifest.nodes.add, self._add_part)
         self.manifest = self._manifest.SerializeToString()
         if len(self.manifest) > MAX_MANIFEST_BYTES:
             raise InvalidArgumentError(

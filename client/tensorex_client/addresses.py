@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 import socket
+from functools import partial
 from ipaddress import ip_address
 from typing import NamedTuple
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.threads import waiters
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.\-]{1,253})):([0-9]{1,5})")
 
@@ -35,8 +36,8 @@ class Address(NamedTuple):
         try:
             return [Address(str(ip_address(self.host)), self.port)]
         except ValueError:
-            loop = asyncio.get_running_loop()
-            found = await loop.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+            # Not the loop's: once libuv has threads, a forked child crashes as it exits.
+            found = await waiters.run(partial(socket.getaddrinfo, *self, type=socket.SOCK_STREAM))
         found.sort(key=lambda entry: entry[0] != socket.AF_INET)
         return [Address(str(entry[4][0]), self.port) for entry in found]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -63,7 +64,8 @@ async def open_session(
         try:
             await asyncio.sleep(0)
             endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
-            yield Session(call, await _greet(call, endpoint.hello(expects)), address.host)
+            greeted = time.monotonic()
+            yield Session(call, await _greet(call, endpoint, expects), address.host, greeted)
         finally:
             call.cancel()
 
@@ -72,10 +74,13 @@ def _is_grpcs(task: asyncio.Task[Any]) -> bool:
     return getattr(task.get_coro(), "__qualname__", "").startswith("_AioCall.")
 
 
-async def _greet(call: grpc.aio.StreamStreamCall[bytes, bytes], hello: pb.Hello) -> pb.Hello:
+async def _greet(
+    call: grpc.aio.StreamStreamCall[bytes, bytes], endpoint: Endpoint, expects: str
+) -> pb.Hello:
     first: object = None
     with suppress(Exception):  # gRPC has several for a call that has ended; its status says why
         await call.wait_for_connection()
+        hello = endpoint.hello(expects)
         await call.write(pb.Frame(messages=[{"hello": hello}]).SerializeToString())
         first = await call.read()
     if isinstance(first, bytes):

@@ -136,4 +136,4 @@ class Export:
 
     def _check(self) -> None:
         if self._lost is not None:
-            raise self._lost.reworded(str(self._lost))
+            raise self._lost.reworded()

@@ -169,7 +169,7 @@ class Remote:
         self.links.append(link)
         self.incarnation, self.problem = peer.incarnation, None
         link.session.on_close.append(partial(self._drop, link))
-        born = time.monotonic() - peer.uptime
+        born = link.session.peer_born
         for call in self._calls:
             # A call made after the restart, but before the news of it, belongs to the new one.
             if call.incarnation not in (ANY_INCARNATION, peer.incarnation) and call.began < born:

@@ -37,8 +37,12 @@ def raise_if_error(message: pb.Message) -> pb.Message:
 
 
 class Session:
-    def __init__(self, stream: Stream, peer: pb.Hello, dialed_ip: str | None) -> None:
+    def __init__(
+        self, stream: Stream, peer: pb.Hello, dialed_ip: str | None, greeted: float
+    ) -> None:
+        """`greeted` is when the first of the two hellos passed this end."""
         self.peer, self.dialed_ip = peer, dialed_ip
+        self.peer_born = greeted - peer.uptime
         self.handlers: dict[str, Handler] = {"ping": lambda _: None, "cancel": self._cancel}
         self.on_close: list[Callable[[], None]] = []
         self.closed = False

@@ -29,11 +29,14 @@ class ClientState:
     def __init__(self, exchange: Exchange, incarnation: int) -> None:
         self._exchange, self._incarnation = exchange, incarnation
         self._sends: dict[int, _Send] = {}
+        self._grace: asyncio.TimerHandle | None = None
         self.link: Link | None = None
 
     def attach(self, link: Link) -> None:
         if self.link is not None:
             self.link.session.close()
+        if self._grace is not None:
+            self._grace.cancel()
         self.link = link
         link.session.on_close.append(self._detach)
 
@@ -42,12 +45,12 @@ class ClientState:
         for request_id, send in list(self._sends.items()):
             if send.parcel is None:
                 self.settle(pb.Settle(request_id=request_id))
-        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._withdraw_loans)
+        self._grace = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._withdraw_loans)
 
     def _withdraw_loans(self) -> None:
         """A `lend` ends with its caller, as it does in an embedded worker."""
         for send in self._sends.values():
-            if self.link is None and send.lend and send.parcel is not None:
+            if send.lend and send.parcel is not None:
                 self._exchange.outbox.withdraw(send.parcel)
 
     def send(self, link: Link, request: pb.Send) -> asyncio.Task[None] | None:

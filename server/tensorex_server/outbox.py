@@ -134,7 +134,7 @@ class Outbox:
     def withdraw(self, parcel: Parcel) -> bool:
         """Take a send back, and say whether some receiver may have it all the same."""
         for consignment in parcel.consignments:
-            self.table.withdraw(consignment.entry, AbortedError("its send failed"))
+            self.table.withdraw(consignment.entry, AbortedError("its send was withdrawn"))
         return any(consignment.entry.claimed for consignment in parcel.consignments)
 
     def pending(self, sender: Hashable, step: Step) -> list[Parcel]:

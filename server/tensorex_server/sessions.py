@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections import OrderedDict
 from functools import partial
 from typing import Any
@@ -45,12 +46,13 @@ class Sessions:
         if not isinstance(first, bytes):
             return
         hello = pb.Frame.FromString(first).messages[0].hello
+        greeted = time.monotonic()
         try:
             remote = await self.exchange.peers.admit(hello, caller_ip) if hello.name else None
         except TensorexError as error:
             await stream.write(pb.Frame(messages=[error_body(error)]).SerializeToString())
             return
-        session = Session(stream, hello, None)
+        session = Session(stream, hello, None, greeted)
         session.tell(hello=self._endpoint.hello())
         session.writer.flush()  # alone in its frame
         await self._serve(session, remote)

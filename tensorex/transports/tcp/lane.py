@@ -69,12 +69,17 @@ class Lane:
         return True
 
     def interrupt(self) -> None:
-        with suppress(OSError):
-            self._sock.shutdown(socket.SHUT_RDWR)
+        hang_up(self._sock)
 
     def close(self) -> None:
         """Only when no thread uses the lane, or its descriptor could be reused under it."""
         self._sock.close()
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Wake the thread that is blocked on a socket."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:

@@ -6,10 +6,13 @@ import asyncio
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TransportError
 from tensorex.forks import guard_socket
+from tensorex.threads import waiters
+from tensorex.transports.tcp.lane import hang_up
 
 SECRET_BYTES = 16
 HANDSHAKE_SECONDS = 5.0
@@ -69,12 +72,11 @@ class Listener:
 
 async def dial(ip: str, port: int, secret: bytes) -> socket.socket:
     """Connect to a data port."""
-    loop = asyncio.get_running_loop()
     sock = guard_socket(socket.socket(_family(ip)))
-    sock.setblocking(False)
+    sock.settimeout(HANDSHAKE_SECONDS)
     try:
-        async with asyncio.timeout(HANDSHAKE_SECONDS):
-            await loop.sock_connect(sock, (ip, port))
+        # Not `sock_connect`: it starts libuv's threads, and a forked child then crashes at exit.
+        await waiters.run(partial(sock.connect, (ip, port)), partial(hang_up, sock))
         sock.send(secret)
     except BaseException as error:
         sock.close()

@@ -1,0 +1,133 @@
+"""`tx.blocking`, and forks. Each runs in a program of its own, as gRPC wants one loop a process."""
+
+import asyncio
+
+import pytest
+
+import tensorex as tx
+from tests.harness import Daemon, Program, assert_same, noise, until_stat, workers
+
+pytestmark = pytest.mark.anyio
+
+
+async def passes(source, *arguments):
+    with Program(source, *arguments) as program:
+        await program.succeeds()
+        assert program.stderr == ""
+
+
+async def test_calls_from_many_threads_and_futures():
+    await passes("""
+        from concurrent.futures import ThreadPoolExecutor
+        with tx.blocking.Worker("a") as a, tx.blocking.Worker("b", peers={"a": a.address}) as b:
+            with tx.blocking.connect(b.address) as client, ThreadPoolExecutor(8) as threads:
+                def one(seed):
+                    future = client.recv(f"t{seed}", src="a", wait=False)
+                    a.send(f"t{seed}", noise(seed=seed), to="b", mode="lend")
+                    assert_same(future.result(), noise(seed=seed))
+                list(threads.map(one, range(16)))
+            key = "a;0000000000000000;b;x;1:2"
+            a.rendezvous(3).send(key, a.empty((2, 2), "f4").shape, wait=False)
+            assert b.rendezvous(3).recv(key) == (2, 2)
+            a.flush()
+            assert a.stats().buffered_bytes == 0
+            error = b.recv("x", src="a", timeout=0.01, wait=False).exception()
+            assert isinstance(error, TimeoutError)
+    """)
+
+
+async def test_a_future_is_cancelled_only_if_its_recv_took_nothing():
+    await passes("""
+        with tx.blocking.Worker("a") as a, tx.blocking.Worker("b", peers={"a": a.address}) as b:
+            assert b.recv("x", src="a", wait=False).cancel()
+            for index in range(100):
+                a.send("x", index, to="b")
+                future = b.recv("x", src="a", wait=False)
+                time.sleep(index * 2e-5)
+                assert (b.recv("x", src="a") if future.cancel() else future.result()) == index
+    """)
+
+
+async def test_a_worker_left_open_flushes_at_exit():
+    source = """
+        node = tx.blocking.Worker("a", peers={"b": argv[0]}, transports=["tcp"])
+        node.send("x", noise(), to="b")
+        print("exiting")
+    """
+    async with workers("b") as (b,):
+        with Program(source, b.address) as program:
+            await program.line()
+            assert_same(await b.recv("x", src="a"), noise())
+            await program.succeeds()
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+async def test_the_parent_works_on_and_the_child_is_refused(transport):
+    source = """
+        import socket
+        mine, theirs = socket.socketpair()
+        with tx.blocking.Worker("b", peers={"a": argv[0]}) as b, tx.blocking.connect(argv[0]) as a:
+            for seed in range(10):
+                a.send("x", noise(seed=seed), to="b")
+                if (pid := os.fork()) == 0:
+                    try:
+                        b.recv("x", src="a")
+                    except tx.FailedPreconditionError as error:
+                        theirs.send(str(error).encode())
+                    sys.exit(0)
+                assert b"forked" in mine.recv(999)
+                assert (status := os.waitpid(pid, 0)[1]) == 0, status
+                assert_same(b.recv("x", src="a"), noise(seed=seed))
+    """
+    with Daemon("a", transports=transport) as daemon:
+        await passes(source, daemon.address)
+        assert daemon.stderr.count("connected to b") == 1
+
+
+async def test_a_childs_results_are_its_own():
+    source = """
+        with tx.blocking.connect(argv[0]) as node:
+            for _ in range(2):
+                node.send("x", noise(), to="a")
+            dropped, kept = node.recv("x", src="a"), node.recv("x", src="a")
+            go, tell = os.pipe()
+            if (pid := os.fork()) == 0:
+                os.read(go, 1)
+                kept[:] = 0
+                os._exit(int(not np.array_equal(dropped, noise())))
+            del dropped
+            for _ in range(5):
+                node.send("x", noise(seed=1), to="a")
+                node.recv("x", src="a")
+            os.write(tell, b"!")
+            assert os.waitpid(pid, 0)[1] == 0
+            assert_same(kept, noise())
+    """
+    with Daemon("a") as daemon:
+        await passes(source, daemon.address)
+
+
+@pytest.mark.parametrize("dials", [True, False])
+async def test_a_child_does_not_hide_its_parents_death(dials):
+    source = """
+        node = tx.blocking.Worker("a", peers={"b": argv[0]} if argv[1] == "True" else {})
+        print(node.address)
+        node.send("x", 0, to="b", mode="lend")
+        if os.fork() == 0:
+            print("forked")
+            sys.stdin.read()
+            os._exit(0)
+        time.sleep(60)
+    """
+    async with workers("b") as (b,):
+        with Program(source, b.address, dials) as program:
+            address = await program.line()
+            if not dials:
+                await b.add_peer("a", address)
+            await b.recv("x", src="a")
+            assert await program.line() == "forked"
+            waiting = asyncio.create_task(b.recv("x", src="a", timeout=3))
+            await until_stat(b, "waiters", 1)
+            program.kill()
+            with pytest.raises(tx.UnavailableError):
+                await waiting

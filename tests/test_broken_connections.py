@@ -1,0 +1,108 @@
+"""While both ends live, a broken connection neither loses a value nor repeats one."""
+
+import asyncio
+import random
+from contextlib import AsyncExitStack
+
+import pytest
+
+import tensorex as tx
+from tests.harness import (
+    BULK,
+    Program,
+    assert_nothing_held,
+    assert_same,
+    eventually,
+    noise,
+    until_stat,
+    workers,
+)
+from tests.proxy import Proxy
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("transport", ["shm", "cma", "tcp", "grpc"])
+@pytest.mark.parametrize("through", ["workers", "clients"])
+async def test_a_stream_of_values_survives_many_cuts(transport, through):
+    values = [noise(200_000 if seed % 2 else 16, seed) for seed in range(120)]
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        a = await enter(tx.Worker("a", transports=[transport], memory="1MiB", linger=0))
+        b = await enter(tx.Worker("b", transports=[transport]))
+        cables = [await enter(Proxy(a.address)), await enter(Proxy(b.address))]
+        await a.add_peer("b", cables[1].address)
+        await b.add_peer("a", cables[0].address)
+        sender, receiver = a, b
+        if through == "clients":
+            cables += [await enter(Proxy(a.address)), await enter(Proxy(b.address))]
+            sender, receiver = [await enter(tx.connect(each.address)) for each in cables[2:]]
+        dice, loop = random.Random(0), asyncio.get_running_loop()
+
+        def cut():
+            for cable in dice.choice([cables[:2], cables[-2:-1], cables[-1:], cables]):
+                cable.cut()
+
+        async def send():
+            for index, value in enumerate(values):
+                await sender.send("x", value, to="b", mode="copy" if index % 5 else "lend")
+
+        async def receive():
+            for index, value in enumerate(values):
+                if index % 6 == 0:
+                    loop.call_later(dice.uniform(0, 0.006), cut)
+                assert_same(await receiver.recv("x", src="a"), value)
+
+        await asyncio.gather(send(), receive())
+        await assert_nothing_held(a, b)
+        assert sum(cable.connections for cable in cables) > 2 * len(cables)
+
+
+@pytest.mark.parametrize("through", ["worker", "client"])
+async def test_a_lost_acknowledgement_repeats_nothing(through):
+    async with workers("a") as (a,), Proxy(a.address) as cable:
+        embedded = through == "worker"
+        node = tx.Worker("b", peers={"a": cable.address}) if embedded else tx.connect(cable.address)
+        async with node:
+            receiving = asyncio.create_task(node.recv("x", src="a"))
+            await until_stat(a, "waiters", 1)
+            cable.deaf = True
+            for value in ("first", "second"):
+                await a.send("x", value, to=node.name)
+            assert await receiving == "first"
+            assert (await a.stats()).leases == 1
+            cable.cut()
+            assert await node.recv("x", src="a") == "second"
+
+
+async def test_a_lend_whose_acknowledgement_is_missing_says_so():
+    async with workers("a") as (a,), Proxy(a.address) as cable:
+        async with tx.Worker("b", peers={"a": cable.address}) as b:
+            receiving = asyncio.create_task(b.recv("x", src="a"))
+            await until_stat(a, "waiters", 1)
+            cable.deaf = True
+            with pytest.raises(tx.DeadlineExceededError, match="cannot be known"):
+                await a.send("x", 1, to="b", mode="lend", timeout=0.2)
+            assert await receiving == 1
+            cable.cut()
+
+
+async def test_a_result_that_was_handed_over_survives_the_cut_of_its_connection():
+    async with workers("a") as (a,), Proxy(a.address) as cable:
+        program_source = """
+            with tx.blocking.connect(argv[0]) as node:
+                result = node.recv("x", src="a")
+                print("received"); input()
+                assert_same(result, noise())
+        """
+        await a.send("x", noise(), to="a")
+        with Program(program_source, cable.address) as program:
+            assert await program.line() == "received"
+            await a.flush()
+            cable.cut()
+            await eventually(lambda: cable.connections > 1)
+            for _ in range(3):
+                await a.send("x", noise(BULK, 1), to="a")
+                await a.recv("x", src="a")
+            program.tell()
+            await program.succeeds()
