@@ -197,6 +197,12 @@ def test_demo_notices_any_change():
     assert set(differences(sent, received)) == {"sign", "dtype", "shape", "lost", "extra"}
 
 
+def test_demo_notices_a_changed_last_bit():
+    changed = noise()
+    changed[-1] ^= 1
+    assert differences({"large": noise()}, {"large": changed}) == ["large"]
+
+
 def one_tensor(dtype, shape, content):
     entry = {"dtype": dtype, "shape": shape, "data_offsets": [0, len(content)]}
     return safetensors_bytes({AWKWARD_NAME: entry}, content)

@@ -13,10 +13,12 @@ from safetensors import SafetensorError, safe_open
 
 from tensorex.dtypes import dtype_named
 from tensorex.errors import InvalidArgumentError
+from tensorex.quantities import MIB
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 
 _HEADER_LENGTH_BYTES = 8
+_COMPARED_BYTES = MIB  # at a time, as a comparison allocates as much again
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -100,4 +102,6 @@ def _same(left: NDArray[Any], right: NDArray[Any]) -> bool:
     if (left.dtype, left.shape) != (right.dtype, right.shape):
         return False
     # As bytes, because a NaN differs from itself and -0.0 equals 0.0.
-    return np.array_equal(left.reshape(-1).view(np.uint8), right.reshape(-1).view(np.uint8))
+    ours, theirs = (tensor.reshape(-1).view(np.uint8) for tensor in (left, right))
+    spans = (slice(at, at + _COMPARED_BYTES) for at in range(0, left.nbytes, _COMPARED_BYTES))
+    return all(np.array_equal(ours[span], theirs[span]) for span in spans)

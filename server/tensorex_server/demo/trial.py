@@ -18,7 +18,7 @@ from tensorex_server.demo.tensors import Tensors, differences, split, total_byte
 
 BATCH_BYTES = GIB  # every hop holds a copy, so a large file goes as several values
 MAX_ROUNDS = 4
-ROUNDS_SECONDS = 1.5  # no third round starts after this long
+ROUNDS_SECONDS = 3.0  # no third round starts after this long
 SLOW_ROUND_SECONDS = 8.0  # a first round this long is not repeated
 
 
