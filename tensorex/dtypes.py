@@ -24,6 +24,11 @@ def is_string(dtype: DType) -> bool:
     return dtype.kind in "SUT"
 
 
+def is_numpys_alone(dtype: DType) -> bool:
+    """Whether it is one that no GPU library has."""
+    return not dtype.isnative or dtype.kind in "mM" or dtype.type in (np.longdouble, np.clongdouble)
+
+
 @lru_cache(maxsize=256)
 def dtype_name(dtype: DType) -> str:
     if EXTENDED.get(dtype.name) is dtype or (dtype.kind in "biufc" and dtype.isbuiltin < 2):
@@ -36,6 +41,11 @@ def dtype_name(dtype: DType) -> str:
         f"arrays of dtype {dtype} cannot be sent, as nothing is ever pickled: use a number, bool "
         "or string dtype, or a dict or list of arrays"
     )
+
+
+def is_numpys_alone(dtype: DType) -> bool:
+    """Whether it is one that no GPU library has."""
+    return not dtype.isnative or dtype.kind in "mM" or dtype.type in (np.longdouble, np.clongdouble)
 
 
 @lru_cache(maxsize=256)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from tensorex.dtypes import dtype_named
 from tensorex.errors import InvalidArgumentError
+from tensorex.frameworks.base import Framework
 from tensorex.memory.layouts import Layout
 from tensorex.trees import DEAD, Part, Path, children, format_path, leaves
 from tensorex.v1.tensor_pb2 import PartSpec
-from tensorex.values import describe_tensor
+from tensorex.values import Survey
 
 
 class Spot(NamedTuple):
@@ -30,14 +31,20 @@ class Out:
     def __init__(self, tree: Any) -> None:
         self._tree = tree
         self.spots: dict[Path, Spot] = {}
+        self._frameworks: dict[Path, Framework] = {}
+        survey = Survey()
         for path, leaf in leaves(tree):
-            if described := describe_tensor(leaf):
-                layout = described[1]
+            if described := survey.describe(leaf):
+                self._frameworks[path], layout = described
                 if not layout.writable:
                     raise _misfit(path, "is read-only")
                 if layout.overlaps_itself():
                     raise _misfit(path, "has elements that share memory, as a broadcast does")
                 self.spots[path] = Spot(path, leaf, layout)
+        survey.finish()
+        layouts = [spot.layout for spot in self.spots.values()]
+        self.gpus = list(dict.fromkeys(each.gpu for each in layouts if each.gpu is not None))
+        self.pinned = [each for each in layouts if each.gpu is None and each.ready is not None]
 
     def fit(self, value: Any, specs: Sequence[PartSpec]) -> list[list[Spot]]:
         """For each part, the distinct tensors that it must fill."""
@@ -66,6 +73,8 @@ class Out:
 
         `DEAD` shows in the result and leaves `out` alone, so its containers are new ones too.
         """
+        for path, framework in self._frameworks.items():
+            framework.written(self.spots[path].tensor)
         return self._merge(value, self._tree, ())[0]
 
     def _merge(self, sent: Any, mine: Any, path: Path) -> tuple[Any, bool]:

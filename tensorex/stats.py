@@ -40,11 +40,13 @@ class WaiterStats:
 @dataclass(frozen=True)
 class Stats:
     buffered_bytes: int  # what counts against `memory`
+    buffered_device_bytes: int  # what counts against `device_memory`
     waiters: int
     leases: int
     bytes_received: Mapping[str, int]  # from peers, by transport; an unused one reads 0
     client_bytes_received: Mapping[str, int]  # likewise, from this worker's clients
     pool_bytes: int  # the size of the pool's slabs, touched or not
+    device_pool_bytes: int
     peers: tuple[PeerStats, ...]
     values: tuple[ValueStats, ...]
     waiting: tuple[WaiterStats, ...]
@@ -53,6 +55,8 @@ class Stats:
 def stats_from_wire(wire: pb.Stats) -> Stats:
     return Stats(
         buffered_bytes=wire.buffered_bytes,
+        buffered_device_bytes=wire.buffered_device_bytes,
+        device_pool_bytes=wire.device_pool_bytes,
         waiters=len(wire.waiters),
         leases=wire.leases,
         bytes_received=MappingProxyType(Counter(dict(wire.bytes_received))),

@@ -32,7 +32,7 @@ class Threads:
 
     def _reset(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finaliser may post from inside `post`
         self._threads = self._unfinished = 0
 
     def post(self, job: Callable[[], None]) -> None:
@@ -69,7 +69,8 @@ class Threads:
             finally:
                 queue.clear()
 
-        await self._run_many([drain] * min(self._limit, len(jobs)), queue.clear)
+        if jobs:
+            await self._run_many([drain] * min(COPY_THREADS, len(jobs)), queue.clear)
 
     async def _run_many(
         self, jobs: list[Callable[[], T]], interrupt: Callable[[], None] | None

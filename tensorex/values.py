@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,10 @@ import numpy as np
 from tensorex.dtypes import dtype_name, is_string
 from tensorex.errors import InvalidArgumentError
 from tensorex.frameworks import FRAMEWORKS, framework_of
+from tensorex.frameworks.base import Framework
+from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout
+from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import block_at
 from tensorex.memory.space import Space
@@ -35,15 +39,26 @@ class Payload:
 EXPIRED = Payload(Manifest(expired=True).SerializeToString())
 
 
-def describe_tensor(tensor: Any) -> tuple[str, Layout] | None:
-    """A tensor's framework and layout, or None for anything else."""
-    framework = framework_of(tensor)
-    if framework is None:
-        return None
-    layout = framework.describe(tensor)
-    if layout.gpu is None and layout.strides is None:
-        layout.keeper = block_at(layout.address, layout.nbytes) or layout.keeper
-    return framework.name, layout
+class Survey:
+    """Describes the tensors of one tree, then ties them to the caller's CUDA streams."""
+
+    def __init__(self) -> None:
+        self._layouts: dict[Framework, list[Layout]] = defaultdict(list)
+
+    def describe(self, tensor: Any) -> tuple[Framework, Layout] | None:
+        """A tensor's framework and layout, or None for anything else."""
+        framework = framework_of(tensor)
+        if framework is None:
+            return None
+        self._layouts[framework].append(layout := framework.describe(tensor))
+        return framework, layout
+
+    def finish(self) -> None:
+        for framework, layouts in self._layouts.items():
+            framework.mark(layouts)
+            for layout in layouts:
+                if layout.gpu is None and layout.strides is None:
+                    layout.keeper = block_at(layout.address, layout.nbytes) or layout.keeper
 
 
 class Outgoing:
@@ -53,7 +68,9 @@ class Outgoing:
         self.layouts: list[Layout] = []
         self._manifest = Manifest()
         self._tied: dict[Hashable, int] = {}
+        self._survey = Survey()
         encode_tree(value, self._manifest.nodes.add, self._add_part)
+        self._survey.finish()
         self.manifest = self._manifest.SerializeToString()
         if len(self.manifest) > MAX_MANIFEST_BYTES:
             raise InvalidArgumentError(
@@ -66,7 +83,7 @@ class Outgoing:
             return self._add(_bytes_layout(encode_text(leaf)), "str", "", ())
         if isinstance(leaf, bytes):
             return self._add(_bytes_layout(leaf), "bytes", "", ())
-        described = describe_tensor(leaf)
+        described = self._survey.describe(leaf)
         if described is None:
             raise InvalidArgumentError(
                 f"a {type(leaf).__name__} cannot be sent: leaves are tensors, None, bool, int, "
@@ -78,7 +95,7 @@ class Outgoing:
         identity = (framework, layout.identity() if layout.nbytes else id(leaf))
         if identity not in self._tied:
             content = _bytes_layout(encode_strings(leaf)) if is_string(layout.dtype) else layout
-            self._tied[identity] = self._add(content, framework, dtype, shape)
+            self._tied[identity] = self._add(content, framework.name, dtype, shape)
         return self._tied[identity]
 
     def _add(self, layout: Layout, framework: str, dtype: str, shape: tuple[int, ...]) -> int:
@@ -88,8 +105,13 @@ class Outgoing:
 
     async def pack(self, space: Space, *, snapshot: bool, exclusive: bool) -> Payload:
         """Make every part one run of bytes: all in new memory, or only those with gaps."""
+        if any(each.gpu is not None for each in self.layouts):
+            await driver.load()
+        # On a GPU the marker travels with the memory, and whoever reads it waits.
+        await wait_until_ready(each for each in self.layouts if each.gpu is None)
         moved = [each for each in self.layouts if snapshot or each.strides is not None]
-        places = dict(zip(moved, await space.allocate([m.nbytes for m in moved]), strict=True))
+        fresh = await space.allocate([each.nbytes for each in moved], [each.gpu for each in moved])
+        places = dict(zip(moved, fresh, strict=True))
         packed = [each for each in moved if each.strides is None]
         await space.copy([each.region() for each in packed], [places[each] for each in packed])
         for each in moved:

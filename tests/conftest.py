@@ -8,15 +8,15 @@ pytest.register_assert_rewrite("tests.conformance")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--transports", default="shm,cma,tcp,grpc", help="what the conformance suite runs on"
-    )
+    parser.addoption("--transports", help="what the conformance suite runs on, such as shm,tcp")
+    parser.addoption("--medium", choices=["host", "simulated", "cuda"], help="and in what memory")
     parser.addoption(
         "--slow-factor", type=float, default=1.0, help="stretch deadlines, as for an emulated guest"
     )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu_only: a conformance test that needs device memory")
     harness.SLOW = config.getoption("--slow-factor")
 
 

@@ -82,7 +82,7 @@ async def until_stat(node, name, expected):
 
 
 def buffered(stats):
-    return stats.buffered_bytes
+    return stats.buffered_bytes + stats.buffered_device_bytes
 
 
 async def assert_nothing_held(*nodes):

@@ -91,7 +91,7 @@ async def test_a_transport_that_breaks_later_is_passed_over(monkeypatch, caplog)
             assert_same(await b.recv("x", src="a"), noise())
             monkeypatch.setattr(CmaManager, "tensor_from_transport_options", broken)
         assert (await b.stats()).bytes_received == {"cma": BULK, "tcp": BULK}
-    warning = ("tensorex", logging.WARNING, "a transfer from a by cma failed: it broke")
+    warning = ("tensorex", logging.WARNING, "cannot read from a by cma: it broke")
     assert warning in caplog.record_tuples
 
 

@@ -112,7 +112,7 @@ class Client(Node):
                 step=step_to_wire(dispatch.step),
                 ttl=dispatch.ttl,
                 lend=dispatch.mode == "lend",
-                value=await export.describe(link.read_by),
+                value=await export.describe(link.read_by, to_gpu=True),
             )
             await link.session.call(send=send)
         except SessionLostError:
@@ -123,9 +123,9 @@ class Client(Node):
             export.revoke(LeaseLostError("the send has ended"))
         return True
 
-    async def _receive(self, key: Key, step: Step, use: Use[T]) -> T:
+    async def _receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T:
         with self._daemon.attend():
-            return await self._daemon.receive(key, step, use)
+            return await self._daemon.receive(key, step, use, gpu)
 
     async def _ask(self, **body: Any) -> pb.Message:
         with self._daemon.attend():

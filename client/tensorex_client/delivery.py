@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 
 from tensorex.errors import TensorexError
 from tensorex.memory.regions import Region
-from tensorex.memory.space import Space
+from tensorex.memory.space import SMALL_BYTES, Space
 from tensorex.v1 import worker_pb2 as pb
 
 T = TypeVar("T")
@@ -19,6 +19,8 @@ class Delivery(ABC):
 
     manifest: bytes
     sizes: Sequence[int]
+    memories: Sequence[int]
+    destination_gpu: int | None  # the GPU in the sender's key
     receipt: pb.Receipt
     space: Space
     adopted = False  # `fill` returned some of the holder's own memory
@@ -38,6 +40,19 @@ class Delivery(ABC):
 
     def on_lost(self, callback: Callable[[TensorexError], None]) -> None:  # noqa: B027
         """Hear at once if the holder takes the value back, where that can be known."""
+
+    async def buffers_on(self, gpu: int | None) -> list[Region | None]:
+        """Targets for a daemon, which keeps what lies on a GPU on one of its own, if given one."""
+        parts = [] if gpu is None else self.gpu_parts()
+        made = await self.space.allocate([self.sizes[i] for i in parts], [gpu] * len(parts))
+        placed = dict(zip(parts, made, strict=True))
+        return [placed.get(index) for index in range(len(self.sizes))]
+
+    def gpu_parts(self) -> list[int]:
+        """The parts that are worth keeping on a GPU on their way."""
+        if sum(self.sizes) <= SMALL_BYTES:
+            return []
+        return [index for index, memory in enumerate(self.memories) if memory == pb.MEMORY_GPU]
 
     async def _complete(self, targets: Sequence[Region | None]) -> list[Region]:
         """The targets, with new memory for those that are missing."""

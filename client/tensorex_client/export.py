@@ -12,10 +12,12 @@ from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import reject, resolve
 from tensorex.errors import NeedsStagingError, TensorexError, TransportError
+from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Region, carve, select, total_size
 from tensorex.memory.slabs import shared_block
 from tensorex.memory.space import SMALL_BYTES, Space
-from tensorex.transports import PREFERENCE
+from tensorex.transports import preference
 from tensorex.transports.base import RemoteMemoryManager, pack
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import Payload
@@ -27,12 +29,16 @@ _WHOLE = 0  # the window that goes with the first reply
 
 
 def memory_of(region: Region) -> pb.Memory:
+    if region.gpu is not None:
+        return pb.MEMORY_GPU
     return pb.MEMORY_POOL if shared_block(region) else pb.MEMORY_HOST
 
 
 def outline(payload: Payload) -> pb.RecvTensorResponse:
     """All of a reply but the way to its bytes."""
+    gpu = next((r.gpu for r in payload.regions if r.gpu is not None and r.nbytes), None)
     return pb.RecvTensorResponse(
+        gpu=b"" if gpu is None else cuda().uuids[gpu],
         send_start_micros=time.time_ns() // 1000,
         require_ack=True,
         manifest=payload.manifest,
@@ -54,7 +60,11 @@ async def offer(
         except NeedsStagingError:
             if not may_stage:
                 raise
-            buffer = await enter(space.outbound.buffer())
+            await wait_until_ready(regions)  # a slow kernel must not hold a buffer that all share
+            if manager.gpu_only and (gpu := regions[0].gpu) is not None:
+                buffer = await enter(space.devices.buffer(gpu, total_size(regions)))
+            else:
+                buffer = await enter(space.outbound.buffer())
             staged = carve(buffer, (region.nbytes for region in regions))
             await space.copy(regions, staged)
             options = await enter(manager.transport_options_from_tensor(staged))
@@ -71,7 +81,7 @@ class Export:
         self._lost: TensorexError | None = None
         self.claimed = self.adopted = False
 
-    async def describe(self, accepted: Container[str]) -> pb.RecvTensorResponse:
+    async def describe(self, accepted: Container[str], *, to_gpu: bool) -> pb.RecvTensorResponse:
         """The reply, with the bytes if they are few, else with an offer if one is to hand."""
         reply = outline(self._payload)
         filled = [region for region in self._payload.regions if region.nbytes]
@@ -82,7 +92,8 @@ class Export:
             await self.claim(adopted=False)
             reply.transport, reply.claimed = "grpc", True
         elif len(kinds := {memory_of(region) for region in filled}) == 1:
-            name = next((name for name in PREFERENCE[kinds.pop()] if name in accepted), None)
+            ranked = preference(kinds.pop(), to_gpu=to_gpu)
+            name = next((name for name in ranked if name in accepted), None)
             if name is not None:
                 reply.transport = name
                 with suppress(TransportError):  # the reader will ask for windows

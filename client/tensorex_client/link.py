@@ -127,19 +127,26 @@ class Link:
             if name not in peer.transports:
                 raise TransportError(f"at the other end, {peer.unavailable.get(name, 'unknown')}")
             await manager.start()
-            arrived = np.zeros_like(PROBE)
-            await Reader(self, PROBE_LEASE, name).read({0: region_of(arrived)})
-            if not np.array_equal(arrived, PROBE):
-                raise TransportError("a trial transfer brought the wrong bytes")
+            if not manager.gpu_only:
+                arrived = np.zeros_like(PROBE)
+                await Reader(self, PROBE_LEASE, name).read({0: region_of(arrived)})
+                if not np.array_equal(arrived, PROBE):
+                    raise TransportError("a trial transfer brought the wrong bytes")
         except (TransportError, OSError) as error:
             self.session.check_open()
-            if self.refused.get(name) != str(error):
-                level = self.endpoint.fallback_level
-                log.log(level, "cannot read from %s by %s: %s", self.label, name, error)
-            self.refused[name] = str(error)
+            self.refuse(name, str(error), self.endpoint.fallback_level)
         else:
             self.refused.pop(name, None)
             self.proven.append(name)
+
+    def refuse(self, name: str, reason: str, level: int) -> None:
+        """Pass a transport over for a while."""
+        if self.refused.get(name) != reason:
+            log.log(level, "cannot read from %s by %s: %s", self.label, name, reason)
+        self.refused[name] = reason
+        self.proven = [each for each in self.proven if each != name]
+        if name in self._trials:
+            self._trials[name] = self._trials[name][0], time.monotonic()
 
     def _export(self, lease: int) -> Export:
         if lease not in self.exports:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
 from tensorex.dtypes import is_string, parse_dtype
@@ -20,6 +20,7 @@ from tensorex.errors import (
 from tensorex.frameworks import FRAMEWORKS
 from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text
 from tensorex.landing import Landing
+from tensorex.memory.gpu.driver import parse_device
 from tensorex.memory.layouts import Layout
 from tensorex.names import DeviceName, WorkerName
 from tensorex.quantities import check_seconds
@@ -55,7 +56,7 @@ def _eager(prepare: Callable[P, Call[T]]) -> Callable[P, Call[T]]:
     async def fail(error: TensorexError) -> T:
         raise error
 
-    @functools.wraps(prepare)
+    @wraps(prepare)
     def call(*args: P.args, **kwargs: P.kwargs) -> Call[T]:
         try:
             return prepare(*args, **kwargs)
@@ -136,10 +137,11 @@ class Node(Lifecycle):
         """Wait for the next value under a name, and return it, or fill `out` and return that."""
         self._check_open()
         key = Key(DeviceName.parse(src), ANY_INCARNATION, self._device, name)
-        return self._prepare_recv(key, step, out, device, framework, timeout)
+        landing = partial(Landing, out, device, framework, key.dst.gpu, full_key=False)
+        return self._prepare_recv(key, step, landing, timeout)
 
     async def empty(self, shape: int | Sequence[int], dtype: Any, *, device: Any = None) -> Any:
-        """An uninitialised array in pool memory, which `give` can hand over with no copy."""
+        """An uninitialised array in pool memory: NumPy's on the host, CuPy's on a GPU."""
         with self._call("empty"):
             kind = parse_dtype(dtype)
             try:
@@ -152,8 +154,15 @@ class Node(Lifecycle):
                 raise InvalidArgumentError(f"{shape!r} is not a shape")
             if is_string(kind):
                 raise InvalidArgumentError(f"dtype {kind} is encoded to travel, so it has no pool")
-            block = await self._endpoint.space.pool.allocate(math.prod(sizes) * kind.itemsize)
-            return FRAMEWORKS["numpy"].wrap(Layout(block.address, kind, sizes, None, block))
+            gpu = None if device is None else parse_device(device)
+            space, nbytes = self._endpoint.space, math.prod(sizes) * kind.itemsize
+            framework = FRAMEWORKS["numpy" if gpu is None else "cupy"]
+            framework.check(kind)
+            if gpu is None:
+                block = await space.pool.allocate(nbytes)
+            else:
+                block = await space.devices.allocate(gpu, nbytes, for_user=True)
+            return framework.wrap(Layout(block.address, kind, sizes, None, block, gpu))
 
     async def flush(self, step: Step = None, *, timeout: float | None = None) -> None:
         """Wait until what this caller has sent, in one step or in all, has been received."""
@@ -220,11 +229,11 @@ class Node(Lifecycle):
             await asyncio.wait(running)
 
     def _prepare_recv(
-        self, key: Key, step: Step, out: Any, device: Any, framework: str | None, timeout: Any
+        self, key: Key, step: Step, landing: Callable[[], Landing], timeout: Any
     ) -> Call[Any]:
         what = _label("recv", key.name, [key.src], step)
         with about(what):
-            return self._recv(what, key, check_step(step), Landing(out, device, framework), timeout)
+            return self._recv(what, key, check_step(step), landing(), timeout)
 
     async def _recv(
         self, what: str, key: Key, step: Step, landing: Landing, timeout: float | None
@@ -234,7 +243,7 @@ class Node(Lifecycle):
             if manifest.expired:
                 await delivery.consume()
                 raise NotFoundError("the value expired: its ttl ran out before this call")
-            plan = await landing.plan(manifest)
+            plan = await landing.plan(manifest, delivery.destination_gpu, delivery.space)
             regions = await delivery.fill(plan.targets)
             await delivery.claim()
             value = await plan.finish(regions, delivery.space)
@@ -242,13 +251,13 @@ class Node(Lifecycle):
             return value
 
         with self._call(what, timeout):
-            return await self._receive(key, step, land)
+            return await self._receive(key, step, land, await landing.gpu_uuid())
 
     @abstractmethod
     async def _dispatch(self, dispatch: Dispatch) -> None: ...
 
     @abstractmethod
-    async def _receive(self, key: Key, step: Step, use: Use[T]) -> T: ...
+    async def _receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T: ...
 
     @abstractmethod
     async def _flush(self, step: Step) -> None: ...
@@ -298,7 +307,8 @@ class Rendezvous:
     ) -> Call[Any]:
         """Receive on a key whose destination is this worker."""
         own = self._own(key, "dst")
-        return self._node._prepare_recv(own, self.step, out, device, framework, timeout)
+        landing = partial(Landing, out, device, framework, own.dst.gpu, full_key=True)
+        return self._node._prepare_recv(own, self.step, landing, timeout)
 
     def _own(self, key: Key | str, end: str) -> Key:
         self._node._check_open()

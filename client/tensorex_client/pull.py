@@ -15,7 +15,7 @@ from tensorex.errors import (
     UnavailableError,
 )
 from tensorex.memory.regions import Region
-from tensorex.transports import PREFERENCE
+from tensorex.transports import preference
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.delivery import Delivery
 from tensorex_client.link import Link
@@ -36,7 +36,8 @@ class Pull(Delivery):
         """`reconnect` waits out a broken connection, or raises if the holder is gone."""
         self._link, self._lease, self._reply, self._reconnect = link, lease, reply, reconnect
         self.manifest, self.sizes, self.receipt = reply.manifest, list(reply.sizes), reply.receipt
-        self.space = link.space
+        self.memories, self.space = list(reply.memories), link.space
+        self.destination_gpu = reply.destination_gpu if reply.HasField("destination_gpu") else None
         self._filled = [index for index, size in enumerate(self.sizes) if size]
         self._carried: Counter[str] = Counter()
 
@@ -47,20 +48,20 @@ class Pull(Delivery):
             await fill_from(self._link.inline, self._reply.transport_options, filled, self.space)
             self._carried["grpc"] = sum(self.sizes)
             return regions
-        memories = list(self._reply.memories)
+        memories = self.memories
         spare = [i for i in self._filled if targets[i] is None and memories[i] == pb.MEMORY_POOL]
         adopted = await self._adopt(spare) if spare and self._reply.exclusive else {}
         regions = await self._complete([adopted.get(i, each) for i, each in enumerate(targets)])
-        groups: dict[int, dict[int, Region]] = defaultdict(dict)
+        groups: dict[tuple[int, bool], dict[int, Region]] = defaultdict(dict)
         for index in self._filled:
             if index not in adopted:
-                groups[memories[index]][index] = regions[index]
-        for memory, group in groups.items():
-            await self._read(PREFERENCE[memory], group)
+                groups[memories[index], regions[index].gpu is not None][index] = regions[index]
+        for (memory, to_gpu), group in groups.items():
+            await self._read(preference(memory, to_gpu=to_gpu), group)
         return regions
 
     async def _adopt(self, parts: list[int]) -> dict[int, Region]:
-        name = PREFERENCE[pb.MEMORY_POOL][0]
+        name = preference(pb.MEMORY_POOL, to_gpu=False)[0]
         if not await self._link.works(name) or not self._link.manager(name).can_adopt:
             return {}
         sizes = {index: self.sizes[index] for index in parts}
@@ -87,6 +88,7 @@ class Pull(Delivery):
                 else:
                     self._carried[name] += sum(target.nbytes for target in targets.values())
                     return
+            link.refuse(name, failures[name], logging.WARNING)
         wanted = link.endpoint.demanded or names
         known = link.endpoint.unavailable | link.refused
         reasons = {name: known[name] for name in names if name in known and name in wanted}
@@ -107,7 +109,7 @@ class Pull(Delivery):
         if isinstance(error, TensorexError) and not isinstance(error, TransportError):
             raise error
         await self._link.session.call(ping=pb.Nothing())
-        log.warning("a transfer from %s by %s failed: %s", self._link.label, name, error)
+        log.info("a transfer from %s by %s failed: %s", self._link.label, name, error)
 
     async def claim(self, *, kept: bool = True) -> None:
         if not self._reply.claimed:

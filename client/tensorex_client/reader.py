@@ -10,6 +10,7 @@ from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import run_all
 from tensorex.errors import NeedsStagingError
+from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Piece, Region, batches, carve, select
 from tensorex.memory.space import Space
 from tensorex.transports.base import RemoteMemoryManager
@@ -27,6 +28,7 @@ async def fill_from(
     """Fill one window's targets, through a staging buffer if the transport needs one."""
     with suppress(NeedsStagingError):
         return await manager.tensor_from_transport_options(options, targets)
+    await wait_until_ready(targets)  # a slow kernel must not hold a buffer that all share
     async with space.inbound.buffer() as buffer:
         staged = carve(buffer, (target.nbytes for target in targets))
         await manager.tensor_from_transport_options(options, staged)
@@ -49,6 +51,7 @@ class Reader:
             async with self._whole(sizes) as options:
                 await self._manager.tensor_from_transport_options(options, list(targets.values()))
             return
+        await wait_until_ready(targets.values())  # nor one of the holder's
         windows = batches(sizes.items(), self._manager.window_bytes)
 
         async def work() -> None:

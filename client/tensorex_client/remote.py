@@ -109,7 +109,7 @@ class Remote:
             with suppress(SessionLostError):
                 return await (await self.link()).session.call(**body)
 
-    async def receive(self, key: Key, step: Step, use: Use[T]) -> T:
+    async def receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T:
         """Lease the next value on a key and `use` it, again if the lease is lost on the way."""
         while True:
             link = await self.link()
@@ -117,7 +117,7 @@ class Remote:
                 step=step_to_wire(step),
                 rendezvous_key=str(key),
                 dma_ok=True,
-                transport_options=pack(Accepts(transports=link.proven)),
+                transport_options=pack(Accepts(transports=link.proven, gpu=gpu)),
                 request_id=next(self._endpoint.request_ids),
             )
             pull = None

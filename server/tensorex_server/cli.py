@@ -29,6 +29,7 @@ def tensorex() -> None:
 @click.option("--peer", "peers", multiple=True, metavar="NAME=HOST:PORT", help="Another worker.")
 @click.option("--transports", metavar="A,B", help="The bulk paths to allow. [all]")
 @click.option("--memory", metavar="SIZE", help="The most that undelivered values hold. [4GiB]")
+@click.option("--device-memory", metavar="SIZE", help="The same, on GPUs. [4GiB]")
 @click.option("--token", help="The shared secret. Other users can see flags: prefer a file.")
 @click.option("--token-file", metavar="PATH", help="A file that holds it. [this user's own]")
 @click.option("--insecure/--secure", default=None, help="Demand no token.")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from dataclasses import dataclass
 
-from tensorex.errors import AbortedError
+from tensorex.errors import AbortedError, FailedPreconditionError, ResourceExhaustedError
 from tensorex.keys import Key, step_from_wire
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import Payload
@@ -14,6 +15,8 @@ from tensorex_client.pull import Pull
 from tensorex_server.exchange import Exchange
 from tensorex_server.grants import GRACE_SECONDS
 from tensorex_server.outbox import Parcel, cost_of
+
+log = logging.getLogger("tensorex")
 
 
 @dataclass
@@ -62,16 +65,26 @@ class ClientState:
 
     async def _buffer(self, link: Link, request: pb.Send, send: _Send) -> None:
         pull = Pull(link, request.request_id, request.value)
-
-        async def fetch() -> Payload:
-            regions = await pull.fill([None] * len(pull.sizes))
-            await pull.claim()
-            return Payload(pull.manifest, regions, exclusive=True)
-
         keys, step = [Key.parse(key) for key in request.keys], step_from_wire(request.step)
         ttl = request.ttl if request.HasField("ttl") else None
-        cost = cost_of(pull.manifest, sum(pull.sizes))
-        send.parcel = await self._exchange.post(self._incarnation, keys, step, ttl, cost, fetch)
+
+        async def post(gpu: int | None) -> None:
+            async def fetch() -> Payload:
+                regions = await pull.fill(await pull.buffers_on(gpu))
+                await pull.claim()
+                return Payload(pull.manifest, regions, exclusive=True)
+
+            on_gpu = 0 if gpu is None else sum(pull.sizes[index] for index in pull.gpu_parts())
+            cost = cost_of(pull.manifest, sum(pull.sizes), on_gpu)
+            send.parcel = await self._exchange.post(self._incarnation, keys, step, ttl, cost, fetch)
+
+        gpu = await self._exchange.gpu_for(pull, request.value.gpu)
+        if gpu is not None and await link.works("cuda_ipc"):
+            try:
+                return await post(gpu)
+            except (ResourceExhaustedError, FailedPreconditionError) as error:
+                log.info("buffering a value in host memory: %s", error)
+        await post(None)
 
     def settle(self, settle: pb.Settle) -> bool:
         """Forget a send, or withdraw it. Says whether a receiver may have it all the same."""

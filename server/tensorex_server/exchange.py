@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import secrets
 import time
 from collections import Counter
@@ -14,12 +15,14 @@ from typing import TypeVar
 from tensorex.concurrency import Budget, Turns, run_all
 from tensorex.errors import (
     AbortedError,
+    FailedPreconditionError,
     InvalidArgumentError,
     PeerRestartedError,
     ResourceExhaustedError,
     SessionLostError,
 )
 from tensorex.keys import ANY_INCARNATION, Key, Step, slot_of, step_from_wire, step_to_wire
+from tensorex.memory.gpu import driver
 from tensorex.names import DeviceName, WorkerName
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import Payload
@@ -27,10 +30,11 @@ from tensorex_client.delivery import Delivery, Use
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.session import Session
 from tensorex_server.local import LocalDelivery, receive_locally
-from tensorex_server.outbox import Outbox, Parcel
+from tensorex_server.outbox import Footprint, Outbox, Parcel
 from tensorex_server.peers import Peers
 from tensorex_server.steps import Steps, abort_error
 
+log = logging.getLogger("tensorex")
 T = TypeVar("T")
 MAX_WAITERS = 65_536
 ABORT_SECONDS = 2.0  # how long an abort waits to hear that its peers have it
@@ -41,16 +45,16 @@ class Exchange:
         self,
         endpoint: Endpoint,
         name: WorkerName,
-        memory: int,
+        limits: Footprint,
         serve: Callable[[Session], Awaitable[None]],
     ) -> None:
         self.endpoint, self.name = endpoint, name
         self.peers = Peers(endpoint, name, serve)
-        self.outbox = Outbox(memory, self._attend)
+        self.outbox = Outbox(limits, self._attend)
         self.steps = Steps()
         self.from_peers: Counter[str] = Counter()
         self.from_clients: Counter[str] = Counter()
-        self._headroom = Budget(memory)  # for values on their way to clients
+        self._headroom = Budget(limits.memory)  # for values on their way to clients
         self._order = Turns()
         self._waiters: dict[object, tuple[Key, Step, float]] = {}
         self._relays = 0
@@ -73,7 +77,7 @@ class Exchange:
         keys: Sequence[Key],
         step: Step,
         ttl: float | None,
-        cost: int,
+        cost: Footprint,
         fetch: Callable[[], Awaitable[Payload]],
     ) -> Parcel:
         for key in keys:
@@ -86,7 +90,7 @@ class Exchange:
         with nullcontext() if step is None else self.steps.guard(step):
             await self.outbox.received(self.outbox.pending(sender, step))
 
-    async def receive(self, key: Key, step: Step, use: Use[T]) -> T:
+    async def receive(self, key: Key, step: Step, use: Use[T], gpu: bytes = b"") -> T:
         """Lease the next value on a key, from this worker's table or its source's, and `use` it."""
         if len(self._waiters) >= MAX_WAITERS:
             raise ResourceExhaustedError(f"{MAX_WAITERS} receives are already waiting here")
@@ -101,12 +105,12 @@ class Exchange:
                 with source.attend(key.incarnation):
                     # One request at a time, so that each follows the last one's acknowledgement.
                     async with self._order.take(slot):
-                        return await source.receive(key, step, use)
+                        return await source.receive(key, step, use, gpu)
         finally:
             del self._waiters[token]
 
     @asynccontextmanager
-    async def hold(self, delivery: Delivery) -> AsyncIterator[Payload]:
+    async def hold(self, delivery: Delivery, uuid: bytes = b"") -> AsyncIterator[Payload]:
         """A leased value in this worker's memory, to be passed on."""
         if isinstance(delivery, LocalDelivery):
             delivery.adopted = True
@@ -117,11 +121,24 @@ class Exchange:
         await self._headroom.take(room)
         self._relays += 1
         try:
-            regions = await delivery.fill([None] * len(delivery.sizes))
+            try:
+                targets = await delivery.buffers_on(await self.gpu_for(delivery, uuid))
+            except (ResourceExhaustedError, FailedPreconditionError) as error:
+                log.info("passing a value on through host memory: %s", error)
+                targets = await delivery.buffers_on(None)
+            regions = await delivery.fill(targets)
             yield Payload(delivery.manifest, regions, exclusive=True)
         finally:
             self._relays -= 1
             self._headroom.give(room)
+
+    async def gpu_for(self, delivery: Delivery, uuid: bytes) -> int | None:
+        """The client's GPU, if this daemon can keep a value's device parts there."""
+        nbytes = sum(delivery.sizes[index] for index in delivery.gpu_parts())
+        wanted = 0 < nbytes <= self.outbox.limits.device_memory
+        return (
+            await driver.find(uuid) if wanted and "cuda_ipc" in self.endpoint.transports else None
+        )
 
     def acknowledge(self, receipt: pb.Receipt) -> None:
         """Consume a value whose lease has already ended."""
@@ -162,6 +179,7 @@ class Exchange:
             bytes_received=self.from_peers,
             client_bytes_received=self.from_clients,
             pool_bytes=self.endpoint.space.pool.nbytes,
+            device_pool_bytes=self.endpoint.space.devices.pool_bytes,
         )
         self.outbox.describe(stats)
         self.peers.describe(stats)

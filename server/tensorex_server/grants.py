@@ -38,7 +38,7 @@ class Grant:
 
     async def _run(self, key: Key, step: Step) -> None:
         try:
-            await self._exchange.receive(key, step, self._pass_on)
+            await self._exchange.receive(key, step, self._pass_on, self._accepts.gpu)
         except Exception as error:
             reject(self.reply, error)
             if not isinstance(error, TensorexError):
@@ -48,16 +48,19 @@ class Grant:
             self._revoke(LeaseLostError("the lease has ended"))
 
     async def _pass_on(self, delivery: Delivery) -> None:
-        async with self._exchange.hold(delivery) as payload:
+        accepts = self._accepts
+        async with self._exchange.hold(delivery, accepts.gpu) as payload:
             export = self._export = Export(self.link, payload, delivery.claim)
             self.link.exports[self._lease] = export
             delivery.on_lost(self._revoke)
             try:
-                reply = await export.describe(self._accepts.transports)
+                reply = await export.describe(accepts.transports, to_gpu=bool(accepts.gpu))
             except BaseException:
                 export.revoke(LeaseLostError("the lease has ended"))
                 raise
             reply.receipt.CopyFrom(delivery.receipt)
+            if delivery.destination_gpu is not None:
+                reply.destination_gpu = delivery.destination_gpu
             resolve(self.reply, {"value": reply})
             try:
                 await asyncio.shield(self._consumed)

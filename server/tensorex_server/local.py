@@ -16,6 +16,7 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import EXPIRED
 from tensorex_client.delivery import Delivery, Use
 from tensorex_client.endpoint import Endpoint
+from tensorex_client.export import memory_of
 from tensorex_server.outbox import Held
 
 T = TypeVar("T")
@@ -28,6 +29,8 @@ class LocalDelivery(Delivery):
         self.payload = held.payload if held else EXPIRED
         self.manifest = self.payload.manifest
         self.sizes = [region.nbytes for region in self.payload.regions]
+        self.memories = [memory_of(region) for region in self.payload.regions]
+        self.destination_gpu = held.key.dst.gpu if held else None
         self.receipt = pb.Receipt(
             source=endpoint.name, incarnation=endpoint.incarnation, sequence=lease.entry.sequence
         )

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from tensorex.concurrency import Budget, Turns, run_all
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
@@ -26,6 +27,13 @@ log = logging.getLogger("tensorex")
 MAX_VALUES = 65_536
 FREE_MANIFEST_BYTES = 4 * KIB  # so that a tensor of exactly `memory` bytes fits
 MAX_DROPS_LOGGED = 20
+
+
+class Footprint(NamedTuple):
+    """Bytes on the host and on GPUs, named after the settings that limit them."""
+
+    memory: int = 0
+    device_memory: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,22 +60,24 @@ class Parcel:
 
     sender: Hashable
     step: Step
-    cost: int
+    cost: Footprint
     consignments: list[Consignment] = field(default_factory=list)
     timer: asyncio.TimerHandle | None = None
 
 
-def cost_of(manifest: bytes, nbytes: int) -> int:
-    return nbytes + max(0, len(manifest) - FREE_MANIFEST_BYTES)
+def cost_of(manifest: bytes, nbytes: int, on_gpus: int) -> Footprint:
+    return Footprint(nbytes - on_gpus + max(0, len(manifest) - FREE_MANIFEST_BYTES), on_gpus)
 
 
 class Outbox:
     def __init__(
-        self, memory: int, attend: Callable[[WorkerName], AbstractContextManager[None]]
+        self, limits: Footprint, attend: Callable[[WorkerName], AbstractContextManager[None]]
     ) -> None:
         self.table: Table[Held] = Table()
         self._attend = attend
-        self._memory, self._slots = Budget(memory), Budget(MAX_VALUES)
+        self.limits = limits
+        self._memory, self._device_memory = map(Budget, limits)
+        self._slots = Budget(MAX_VALUES)
         self._order = Turns()
         self._parcels: dict[Parcel, None] = {}
 
@@ -77,26 +87,30 @@ class Outbox:
         keys: Sequence[Key],
         step: Step,
         ttl: float | None,
-        cost: int,
+        cost: Footprint,
         fetch: Callable[[], Awaitable[Payload]],
     ) -> Parcel:
         """Wait for room, `fetch` the value, and hold it. Sends on one name keep their order."""
-        if cost > self._memory.limit:
-            raise ResourceExhaustedError(
-                f"the value takes {format_size(cost)}, but the worker's `memory` is "
-                f"{format_size(self._memory.limit)}: raise it, or send the value in parts"
-            )
+        for setting, needed, limit in zip(Footprint._fields, cost, self.limits, strict=True):
+            if needed > limit:
+                raise ResourceExhaustedError(
+                    f"the value takes {format_size(needed)}, but the worker's `{setting}` is "
+                    f"{format_size(limit)}: raise it, or send the value in parts"
+                )
         with ExitStack() as undo, ExitStack() as watching:
-            if self._memory.would_wait(cost) or self._slots.would_wait(1):
+            if any(budget.would_wait(amount) for budget, amount in self._charges(cost)):
                 for key in keys:  # room that a dead receiver takes up will never come free
                     watching.enter_context(self._attend(key.dst.worker))
             async with self._order.take((step, keys[0].name)):
-                for budget, amount in ((self._slots, 1), (self._memory, cost)):
+                for budget, amount in self._charges(cost):
                     await budget.take(amount)
                     undo.callback(budget.give, amount)
                 payload = await fetch()
                 undo.pop_all()
                 return self._hold(Parcel(sender, step, cost), keys, payload, ttl)
+
+    def _charges(self, cost: Footprint) -> list[tuple[Budget, int]]:
+        return list(zip((self._slots, self._memory, self._device_memory), (1, *cost), strict=True))
 
     def _hold(
         self, parcel: Parcel, keys: Sequence[Key], payload: Payload, ttl: float | None
@@ -122,8 +136,8 @@ class Outbox:
         outcome.set_result(error)
         if all(consignment.outcome.done() for consignment in parcel.consignments):
             del self._parcels[parcel]
-            self._memory.give(parcel.cost)
-            self._slots.give(1)
+            for budget, amount in self._charges(parcel.cost):
+                budget.give(amount)
             if parcel.timer is not None:
                 parcel.timer.cancel()
 
@@ -178,6 +192,7 @@ class Outbox:
 
     def describe(self, stats: pb.Stats) -> None:
         stats.buffered_bytes = self._memory.used
+        stats.buffered_device_bytes = self._device_memory.used
         stats.leases += self.table.leases
         for entry in self.table:
             if held := entry.value:

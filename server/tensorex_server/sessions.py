@@ -22,15 +22,16 @@ from tensorex_client.session import Reply, Session, Stream, error_body
 from tensorex_server.clients import ClientState
 from tensorex_server.exchange import Exchange
 from tensorex_server.grants import Grants
+from tensorex_server.outbox import Footprint
 
 log = logging.getLogger("tensorex")
 MAX_ABSENT_CLIENTS = 1024
 
 
 class Sessions:
-    def __init__(self, endpoint: Endpoint, name: WorkerName, memory: int) -> None:
+    def __init__(self, endpoint: Endpoint, name: WorkerName, limits: Footprint) -> None:
         self._endpoint = endpoint
-        self.exchange = Exchange(endpoint, name, memory, self._serve_dialed)
+        self.exchange = Exchange(endpoint, name, limits, self._serve_dialed)
         self._grants = Grants(self.exchange)
         self._clients: OrderedDict[int, ClientState] = OrderedDict()
         self.links: dict[Link, asyncio.Future[None]] = {}  # each with the news of its end

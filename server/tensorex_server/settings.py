@@ -31,6 +31,7 @@ class WorkerOptions(ClientOptions, total=False):
     data_port: int | None
     peers: Mapping[str, str] | None
     memory: int | str | None
+    device_memory: int | str | None
     linger: float | None
     config: str | os.PathLike[str] | None
 
@@ -80,6 +81,7 @@ class Settings(ConnectionSettings):
     data_port: int = setting(0, _parse_port)
     peers: Peers = setting((), _parse_peers)
     memory: int = setting(4 * GIB, _parse_memory)
+    device_memory: int = setting(4 * GIB, parse_size)
     linger: float | None = setting(10.0, parse_seconds)
 
 

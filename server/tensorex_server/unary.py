@@ -160,7 +160,14 @@ class UnaryDoor:
         stack.push_async_callback(manager.stop)
         try:
             reply.transport_answer.CopyFrom(pack(await manager.answer(options)))
-            offer = manager.transport_options_from_tensor([r for r in payload.regions if r.nbytes])
+            regions = [region for region in payload.regions if region.nbytes]
+            if any(region.gpu is not None for region in regions):  # it cannot ask for windows
+                on_gpu, regions = (
+                    regions,
+                    await endpoint.space.allocate([r.nbytes for r in regions]),
+                )
+                await endpoint.space.copy(on_gpu, regions)
+            offer = manager.transport_options_from_tensor(regions)
             reply.transport_options.CopyFrom(pack(await stack.enter_async_context(offer)))
         except TransportError as error:
             raise InvalidArgumentError(f"transport_options cannot be used: {error}") from error

@@ -17,7 +17,7 @@ from tensorex_client.addresses import Address
 from tensorex_client.delivery import Use
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.node import Dispatch, Node
-from tensorex_server.outbox import cost_of
+from tensorex_server.outbox import Footprint, cost_of
 from tensorex_server.service import Service, listening_address
 from tensorex_server.sessions import Sessions
 from tensorex_server.settings import WorkerOptions, load_settings
@@ -39,7 +39,8 @@ class Worker(Node):
         space = Space(settings.memory)
         self._endpoint = Endpoint(space, settings.transports, settings.connect_timeout)
         self._endpoint.name = str(self._device)
-        self._sessions = Sessions(self._endpoint, self._device.worker, settings.memory)
+        limits = Footprint(settings.memory, settings.device_memory)
+        self._sessions = Sessions(self._endpoint, self._device.worker, limits)
         self._exchange = self._sessions.exchange
         self._service: Service | None = None
 
@@ -97,7 +98,9 @@ class Worker(Node):
             value.pack, self._endpoint.space, snapshot=dispatch.mode == "copy", exclusive=not lend
         )
         # Lent memory stays the caller's, and its call waits: nothing can pile up.
-        cost = 0 if lend else cost_of(value.manifest, sum(each.nbytes for each in value.layouts))
+        nbytes = sum(each.nbytes for each in value.layouts)
+        on_gpus = sum(each.nbytes for each in value.layouts if each.gpu is not None)
+        cost = Footprint() if lend else cost_of(value.manifest, nbytes, on_gpus)
         parcel = await self._exchange.post(
             OWN_CALLER, dispatch.keys, dispatch.step, dispatch.ttl, cost, fetch
         )
@@ -108,8 +111,8 @@ class Worker(Node):
                 dispatch.in_doubt = outbox.withdraw(parcel)
                 raise
 
-    async def _receive(self, key: Key, step: Step, use: Use[T]) -> T:
-        return await self._exchange.receive(key, step, use)
+    async def _receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T:
+        return await self._exchange.receive(key, step, use, gpu)
 
     async def _flush(self, step: Step) -> None:
         await self._exchange.flush(OWN_CALLER, step)

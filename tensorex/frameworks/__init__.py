@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tensorex.frameworks.base import Framework
+from tensorex.frameworks.cupy import CuPy
 from tensorex.frameworks.dlpack import DLPack
 from tensorex.frameworks.jax import Jax
 from tensorex.frameworks.numpy import NumPy
 from tensorex.frameworks.torch import Torch
 
-FRAMEWORKS: dict[str, Framework] = {each.name: each for each in (NumPy(), Torch(), Jax())}
+FRAMEWORKS: dict[str, Framework] = {each.name: each for each in (NumPy(), Torch(), Jax(), CuPy())}
 _OTHERS = DLPack()
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import importlib
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from tensorex.dtypes import DType
+from tensorex.errors import InvalidArgumentError
+from tensorex.memory.gpu.cuda import Event
+from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import Layout
 from tensorex.threads import waiters
 
@@ -17,6 +21,11 @@ from tensorex.threads import waiters
 class Framework(ABC):
     name: ClassVar[str]  # also its module's
     tensor_class: ClassVar[str]
+    on_host: ClassVar[bool] = True
+    on_gpu: ClassVar[bool] = True
+
+    def lands(self, *, on_gpu: bool) -> bool:
+        return self.on_gpu if on_gpu else self.on_host
 
     @cached_property
     def installed(self) -> bool:
@@ -43,4 +52,33 @@ class Framework(ABC):
 
     @abstractmethod
     def wrap(self, layout: Layout) -> Any:
-        """A tensor over packed host memory, which it keeps alive."""
+        """A tensor over packed memory, which it keeps alive."""
+
+    def mark(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
+        """Make described tensors wait for what is queued on the caller's current streams."""
+
+    def written(self, tensor: Any) -> None:  # noqa: B027
+        """Tell the library that a tensor changed behind its back."""
+
+    def streams(self) -> dict[int, Any]:
+        """The caller's current stream on each GPU, if the library uses any yet."""
+        return {}
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
+        """A new GPU tensor, for use on one of `streams`, or on the default. This blocks."""
+        raise InvalidArgumentError(f"{self.name} has no GPU tensors")
+
+    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+        """`mark` for tensors from `empty`, whose memory earlier kernels may still be using."""
+        self.mark(layouts)
+
+
+def mark_streams(layouts: Sequence[Layout], stream_of: Callable[[int], Any]) -> None:
+    """Record one event for each GPU."""
+    events: dict[int, Event] = {}
+    for layout in layouts:
+        if layout.gpu is not None:
+            if layout.gpu not in events:
+                events[layout.gpu] = cuda().new_event(layout.gpu)
+                cuda().record(events[layout.gpu], stream_of(layout.gpu))
+            layout.ready = events[layout.gpu]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from tensorex.dtypes import DType, dtype_named
 from tensorex.errors import InvalidArgumentError
+from tensorex.frameworks.base import mark_streams
 from tensorex.frameworks.numpy import NumPy
-from tensorex.memory.layouts import Layout, strides_unless_packed
+from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.layouts import Layout, ObjectKeeper, strides_unless_packed
 
-_CPU, _CUDA_HOST = 1, 3
+_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY_OR_COPIED = 0b11
 _SIZED_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_CODES = dict(
@@ -59,27 +62,28 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-@dataclass(slots=True, eq=False)
-class CapsuleKeeper:
-    capsule: object  # never marked as used, so its own destructor releases the tensor
-
-    def allocation(self) -> None:
-        return None
-
-
 class DLPack(NumPy):
-    """Such tensors arrive as NumPy arrays."""
+    """Such tensors arrive as NumPy arrays, or as CuPy's on a GPU."""
 
     def owns(self, value: Any) -> bool:
         return hasattr(type(value), "__dlpack__")
 
     def describe(self, tensor: Any) -> Layout:
-        device_type, _ = tensor.__dlpack_device__()
-        if device_type not in (_CPU, _CUDA_HOST):
-            raise InvalidArgumentError(
-                f"tensors on DLPack device type {device_type} cannot be sent"
-            )
-        return read_capsule(export_capsule(tensor))
+        kind, gpu = tensor.__dlpack_device__()
+        if kind in (_CPU, _CUDA_HOST):
+            return read_capsule(export_capsule(tensor))
+        if kind in (_CUDA, _CUDA_MANAGED):
+            return read_capsule(export_capsule(tensor, stream=_gate(gpu).ptr), gpu)
+        raise InvalidArgumentError(f"tensors on DLPack device type {kind} cannot be sent")
+
+    def mark(self, layouts: Sequence[Layout]) -> None:
+        mark_streams(layouts, _gate)
+
+
+@cache
+def _gate(gpu: int) -> Any:
+    """The stream that producers are asked to order after their own. It only carries events."""
+    return cuda().new_stream(gpu)
 
 
 def export_capsule(tensor: Any, **options: Any) -> object:
@@ -106,7 +110,8 @@ def read_capsule(capsule: object, gpu: int | None = None) -> Layout:
         steps = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
         strides = strides_unless_packed(shape, steps, dtype.itemsize)
     address = tensor.data + tensor.byte_offset
-    return Layout(address, dtype, shape, strides, CapsuleKeeper(capsule), gpu, writable)
+    # The capsule is never marked as used, so its own destructor releases the tensor.
+    return Layout(address, dtype, shape, strides, ObjectKeeper(capsule), gpu, writable)
 
 
 def _dtype(tensor: _Tensor) -> DType:

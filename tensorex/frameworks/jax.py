@@ -1,13 +1,16 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorex.dtypes import DType
-from tensorex.errors import InvalidArgumentError
+from tensorex.dtypes import DType, is_numpys_alone
+from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.frameworks.base import Framework
+from tensorex.frameworks.dlpack import DLPack
 from tensorex.frameworks.numpy import NumPy, as_array
+from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
 
 
@@ -17,15 +20,47 @@ class Jax(Framework):
 
     def describe(self, tensor: Any) -> Layout:
         try:
-            array = np.asarray(tensor)
-        except (TypeError, RuntimeError) as error:  # a tracer, a random key, a donated array
+            if any(device.platform != "cpu" for device in tensor.devices()):
+                layout = DLPack().describe(tensor)
+                layout.writable = True  # as `out`, at the caller's word: see docs/gpu.md
+                return layout
+            layout = NumPy().describe(np.asarray(tensor))
+        # A tracer, a random key, or an array that was donated or is spread over devices.
+        except (AttributeError, BufferError, RuntimeError, TypeError) as error:
             raise InvalidArgumentError(f"this JAX array cannot be read: {error}") from error
-        layout = NumPy().describe(array)
         layout.writable = False
         return layout
 
+    def mark(self, layouts: Sequence[Layout]) -> None:
+        # DLPack orders us after an array's producer. A new array adds its queued readers.
+        for gpu in {layout.gpu for layout in layouts if layout.gpu is not None}:
+            DLPack().describe(self.empty((8,), np.dtype(np.uint8), gpu, None))
+        DLPack().mark(layouts)
+
+    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+        DLPack().mark(layouts)
+
+    def written(self, tensor: Any) -> None:
+        tensor._npy_value = None  # the copy on the host that JAX keeps once it has made one
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
+        jax = self.module
+        try:
+            (device,) = (d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == gpu)
+        except (RuntimeError, ValueError) as error:
+            raise FailedPreconditionError(
+                f"this JAX cannot use cuda:{gpu}: install jax[cuda], or pass framework='cupy'"
+            ) from error
+        try:
+            with jax.default_device(device):
+                return jax.device_put(jax.numpy.zeros(shape, dtype), device)
+        except (RuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise out_of_memory(str(error).splitlines()[0]) from None
+
     def check(self, dtype: DType) -> None:
-        if not dtype.isnative or dtype.kind in "mM" or dtype.char in "gG":
+        if is_numpys_alone(dtype):
             raise InvalidArgumentError(f"JAX has no dtype {dtype}: pass framework='numpy'")
         if self.module.dtypes.canonicalize_dtype(dtype) != dtype:
             raise InvalidArgumentError(

@@ -12,6 +12,7 @@ from tensorex.memory.layouts import ArrayKeeper, Layout
 
 class NumPy(Framework):
     name = "numpy"
+    on_gpu = False
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, np.ndarray | np.generic)

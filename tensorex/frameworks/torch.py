@@ -1,15 +1,18 @@
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tensorex.dtypes import EXTENDED, DType, parse_dtype
-from tensorex.errors import InvalidArgumentError
+from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.frameworks.base import Framework
 from tensorex.frameworks.numpy import as_array
+from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Allocation
 
@@ -20,15 +23,31 @@ _numpy_dtype = lru_cache(maxsize=64)(parse_dtype)
 class TorchKeeper:
     tensor: Any
 
-    def allocation(self) -> Allocation:
+    def allocation(self) -> Allocation | None:
         import torch
 
+        if not self.tensor.is_cpu:
+            return None
         storage = self.tensor.untyped_storage()
         if storage.resizable():
             # A storage that shrank and regrew could have new pages at its old address.
             # Showing it to NumPy fixes its size for good.
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
         return Allocation(storage, storage.data_ptr(), storage.nbytes())
+
+
+@dataclass(slots=True, eq=False)
+class _Marker:
+    """PyTorch's own event, so that marking a pinned host tensor needs no CuPy."""
+
+    event: Any
+
+    @property
+    def handle(self) -> int:
+        return int(self.event.cuda_event)
+
+    def done(self) -> bool:
+        return bool(self.event.query())
 
 
 class Torch(Framework):
@@ -40,7 +59,7 @@ class Torch(Framework):
             raise InvalidArgumentError(
                 "sparse, quantised and nested tensors cannot be sent: send their dense components"
             )
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or tensor.is_cuda):
             raise InvalidArgumentError(f"tensors on the {tensor.device} device cannot be sent")
         lazy = tensor.is_conj() or tensor.is_neg()  # its memory does not hold its values
         plain = tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()
@@ -51,8 +70,44 @@ class Torch(Framework):
             )
         packed = plain.is_contiguous()
         strides = None if packed else tuple(step * dtype.itemsize for step in plain.stride())
-        keeper = TorchKeeper(plain)
-        return Layout(address, dtype, tuple(plain.shape), strides, keeper, writable=not lazy)
+        gpu = None if plain.is_cpu else plain.get_device()
+        return Layout(
+            address, dtype, tuple(plain.shape), strides, TorchKeeper(plain), gpu, not lazy
+        )
+
+    def mark(self, layouts: Sequence[Layout]) -> None:
+        self.mark_new(layouts, {})
+
+    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+        cuda, markers = self.module.cuda, {}
+        if not cuda.is_initialized():
+            return
+        for layout in layouts:
+            gpu = layout.gpu
+            # A pinned host tensor may be the target of a copy that is still queued.
+            if gpu is not None or cast(TorchKeeper, layout.keeper).tensor.is_pinned():
+                if gpu not in markers:
+                    stream = streams[gpu] if gpu in streams else cuda.current_stream(gpu)
+                    markers[gpu] = _Marker(stream.record_event())
+                layout.ready = markers[gpu]
+
+    def streams(self) -> dict[int, Any]:
+        cuda = getattr(sys.modules.get(self.name), "cuda", None)
+        if cuda is None or not cuda.is_initialized():
+            return {}
+        return {gpu: cuda.current_stream(gpu) for gpu in range(cuda.device_count())}
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
+        torch = self.module
+        if not torch.cuda.is_available():
+            raise FailedPreconditionError(
+                "this PyTorch cannot use the GPU: install a CUDA build, or pass framework='cupy'"
+            )
+        try:
+            with torch.cuda.device(gpu), torch.cuda.stream(stream):
+                return torch.empty(shape, dtype=self._dtype(dtype), device=f"cuda:{gpu}")
+        except torch.cuda.OutOfMemoryError as error:
+            raise out_of_memory(str(error).partition(". GPU")[0]) from None
 
     def check(self, dtype: DType) -> None:
         self._dtype(dtype)

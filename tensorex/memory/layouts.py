@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorex.memory.markers import Marker
 from tensorex.memory.regions import Allocation, Keeper, Region
 
 
@@ -22,6 +23,7 @@ class Layout:
     keeper: Keeper
     gpu: int | None = None
     writable: bool = True
+    ready: Marker | None = None
 
     @property
     def nbytes(self) -> int:
@@ -33,7 +35,7 @@ class Layout:
 
     def region(self) -> Region:
         assert self.strides is None
-        return Region(self.address, self.nbytes, self.keeper, self.gpu)
+        return Region(self.address, self.nbytes, self.keeper, self.gpu, self.ready)
 
     def packed_in(self, region: Region) -> Layout:
         """A row-major tensor of this dtype and shape."""
@@ -86,6 +88,14 @@ class ArrayKeeper:
             root = root.base
         start, end = np.lib.array_utils.byte_bounds(root)
         return Allocation(root, start, end - start)
+
+
+@dataclass(slots=True, eq=False)
+class ObjectKeeper:
+    owner: object
+
+    def allocation(self) -> None:
+        return None
 
 
 def region_of(array: NDArray[Any]) -> Region:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from tensorex.memory.markers import Marker
+
 Piece: TypeAlias = tuple[int, int, int]  # a region's index, an offset into it, a size
 
 _memoryview_at = ctypes.PYFUNCTYPE(
@@ -37,11 +39,12 @@ class Region:
     nbytes: int
     keeper: Keeper
     gpu: int | None = None  # None is the host
+    ready: Marker | None = None
 
     def slice(self, offset: int, nbytes: int) -> Region:
         if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
             raise ValueError(f"bytes {offset}+{nbytes} lie outside a region of {self.nbytes}")
-        return Region(self.address + offset, nbytes, self.keeper, self.gpu)
+        return Region(self.address + offset, nbytes, self.keeper, self.gpu, self.ready)
 
     def view(self) -> memoryview:
         """The bytes of a host region. The view is valid only while the region is referenced."""

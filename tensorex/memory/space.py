@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensorex.memory.copies import copy_on_host, rearrange_on_host
+from tensorex.memory.gpu.devices import Devices
 from tensorex.memory.layouts import Layout, region_of
 from tensorex.memory.pool import Pool, round_up
 from tensorex.memory.regions import Region
@@ -23,11 +25,26 @@ SHARED_BLOCK_BYTES = 4 * MIB  # the most that keeping one small leaf of a tree c
 class Space:
     def __init__(self, idle_limit: int) -> None:
         self.pool = Pool(SharedSlab.create, SLAB_BYTES, idle_limit)
+        self.devices = Devices()
         # Apart, so that two ends that stage towards each other cannot starve one another.
         self.outbound, self.inbound = Staging(), Staging()
 
-    async def allocate(self, sizes: Sequence[int]) -> list[Region]:
-        """Aligned regions for the parts of one value."""
+    async def allocate(
+        self, sizes: Sequence[int], gpus: Sequence[int | None] | None = None
+    ) -> list[Region]:
+        """Aligned regions for the parts of one value, on the host or each where `gpus` says."""
+        places: dict[int | None, list[int]] = defaultdict(list)
+        for index, size in enumerate(sizes):
+            places[gpus[index] if gpus and size else None].append(index)
+        regions: dict[int, Region] = {}
+        for gpu, indexes in places.items():
+            made = await self._allocate_on(gpu, [sizes[index] for index in indexes])
+            regions.update(zip(indexes, made, strict=True))
+        return [regions[index] for index in range(len(sizes))]
+
+    async def _allocate_on(self, gpu: int | None, sizes: list[int]) -> list[Region]:
+        if gpu is not None:  # never handed to a user, so it comes and goes as one
+            return _lay_out((await self.devices.allocate(gpu, _padded(sizes))).region(), sizes)
         if sum(sizes) <= SMALL_BYTES:
             raw = region_of(np.empty(_padded(sizes) + ALIGNMENT, np.uint8))
             skip = -raw.address % ALIGNMENT
@@ -40,16 +57,34 @@ class Space:
 
     async def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
         """Fill each target from its source. Nothing is touched once the call has ended."""
-        await copy_on_host(sources, targets)
+        by_gpu: dict[int | None, tuple[list[Region], list[Region]]] = defaultdict(lambda: ([], []))
+        for source, target in zip(sources, targets, strict=True):
+            if target.nbytes:
+                origins, destinations = by_gpu[source.gpu if target.gpu is None else target.gpu]
+                origins.append(source)
+                destinations.append(target)
+        for gpu, pairs in by_gpu.items():
+            await (copy_on_host(*pairs) if gpu is None else self.devices.copy(gpu, *pairs))
 
     async def rearrange(self, source: Layout, target: Layout) -> None:
-        await rearrange_on_host(source, target)
+        """Copy between tensors of one shape and any strides. Across devices, `source` is packed."""
+        if source.strides is None and target.strides is None:
+            return await self.copy([source.region()], [target.region()])
+        if source.gpu != target.gpu:
+            moved = await self.allocate([source.nbytes], [target.gpu])
+            await self.copy([source.region()], moved)
+            source = source.packed_in(moved[0])
+        if target.gpu is None:
+            await rearrange_on_host(source, target)
+        else:
+            await self.devices.rearrange(target.gpu, source, target)
 
     def trim(self) -> None:
         self.pool.trim()
+        self.devices.trim()
 
     def close(self) -> None:
-        for part in (self.pool, self.outbound, self.inbound):
+        for part in (self.pool, self.devices, self.outbound, self.inbound):
             part.close()
 
 

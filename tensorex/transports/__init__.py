@@ -7,22 +7,36 @@ from collections.abc import Iterable
 from tensorex.errors import InvalidArgumentError
 from tensorex.transports.base import Transport
 from tensorex.transports.cma import CmaTransport
+from tensorex.transports.cuda_ipc import CudaIpcTransport
 from tensorex.transports.inline import GrpcTransport
 from tensorex.transports.rdma import RdmaTransport
 from tensorex.transports.shm import ShmTransport
 from tensorex.transports.tcp import TcpTransport
-from tensorex.v1.worker_pb2 import MEMORY_HOST, MEMORY_POOL
+from tensorex.v1.worker_pb2 import MEMORY_GPU, MEMORY_HOST, MEMORY_POOL
 
 TRANSPORTS: dict[str, type[Transport]] = {
     kind.name: kind
-    for kind in (ShmTransport, CmaTransport, RdmaTransport, TcpTransport, GrpcTransport)
+    for kind in (
+        CudaIpcTransport,
+        ShmTransport,
+        CmaTransport,
+        RdmaTransport,
+        TcpTransport,
+        GrpcTransport,
+    )
 }
 
 # By where the bytes lie. Outside the pool, shm costs a second copy and cma does not.
-PREFERENCE: dict[int, tuple[str, ...]] = {
+_PREFERENCE: dict[int, tuple[str, ...]] = {
     MEMORY_POOL: ("shm", "cma", "rdma", "tcp", "grpc"),
     MEMORY_HOST: ("cma", "shm", "rdma", "tcp", "grpc"),
+    MEMORY_GPU: ("shm", "cma", "rdma", "tcp", "grpc"),
 }
+
+
+def preference(source: int, *, to_gpu: bool) -> tuple[str, ...]:
+    """The transports for bytes that lie in one kind of memory, best first."""
+    return (("cuda_ipc",) if to_gpu and source == MEMORY_GPU else ()) + _PREFERENCE[source]
 
 
 def parse_transports(what: str, names: object) -> tuple[str, ...]:

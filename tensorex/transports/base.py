@@ -69,11 +69,13 @@ class RemoteMemoryManager(ABC):
 
     NeedsStagingError, from either side, says that this memory is out of reach: the transfer is
     then repeated in windows of `window_bytes`, through staging buffers where it is raised again.
+    A transport that reaches GPU memory waits for each region's `ready` marker.
     After a TransportError the transfer is tried once more, so a manager mends its own connections.
     """
 
     window_bytes: int = BUFFER_BYTES
     can_adopt: ClassVar[bool] = False
+    gpu_only: ClassVar[bool] = False  # it stages on the GPU, and its first transfer is its trial
 
     def __init__(self, line: Line) -> None:
         self.line = line

@@ -270,7 +270,7 @@ class AddPeer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes")
+    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes")
     class Peer(_message.Message):
         __slots__ = ("name", "address", "connected", "incarnation", "transports", "refused")
         class RefusedEntry(_message.Message):
@@ -338,6 +338,7 @@ class Stats(_message.Message):
     WAITERS_FIELD_NUMBER: _ClassVar[int]
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     BUFFERED_DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     buffered_bytes: int
     leases: int
     bytes_received: _containers.ScalarMap[str, int]
@@ -347,4 +348,5 @@ class Stats(_message.Message):
     waiters: _containers.RepeatedCompositeFieldContainer[Stats.Waiter]
     pool_bytes: int
     buffered_device_bytes: int
-    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ...) -> None: ...
+    device_pool_bytes: int
+    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ...) -> None: ...

@@ -7,7 +7,7 @@ import pytest
 
 import tensorex as tx
 from tests.harness import assert_nothing_held, workers
-from tests.media import Host
+from tests.media import Host, open_medium
 
 
 @dataclass
@@ -36,18 +36,42 @@ class Pair:
         return self.fetch(await self.recv())
 
 
+HOST_TRANSPORTS = ["shm", "cma", "tcp", "grpc"]
+# Staging is one mechanism, so by default two transports stand for all on the simulated GPU.
+DEFAULTS = {"host": HOST_TRANSPORTS, "simulated": ["cuda_ipc", "tcp"]}
+
+
 def pytest_generate_tests(metafunc):
-    if "transport" in metafunc.fixturenames:
-        names = metafunc.config.getoption("--transports").split(",")
-        metafunc.parametrize("transport", names, scope="session")
+    medium, named = (metafunc.config.getoption(name) for name in ("--medium", "--transports"))
+    runs = DEFAULTS
+    if medium or named:
+        medium = medium or "host"
+        everything = HOST_TRANSPORTS if medium == "host" else ["cuda_ipc", *HOST_TRANSPORTS]
+        runs = {medium: named.split(",") if named else everything}
+    paths = [(medium, transport) for medium, names in runs.items() for transport in names]
+    metafunc.parametrize("path", paths, ids="-".join, scope="package")
 
 
-@pytest.fixture(scope="session")
-def medium():
-    return Host()
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if not (item.get_closest_marker("gpu_only") and item.callspec.params["path"][0] == "host")
+    ]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
+def transport(path):
+    return path[1]
+
+
+@pytest.fixture(scope="package")
+def medium(path):
+    with open_medium(path[0]) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="package")
 def daemons(transport, medium):
     flags = {"transports": ",".join(medium.transports(transport))}
     with medium.daemon("a", **flags) as a, medium.daemon("b", peers={"a": a.address}, **flags) as b:

@@ -40,6 +40,7 @@ async def test_a_large_tensor_takes_the_chosen_path(pair, mode):
 @pytest.mark.parametrize("nbytes", [48, 40_000])
 async def test_every_dtype(pair, nbytes):
     sent = {np.dtype(dtype).name: noise(nbytes, seed, dtype) for seed, dtype in enumerate(DTYPES)}
+    sent = {name: array for name, array in sent.items() if pair.medium.holds(array.dtype)}
     sent["bool"] = noise(nbytes) > 127
     assert_same(await pair.cross(sent), sent)
 

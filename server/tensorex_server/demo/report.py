@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tensorex.errors import FailedPreconditionError, TensorexError
-from tensorex.transports import PREFERENCE, TRANSPORTS
+from tensorex.transports import preference, TRANSPORTS
 from tensorex.v1.worker_pb2 import MEMORY_HOST
 from tensorex_server.demo.tensors import Tensors, load_tensors, make_tensors, total_bytes
 from tensorex_server.demo.trial import Trial, run_trial
 from tensorex_server.terminal import printable
 
-HOST_TRANSPORTS = [name for name in TRANSPORTS if name in PREFERENCE[MEMORY_HOST]]
+HOST_TRANSPORTS = [name for name in TRANSPORTS if name in preference(MEMORY_HOST, to_gpu=False)]
 LEGEND = """\
 A round runs from send to the end of recv: client > daemon > daemon > client,
 all three hops on that transport. The first touches fresh memory. Warm is the

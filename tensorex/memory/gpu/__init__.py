@@ -1,0 +1,1 @@
+"""Device memory. `cuda` makes the CUDA calls, and the rest is tested on a simulated device too."""

@@ -1,0 +1,253 @@
+"""Every CUDA call that tensorex makes. A GPU is this process's index for it.
+
+They go through CuPy, but for those that it lacks or makes with the GIL held although they can
+wait for the device: those go to the driver library. Calls marked "blocks" belong on a thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from tensorex.dtypes import DType
+from tensorex.errors import FailedPreconditionError, ResourceExhaustedError, TensorexError
+from tensorex.memory.layouts import Layout
+from tensorex.memory.slabs import on_death
+
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_PORTABLE = _LAZY_PEER_ACCESS = 1
+_BUFFER_ID, _IPC_CAPABLE, _RANGE_START, _RANGE_SIZE = 7, 10, 11, 12
+_ATTRIBUTES = (ctypes.c_int * 4)(_RANGE_START, _RANGE_SIZE, _BUFFER_ID, _IPC_CAPABLE)
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+class DeviceAllocation(NamedTuple):
+    address: int
+    nbytes: int
+    id: int  # never repeats in a process, as an address does
+    exportable: bool  # by CUDA IPC; memory from cuMemMap or a stream-ordered pool is not
+
+
+@dataclass(eq=False)
+class Event:
+    gpu: int
+    handle: int
+    cuda: Cuda
+
+    def done(self) -> bool:
+        return self.cuda.is_done(self)
+
+
+class Cuda:
+    def __init__(self) -> None:
+        """Blocks, while CuPy is imported. No context is made until a GPU is used."""
+        try:
+            import cupy
+        except ImportError as error:
+            raise FailedPreconditionError(
+                "GPU tensors need CuPy: install tensorex with its extra `cuda12` or `cuda13`, "
+                "whichever the driver supports"
+            ) from error
+        self._cupy, self._runtime = cupy, cupy.cuda.runtime
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")
+            self._call("cuInit", 0)
+            self.uuids = [self._uuid(gpu) for gpu in range(self._runtime.getDeviceCount())]
+        except (OSError, RuntimeError, TensorexError) as error:
+            raise FailedPreconditionError(
+                f"no GPU can be used ({error}): check that `nvidia-smi` works, and "
+                "CUDA_VISIBLE_DEVICES, or receive with device='cpu'"
+            ) from error
+        self._contexts: dict[int, ctypes.c_void_p] = {}
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorName(status, ctypes.byref(text))
+            raise _failure(status, f"{name}: {(text.value or b'unknown').decode()}")
+
+    def _device(self, gpu: int) -> ctypes.c_int:
+        device = ctypes.c_int()
+        self._call("cuDeviceGet", ctypes.byref(device), gpu)
+        return device
+
+    def _uuid(self, gpu: int) -> bytes:
+        uuid = ctypes.create_string_buffer(16)
+        self._call("cuDeviceGetUuid_v2", uuid, self._device(gpu))
+        return uuid.raw
+
+    @contextmanager
+    def _on(self, gpu: int) -> Iterator[None]:
+        # Pushed and popped, because going back to device 0 by cudaSetDevice makes a context there.
+        if gpu not in self._contexts:
+            context = ctypes.c_void_p()
+            self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._device(gpu))
+            self._contexts[gpu] = context
+        self._call("cuCtxPushCurrent_v2", self._contexts[gpu])
+        try:
+            yield
+        except self._runtime.CUDARuntimeError as error:
+            raise _failure(error.status, str(error)) from None
+        except self._cupy.cuda.memory.OutOfMemoryError as error:
+            raise _failure(_OUT_OF_MEMORY, str(error)) from None
+        finally:
+            self._library.cuCtxPopCurrent_v2(None)
+
+    def allocate(self, gpu: int, nbytes: int) -> int:
+        """Blocks. Plain cudaMalloc, since that can be exported."""
+        with self._on(gpu):
+            return int(self._runtime.malloc(nbytes))
+
+    def free(self, gpu: int, address: int) -> None:
+        """Blocks until the device is idle."""
+        with self._on(gpu):
+            self._runtime.free(address)
+
+    def allocation(self, address: int) -> DeviceAllocation | None:
+        """The live allocation that holds an address."""
+        values = [ctypes.c_uint64() for _ in _ATTRIBUTES]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        where = ctypes.c_uint64(address)
+        self._call("cuPointerGetAttributes", len(values), _ATTRIBUTES, pointers, where)
+        start, nbytes, buffer_id, exportable = (value.value for value in values)
+        return DeviceAllocation(start, nbytes, buffer_id, bool(exportable)) if nbytes else None
+
+    def pin(self, gpu: int, address: int, nbytes: int) -> None:
+        """Blocks. The host memory is then pinned for every GPU."""
+        with self._on(gpu):
+            self._runtime.hostRegister(address, nbytes, _PORTABLE)
+
+    def unpin(self, gpu: int, address: int) -> None:
+        """Blocks."""
+        with self._on(gpu):
+            self._runtime.hostUnregister(address)
+
+    def new_stream(self, gpu: int) -> Any:
+        """A stream that does not wait for the default one. Its `ptr` is the handle."""
+        with self._on(gpu):
+            return self._cupy.cuda.Stream(non_blocking=True)
+
+    def copy(self, gpu: int, stream: Any, moves: Iterable[tuple[int, int, int]]) -> None:
+        """Queue copies of (target, source, size). Blocks if host memory is not pinned."""
+        with self._on(gpu):
+            for target, source, size in moves:
+                self._runtime.memcpyAsync(
+                    target, source, size, self._runtime.memcpyDefault, stream.ptr
+                )
+
+    def rearrange(self, stream: Any, source: Layout, target: Layout) -> None:
+        """Queue a strided copy within one GPU. Blocks, the first time, to compile a kernel."""
+        assert source.gpu is not None
+        with self._on(source.gpu), stream:
+            self._cupy.copyto(self._opaque(target), self._opaque(source))
+
+    def _opaque(self, layout: Layout) -> Any:
+        size = layout.dtype.itemsize
+        interface = {
+            "version": 3,
+            "shape": layout.shape,
+            "strides": layout.strides,
+            "typestr": "<c16" if size == 16 else f"<u{size}",
+            "data": (layout.address, False),
+        }
+        return self._cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface))
+
+    def synchronize(self, gpu: int, stream: Any = None) -> None:
+        """Blocks until a stream, or else the whole device, is idle."""
+        with self._on(gpu):
+            if stream is None:
+                self._runtime.deviceSynchronize()
+            else:
+                self._runtime.streamSynchronize(stream.ptr)
+
+    def new_event(self, gpu: int, *, interprocess: bool = False) -> Event:
+        runtime = self._runtime
+        flags = runtime.eventDisableTiming | (runtime.eventInterprocess if interprocess else 0)
+        with self._on(gpu):
+            return self._own_event(gpu, runtime.eventCreateWithFlags(flags))
+
+    def _own_event(self, gpu: int, handle: int) -> Event:
+        event = Event(gpu, handle, self)
+        on_death(event, self._library.cuEventDestroy_v2, ctypes.c_void_p(handle))
+        return event
+
+    def record(self, event: Event, stream: Any) -> None:
+        with self._on(event.gpu):
+            self._runtime.eventRecord(event.handle, stream.ptr)
+
+    def wait(self, gpu: int, stream: Any, event_handle: int) -> None:
+        """Make a stream's later work follow an event, which may be another GPU's."""
+        with self._on(gpu):
+            self._runtime.streamWaitEvent(stream.ptr, event_handle)
+
+    def is_done(self, event: Event) -> bool:
+        status = self._library.cuEventQuery(ctypes.c_void_p(event.handle))
+        if status not in (0, _NOT_READY):
+            raise _failure(status, f"an event reports error {status}")
+        return bool(status == 0)
+
+    def export_event(self, event: Event) -> bytes:
+        with self._on(event.gpu):
+            return bytes(self._runtime.ipcGetEventHandle(event.handle))
+
+    def open_event(self, gpu: int, handle: bytes) -> Event:
+        with self._on(gpu):
+            return self._own_event(gpu, self._runtime.ipcOpenEventHandle(handle))
+
+    def export_memory(self, gpu: int, allocation: DeviceAllocation) -> bytes:
+        """Blocks."""
+        handle = _IpcHandle()
+        with self._on(gpu):
+            self._call(
+                "cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(allocation.address)
+            )
+        return bytes(handle)
+
+    def open_memory(self, gpu: int, handle: bytes) -> int:
+        """Blocks. `gpu` must be the memory's own, or able to reach it as a peer."""
+        address, wrapped = ctypes.c_uint64(), _IpcHandle.from_buffer_copy(handle)
+        with self._on(gpu):
+            self._call("cuIpcOpenMemHandle_v2", ctypes.byref(address), wrapped, _LAZY_PEER_ACCESS)
+        return address.value
+
+    def close_memory(self, gpu: int, address: int) -> None:
+        """Blocks."""
+        with self._on(gpu):
+            self._call("cuIpcCloseMemHandle", ctypes.c_uint64(address))
+
+    def current_stream(self, gpu: int) -> Any:
+        """CuPy's, on this thread."""
+        return self._cupy.cuda.get_current_stream(gpu)
+
+    def new_array(self, gpu: int, stream: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Blocks. A CuPy array from CuPy's own allocator, for use on a stream."""
+        with self._on(gpu), stream or self._cupy.cuda.Stream.null:
+            return self._cupy.empty(shape, dtype)
+
+    def array_over(self, layout: Layout) -> Any:
+        """A CuPy array over packed memory, which it keeps alive."""
+        assert layout.gpu is not None
+        cuda = self._cupy.cuda
+        with self._on(layout.gpu):
+            memory = cuda.UnownedMemory(layout.address, layout.nbytes, layout.keeper, layout.gpu)
+            return self._cupy.ndarray(layout.shape, layout.dtype, cuda.MemoryPointer(memory, 0))
+
+
+def _failure(status: int, text: str) -> TensorexError:
+    if status == _OUT_OF_MEMORY:
+        return out_of_memory(text)
+    return FailedPreconditionError(f"a CUDA call failed: {text}")
+
+
+def out_of_memory(text: str) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        f"the GPU is out of memory ({text}): free some, send with mode='lend', or receive into "
+        "`out` or with device='cpu'"
+    )

@@ -1,0 +1,124 @@
+"""The device memory of one worker or client: its pools, and copies that involve a GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+
+from tensorex.concurrency import Budget
+from tensorex.errors import ResourceExhaustedError
+from tensorex.memory.copies import MAX_JOB_BYTES
+from tensorex.memory.gpu.driver import chores, cuda, load, own_stream, release_later
+from tensorex.memory.layouts import Layout
+from tensorex.memory.markers import wait_until_ready
+from tensorex.memory.pool import Pool, round_up
+from tensorex.memory.regions import Piece, Region, batches
+from tensorex.memory.slabs import Block, Slab, on_death
+from tensorex.memory.staging import StagingBlock
+from tensorex.quantities import GIB, MIB
+from tensorex.threads import waiters
+
+SLAB_BYTES = 32 * MIB
+IDLE_BYTES = GIB  # what a pool may keep from the frameworks for good
+BUFFER_BYTES = 128 * MIB
+BUFFERS = 4
+
+
+def _new_slab(gpu: int, nbytes: int) -> Slab:
+    nbytes = round_up(nbytes, 2 * MIB)
+    slab = Slab(cuda().allocate(gpu, nbytes), nbytes, gpu)
+    on_death(slab, release_later, cuda().free, gpu, slab.address)
+    return slab
+
+
+class Devices:
+    def __init__(self) -> None:
+        self._pools: dict[tuple[int, bool], Pool] = {}
+        self._buffers = Budget(BUFFERS)
+        self._pinned: dict[Block, int] = {}
+        self._pinning = threading.Lock()
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(pool.nbytes for pool in self._pools.values())
+
+    async def allocate(self, gpu: int, nbytes: int, *, for_user: bool = False) -> Block:
+        """A user's kernels may outlive their array, so such blocks have a pool of their own."""
+        await load([gpu])
+        new_pool = partial(Pool, partial(_new_slab, gpu), SLAB_BYTES, IDLE_BYTES)
+        pool = self._pools[gpu, for_user] = self._pools.get((gpu, for_user)) or new_pool()
+        before = pool.nbytes
+        try:
+            block = await pool.allocate(nbytes)
+        except ResourceExhaustedError:
+            await self.make_room()
+            return await pool.allocate(nbytes)
+        if for_user and before:
+            await waiters.run(partial(cuda().synchronize, gpu))
+        return block
+
+    async def make_room(self) -> None:
+        """Give every idle slab back to the driver."""
+        self.trim(everything=True)
+        await chores.run(lambda: None)
+
+    @asynccontextmanager
+    async def buffer(self, gpu: int, nbytes: int) -> AsyncIterator[Region]:
+        """A staging buffer on a GPU, of up to BUFFER_BYTES."""
+        await self._buffers.take(1)
+        try:
+            yield (await self.allocate(gpu, nbytes)).region()
+        finally:
+            self._buffers.give(1)
+
+    async def copy(self, gpu: int, sources: Sequence[Region], targets: Sequence[Region]) -> None:
+        """Copy on streams of one GPU. The regions are held until the device has finished."""
+        regions = [*sources, *targets]
+        await load()
+        await wait_until_ready(regions)
+
+        def move(batch: list[Piece]) -> None:
+            self._pin(gpu, regions)
+            moves = [(targets[i].address + at, sources[i].address + at, n) for i, at, n in batch]
+            with own_stream(gpu) as stream:
+                cuda().copy(gpu, stream, moves)
+
+        # The driver takes unpinned memory through a copy on the calling thread, so share that.
+        on_host = any(region.gpu is None for region in regions)
+        sizes = enumerate(target.nbytes for target in targets)
+        work = batches(sizes, MAX_JOB_BYTES if on_host else 16 * GIB)
+        await waiters.share([partial(move, batch) for batch in work])
+
+    async def rearrange(self, gpu: int, source: Layout, target: Layout) -> None:
+        def move() -> None:
+            with own_stream(gpu) as stream:
+                cuda().rearrange(stream, source, target)
+
+        await load()
+        await wait_until_ready([source, target])
+        await waiters.run(move)
+
+    def _pin(self, gpu: int, regions: Sequence[Region]) -> None:
+        """Staging buffers are pinned when a GPU first uses them. No other host memory is."""
+        for block in (regions[0].keeper, regions[-1].keeper):
+            if isinstance(block, StagingBlock) and block not in self._pinned:
+                with self._pinning:
+                    if block not in self._pinned:
+                        cuda().pin(gpu, block.address, block.nbytes)
+                        self._pinned[block] = gpu
+
+    def trim(self, *, everything: bool = False) -> None:
+        for pool in self._pools.values():
+            pool.trim(everything=everything)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+        while self._pinned:
+            release_later(_unpin, *self._pinned.popitem())
+
+
+def _unpin(block: Block, gpu: int) -> None:
+    cuda().unpin(gpu, block.address)

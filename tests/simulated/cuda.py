@@ -1,0 +1,162 @@
+"""The simulated driver. SIMULATED_GPUS lists the visible devices, as CUDA_VISIBLE_DEVICES does."""
+
+import math
+import os
+import threading
+import weakref
+from collections import Counter
+from contextlib import contextmanager
+
+import numpy as np
+
+from tensorex.errors import FailedPreconditionError
+from tensorex.memory.gpu.cuda import DeviceAllocation, out_of_memory
+from tests.simulated.arrays import Array
+from tests.simulated.memory import AddressSpace, Buffer
+from tests.simulated.streams import EVENTS, Event, Stream
+
+
+class _Owner:
+    """Frees an array's memory when the last view dies, whatever is still queued."""
+
+
+class SimulatedCuda:
+    def __init__(self):
+        visible = os.environ.get("SIMULATED_GPUS", "0,1").split(",")
+        self.uuids = [name.encode().ljust(16, b"\0") for name in visible]
+        self.memory, self.faults, self.calls = AddressSpace(), [], Counter()
+        self.capacity, self.exportable = math.inf, True
+        self.pinned = {}
+        self._streams, self._defaults = weakref.WeakSet(), {}
+        self._thread = threading.local()
+
+    @property
+    def used(self):
+        return sum(buffer.nbytes for buffer in list(self.memory.buffers.values()) if buffer.own)
+
+    def allocate(self, gpu, nbytes, exportable=True):
+        if self.capacity < math.inf and self.used + nbytes > self.capacity:
+            raise out_of_memory("simulated")
+        return self.memory.add(Buffer(gpu, nbytes, exportable=exportable)).address
+
+    def free(self, gpu, address):
+        self.memory.remove(address)
+
+    def allocation(self, address):
+        found = self.memory.find(address)
+        return found and DeviceAllocation(found.address, found.nbytes, found.id, found.exportable)
+
+    def pin(self, gpu, address, nbytes):
+        assert address not in self.pinned
+        self.pinned[address] = nbytes
+
+    def unpin(self, gpu, address):
+        del self.pinned[address]
+
+    def new_stream(self, gpu):
+        self._streams.add(stream := Stream(gpu, self.faults))
+        return stream
+
+    def copy(self, gpu, stream, moves):
+        assert stream.gpu == gpu
+        for target, source, size in moves:
+            ends = [(address, self.memory.find(address)) for address in (source, target)]
+            self.calls[self._kind_of_copy(source, target)] += size
+            stream.queue(lambda ends=ends, size=size: self._copy(ends, size))
+
+    def _kind_of_copy(self, *addresses):
+        host = [address for address in addresses if not self.memory.is_device(address)]
+        if not host:
+            return "device bytes"
+        pinned = any(0 <= host[0] - start < n for start, n in list(self.pinned.items()))
+        return "pinned bytes" if pinned else "pageable bytes"
+
+    def _copy(self, ends, size):
+        assert all(self.memory.find(address) is was for address, was in ends), "freed in mid-copy"
+        source, target = (self.memory.view(address, size) for address, _ in ends)
+        target[:] = source
+
+    def rearrange(self, stream, source, target):
+        assert stream.gpu == source.gpu == target.gpu
+        stream.queue(lambda: np.copyto(self._elements(target), self._elements(source)))
+
+    def _elements(self, layout):
+        return self.memory.strided(layout.address, layout.shape, layout.strides, layout.dtype)
+
+    def synchronize(self, gpu, stream=None):
+        for each in [stream] if stream else [s for s in list(self._streams) if s.gpu == gpu]:
+            each.synchronize()
+
+    def new_event(self, gpu, *, interprocess=False):
+        if not interprocess:
+            return Event(gpu)
+        os.ftruncate(descriptor := os.memfd_create("simulated-event"), 16)
+        return Event(gpu, descriptor)
+
+    def record(self, event, stream):
+        assert event.gpu == stream.gpu
+        event.record(stream)
+
+    def wait(self, gpu, stream, event_handle):
+        EVENTS[event_handle].hold_up(stream)
+
+    def export_event(self, event):
+        return f"{os.getpid()} {event.descriptor}".encode()
+
+    def open_event(self, gpu, handle):
+        self.calls["open_event"] += 1
+        return Event(gpu, _open_foreign(*handle.split()))
+
+    def export_memory(self, gpu, allocation):
+        buffer = self.memory.find(allocation.address)
+        assert buffer.exportable
+        inode = os.fstat(buffer.descriptor).st_ino
+        return f"{os.getpid()} {buffer.descriptor} {inode} {self.uuids[gpu].hex()}".encode()
+
+    def open_memory(self, gpu, handle):
+        pid, number, inode, uuid = handle.decode().split()
+        if uuid != self.uuids[gpu].hex():
+            raise FailedPreconditionError("simulated GPUs have no peer access")
+        descriptor = _open_foreign(pid, number)
+        if (found := os.fstat(descriptor)).st_ino != int(inode):
+            os.close(descriptor)
+            raise FailedPreconditionError("the handle's memory was freed")
+        self.calls["open_memory"] += 1
+        return self.memory.add(Buffer(gpu, found.st_size, descriptor, exportable=False)).address
+
+    def close_memory(self, gpu, address):
+        self.calls["close_memory"] += 1
+        self.memory.remove(address)
+
+    def current_stream(self, gpu):
+        if gpu not in self._defaults:
+            self._defaults[gpu] = self.new_stream(gpu)
+        chosen = getattr(self._thread, "stream", None)
+        return chosen if chosen and chosen.gpu == gpu else self._defaults[gpu]
+
+    @contextmanager
+    def side_stream(self, gpu=0):
+        self._thread.stream = self.new_stream(gpu)
+        try:
+            yield
+        finally:
+            self._thread.stream = None
+
+    def new_array(self, gpu, stream, shape, dtype):
+        nbytes = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
+        address, owner = self.allocate(gpu, nbytes, self.exportable), _Owner()
+        weakref.finalize(owner, self.free, gpu, address).atexit = False
+        elements = self.memory.strided(address, shape, None, dtype)
+        return Array(self, gpu, address, elements, dtype, owner)
+
+    def array_over(self, layout):
+        elements = self._elements(layout)
+        return Array(self, layout.gpu, layout.address, elements, layout.dtype, layout.keeper)
+
+
+def _open_foreign(pid, number):
+    assert int(pid) != os.getpid(), "a process cannot open its own handle"
+    try:
+        return os.open(f"/proc/{int(pid)}/fd/{int(number)}", os.O_RDWR)
+    except OSError as error:
+        raise FailedPreconditionError("the handle is stale") from error

@@ -1,0 +1,88 @@
+"""Simulated device memory: addresses that fault, with the real bytes kept elsewhere."""
+
+import ctypes
+import itertools
+import mmap
+import os
+import threading
+from bisect import bisect_right, insort
+
+import numpy as np
+
+POISON = 0xDD
+_ARENA_BYTES = 1 << 40
+_MAP_NORESERVE = 0x4000
+
+
+class Buffer:
+    """One allocation, or a mapping of another process's."""
+
+    _ids = itertools.count(1)
+
+    def __init__(self, gpu, nbytes, descriptor=None, exportable=True):
+        self.gpu, self.nbytes, self.exportable = gpu, nbytes, exportable
+        self.id, self.address, self.own = next(self._ids), 0, descriptor is None
+        self.descriptor = descriptor
+        if self.own and nbytes < 4096:  # thousands of these must not use up descriptors
+            self.exportable, self.bytes = False, np.full(nbytes, POISON, np.uint8)
+            return
+        if self.own:
+            self.descriptor = os.memfd_create("simulated-gpu")
+            os.ftruncate(self.descriptor, nbytes)
+        self.bytes = np.frombuffer(mmap.mmap(self.descriptor, nbytes), np.uint8)
+
+
+class AddressSpace:
+    """Takes the lowest free address, so that new allocations meet stale caches."""
+
+    def __init__(self):
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_ssize_t
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        self._start = libc.mmap(None, ctypes.c_size_t(_ARENA_BYTES), 0, flags, -1, ctypes.c_long(0))
+        self._end, self._holes = self._start, {}
+        self._addresses, self.buffers = [], {}
+        self._lock = threading.RLock()
+
+    def add(self, buffer):
+        with self._lock:
+            if self._holes.get(buffer.nbytes):
+                buffer.address = self._holes[buffer.nbytes].pop()
+            else:
+                buffer.address = self._end
+                self._end += (buffer.nbytes // 4096 + 2) * 4096
+                insort(self._addresses, buffer.address)
+            self.buffers[buffer.address] = buffer
+        return buffer
+
+    def remove(self, address):
+        with self._lock:
+            buffer = self.buffers.pop(address)
+            if buffer.own:
+                buffer.bytes[: 1 << 24] = POISON
+            if buffer.descriptor is not None:
+                os.close(buffer.descriptor)
+            self._holes.setdefault(buffer.nbytes, []).append(address)
+
+    def find(self, address):
+        with self._lock:
+            place = bisect_right(self._addresses, address) - 1
+            buffer = self.buffers.get(self._addresses[place]) if place >= 0 else None
+        return buffer if buffer and address < buffer.address + buffer.nbytes else None
+
+    def is_device(self, address):
+        return self._start <= address < self._start + _ARENA_BYTES
+
+    def view(self, address, nbytes):
+        """The bytes at a host or device address."""
+        if not self.is_device(address):
+            return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+        buffer = self.find(address)
+        assert buffer and address + nbytes <= buffer.address + buffer.nbytes, "not allocated"
+        return buffer.bytes[address - buffer.address :][:nbytes]
+
+    def strided(self, address, shape, strides, dtype):
+        buffer = self.find(address)
+        assert buffer, "not allocated"
+        opaque = np.dtype(f"V{np.dtype(dtype).itemsize}")
+        return np.ndarray(shape, opaque, buffer.bytes, address - buffer.address, strides)
