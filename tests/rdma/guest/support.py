@@ -1,0 +1,90 @@
+"""Two ends in one process, as whole workers or as bare managers, and the kernel's view of them."""
+
+import asyncio
+import os
+import re
+import subprocess
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from tensorex.memory.layouts import region_of
+from tensorex.memory.space import Space
+from tensorex.transports.base import Site, pack
+from tensorex.transports.rdma import RdmaTransport
+from tests.harness import noise, workers
+
+MIB = 2**20
+
+
+def counters(worker):
+    return worker._endpoint.transports["rdma"].counters
+
+
+def pinned_bytes():
+    return 1024 * int(re.search(r"VmPin:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def resources():
+    """The device's protection domains, queues and registrations, and this process's files."""
+    summary = subprocess.run(["rdma", "resource"], capture_output=True, text=True, check=True)
+    counts = {kind: int(count) for kind, count in re.findall(r" (\w+) (\d+)", summary.stdout)}
+    assert {"qp", "cq", "mr", "pd"} <= set(counts), summary.stdout
+    return counts | {"descriptors": len(os.listdir("/proc/self/fd"))}
+
+
+async def lend(a, b, value, out=None, name="x"):
+    sending = a.send(name, value, to=b.name, mode="lend")
+    return (await asyncio.gather(sending, b.recv(name, src=a.name, out=out)))[1]
+
+
+@asynccontextmanager
+async def two_workers():
+    """Two workers whose trial transfers are over, and whose pools are untouched."""
+    async with workers("a", "b", transports=["rdma"]) as (a, b):
+        await lend(a, b, noise(100_000), noise(100_000))
+        await lend(b, a, noise(100_000), noise(100_000))
+        yield a, b
+
+
+class DirectLine:
+    dialed_ip = None
+    twin = None
+
+    async def ask(self, question):
+        await asyncio.sleep(0)
+        return pack(await self.twin.answer(pack(question)))
+
+
+class Ends:
+    """A holder's manager and a reader's with no control plane, whose retries would hide faults."""
+
+    def __init__(self):
+        self.transports = [RdmaTransport(Site(Space(0))) for _ in range(2)]
+        self.counters = self.transports[1].counters
+
+    async def __aenter__(self):
+        for transport in self.transports:
+            await transport.start()
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.disconnect()
+        for transport in self.transports:
+            await transport.stop()
+
+    async def connect(self):
+        self.holder, self.reader = (each.manager(DirectLine()) for each in self.transports)
+        self.reader.line.twin = self.holder
+        await self.reader.start()
+
+    async def disconnect(self):
+        await self.reader.stop()
+        await self.holder.stop()
+
+    async def copy(self, source, target):
+        await self.copy_regions([region_of(source)], [region_of(target)])
+
+    async def copy_regions(self, sources, targets):
+        async with self.holder.transport_options_from_tensor(sources) as options:
+            await self.reader.tensor_from_transport_options(pack(options), targets)

@@ -1,0 +1,96 @@
+"""Run as a user who is not root, and so has 8 MiB of locked memory."""
+
+import asyncio
+import resource
+
+import numpy as np
+import pytest
+from pyverbs.device import Context
+from pyverbs.mr import MR
+from pyverbs.pd import PD
+
+import tensorex as tx
+from tensorex.errors import NeedsStagingError
+from tensorex.memory.regions import carve
+from tests.harness import assert_same, noise, workers
+from tests.rdma.guest.support import MIB, Ends, counters, lend, pinned_bytes, two_workers
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def set_limit():
+    usual = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    yield lambda nbytes: resource.setrlimit(resource.RLIMIT_MEMLOCK, (nbytes, usual[1]))
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, usual)
+
+
+async def test_what_fits_is_registered_and_what_does_not_must_be_staged():
+    async with Ends() as ends:
+        out = np.zeros(MIB // 2, np.uint8)
+        for source in [noise(MIB // 2, seed) for seed in range(20)]:  # each evicts an older one
+            await ends.copy(source, out)
+            assert_same(out, source)
+        with pytest.raises(NeedsStagingError, match="locked-memory limit"):
+            await ends.copy(noise(9 * MIB), np.zeros(9 * MIB, np.uint8))
+
+
+async def test_staging_buffers_are_registered_once():
+    sent = noise(20 * MIB)
+    async with two_workers() as (a, b):
+        before = counters(a).registrations + counters(b).registrations
+        for _ in range(2):
+            assert_same(await lend(a, b, sent), sent)
+        assert counters(a).registrations + counters(b).registrations - before <= 8
+
+
+async def test_several_workers_share_the_limit():
+    async with workers("a", "b", "c", transports=["rdma"]) as nodes:
+        pairs = [(one, other) for one in nodes for other in nodes if one is not other]
+        sent = [[noise(4 * MIB, seed), noise(MIB, seed + 9)] for seed in range(len(pairs))]
+        got = await asyncio.gather(*map(lend, *zip(*pairs, strict=True), sent))
+        assert_same(got, sent)
+        assert pinned_bytes() <= 6 * MIB
+
+
+async def test_loops_on_several_threads_share_the_limit():
+    async def stage_many(seed):
+        async with Ends() as ends:
+            space, size = ends.transports[0].site.space, ends.reader.window_bytes
+
+            async def window(index):
+                async with space.outbound.buffer() as there, space.inbound.buffer() as here:
+                    (source,), (target,) = carve(there, [size]), carve(here, [size])
+                    source.view()[:] = noise(size, seed + index).data
+                    await ends.copy_regions([source], [target])
+                    return target.view() == source.view()
+
+            return await asyncio.gather(*map(window, range(12)))
+
+    threads = [asyncio.to_thread(asyncio.run, stage_many(seed)) for seed in (0, 100)]
+    assert await asyncio.gather(*threads) == [[True] * 12] * 2
+
+
+async def test_the_old_default_of_64_kib_is_enough(set_limit):
+    set_limit(64 * 1024)
+    async with two_workers() as (a, b):
+        assert_same(await lend(a, b, noise(300_000)), noise(300_000))
+
+
+async def test_with_no_locked_memory_the_error_gives_the_limit_and_the_remedy(set_limit):
+    set_limit(0)
+    with pytest.raises(tx.FailedPreconditionError, match=r"RLIMIT_MEMLOCK\) is 0 bytes.*ulimit -l"):
+        await tx.Worker("a", transports=["rdma"])
+
+
+async def test_a_limit_that_another_library_has_used_up_is_named():
+    sent = noise(3 * MIB)
+    with Context(name="rxe0") as context, PD(context) as domain:
+        async with workers("a", "b", transports=["rdma"]) as (a, b):
+            await a.send("x", sent, to="b")
+            with (
+                MR(domain, 8 * MIB - pinned_bytes()),
+                pytest.raises(tx.FailedPreconditionError, match=r"is 8 MiB.*ulimit -l"),
+            ):
+                await b.recv("x", src="a")
+            assert_same(await b.recv("x", src="a"), sent)

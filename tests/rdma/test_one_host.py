@@ -1,0 +1,26 @@
+"""Runs pytest inside a guest: the conformance suite, and the tests under guest/."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+SECONDS = 1800
+pytestmark = pytest.mark.timeout(SECONDS + 600)
+
+SUITES = {
+    "conformance": ("root", ["tests/conformance", "--transports=rdma"]),
+    "transport": ("root", ["tests/rdma/guest", "--ignore=tests/rdma/guest/test_limits.py"]),
+    "limits": ("nobody", ["tests/rdma/guest/test_limits.py"]),
+}
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_suite_passes_in_a_guest(guests, start, suite):
+    user, arguments = SUITES[suite]
+    report = guests.shared / f"{suite}.xml"
+    options = ["-p", "no:cacheprovider", "--slow-factor=10", "--durations=5", "--tb=short"]
+    command = ["pytest", *arguments, *options, f"--junitxml={report}"]
+    assert start(guests[0], *command, user=user).wait(SECONDS) == 0, guests[0].console()
+    totals = ElementTree.parse(report).find("testsuite").attrib
+    assert int(totals["tests"]) > 0
+    assert int(totals["skipped"]) == 0

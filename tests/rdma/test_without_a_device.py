@@ -1,0 +1,71 @@
+"""What can be checked on the host."""
+
+from ipaddress import IPv6Address
+
+import pytest
+
+from tensorex import Worker
+from tensorex.errors import InvalidArgumentError, TransportError
+from tensorex.transports.rdma.ports import Gid, best_roce_gid
+from tensorex.transports.rdma.reads import pair_up
+from tensorex.transports.rdma.registration import Span
+from tests.harness import Program
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_without_pyverbs_the_error_gives_the_remedy():
+    source = """
+        from tensorex.transports import TRANSPORTS
+        assert "rdma" in TRANSPORTS and "pyverbs" not in sys.modules
+        sys.modules["pyverbs"] = None
+        try:
+            asyncio.run(tx.Worker("a", transports=["rdma"]).start())
+        except tx.FailedPreconditionError as error:
+            print(error)
+    """
+    with Program(source) as program:
+        message = await program.line()
+    assert "pyverbs cannot be imported" in message
+    assert "python3-pyverbs" in message
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("RDMA_DEVICE_PORT", "0"),
+        ("RDMA_GID_INDEX", "-1"),
+        ("RDMA_PKEY", "0xffff"),
+        ("RDMA_QUEUE_DEPTH", "0"),
+        ("RDMA_TIMEOUT", "32"),
+        ("RDMA_RETRY_CNT", "8"),
+        ("RDMA_SL", "fast"),
+        ("RDMA_MTU", "1500"),
+        ("RDMA_TRAFFIC_CLASS", "256"),
+    ],
+)
+async def test_a_malformed_setting_is_named(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(InvalidArgumentError, match=f"{variable} must be .*, not '{value}'"):
+        await Worker("a")
+
+
+def test_roce_addresses_are_ranked_by_kind_and_not_by_index():
+    best_first = [
+        Gid(4, IPv6Address("::ffff:10.0.0.2"), roce_v2=True),
+        Gid(1, IPv6Address("::ffff:10.9.0.2"), roce_v2=True),
+        Gid(5, IPv6Address("2001:db8::2"), roce_v2=True),
+        Gid(2, IPv6Address("fe80::2"), roce_v2=True),
+        Gid(0, IPv6Address("::ffff:10.0.0.2"), roce_v2=False),
+    ]
+    for rank, expected in enumerate(best_first):
+        assert best_roce_gid(sorted(best_first[rank:]), "10.0.0.2") == expected
+
+
+def test_reads_are_cut_wherever_either_end_is():
+    local = [Span(100, 10, 1), Span(200, 5, 2)]
+    remote = [Span(1000, 4, 7), Span(2000, 11, 8)]
+    expected = [(100, 1, 1000, 7, 4), (104, 1, 2000, 8, 6), (200, 2, 2006, 8, 5)]
+    assert list(pair_up(local, remote)) == expected
+    with pytest.raises(TransportError, match="does not hold the bytes"):
+        pair_up(local, remote[:1])
