@@ -128,13 +128,15 @@ class Budget:
         self.used = 0
         self._queue: OrderedDict[asyncio.Future[None], int] = OrderedDict()
 
-    def would_wait(self, amount: int) -> bool:
-        return bool(self._queue) or self.used + amount > self.limit
+    def try_take(self, amount: int, *, overtake: bool = False) -> bool:
+        if amount and (self.used + amount > self.limit or (self._queue and not overtake)):
+            return False
+        self.used += amount
+        return True
 
     async def take(self, amount: int) -> None:
         assert amount <= self.limit
-        if amount == 0 or not self.would_wait(amount):
-            self.used += amount
+        if self.try_take(amount):
             return
         granted = asyncio.get_running_loop().create_future()
         self._queue[granted] = amount
@@ -162,6 +164,9 @@ class Turns:
 
     def __init__(self) -> None:
         self._locks: dict[Hashable, tuple[asyncio.Lock, int]] = {}
+
+    def users(self, key: Hashable) -> int:
+        return self._locks[key][1] if key in self._locks else 0
 
     @asynccontextmanager
     async def take(self, key: Hashable) -> AsyncIterator[None]:

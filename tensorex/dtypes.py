@@ -43,11 +43,6 @@ def dtype_name(dtype: DType) -> str:
     )
 
 
-def is_numpys_alone(dtype: DType) -> bool:
-    """Whether it is one that no GPU library has."""
-    return not dtype.isnative or dtype.kind in "mM" or dtype.type in (np.longdouble, np.clongdouble)
-
-
 @lru_cache(maxsize=256)
 def dtype_named(name: str) -> DType:
     return parse_dtype(EXTENDED.get(name, name))

@@ -12,9 +12,23 @@ from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from weakref import WeakKeyDictionary, WeakSet
 
+from tensorex.errors import FailedPreconditionError
+
+_pid = 0
 _sockets: WeakSet[socket.socket] = WeakSet()
 # gRPC does not reveal its descriptors, so they are known by the address that they serve or call.
 _endpoints: WeakKeyDictionary[object, tuple[str, int, bool]] = WeakKeyDictionary()
+
+
+def claim_process() -> None:
+    """Note that tensorex runs in this process, unless it ran in one that forked it."""
+    global _pid
+    _pid = _pid or os.getpid()
+    if _pid != os.getpid():
+        raise FailedPreconditionError(
+            "tensorex was in use in the process that forked this one, and gRPC does not survive "
+            "a fork: use it in a process that was started with 'spawn'"
+        )
 
 
 def guard_socket(sock: socket.socket) -> socket.socket:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
-from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tensorex.dtypes import dtype_named
@@ -120,13 +120,15 @@ def _check_container(sent: Any, mine: Any, path: Path) -> None:
 
 def _check_apart(spots: list[Spot]) -> None:
     """Two different tensors cannot both be right in one piece of memory."""
-    spots.sort(key=lambda spot: (spot.layout.gpu is None, spot.layout.gpu, spot.layout.address))
-    for first, second in pairwise(spots):
-        a, b = first.layout, second.layout
-        reach = a.nbytes if a.strides is None and b.strides is None else 0
-        if a.identity() == b.identity() or (a.gpu == b.gpu and b.address < a.address + reach):
-            raise _misfit(
-                second.path,
-                f"shares memory with {format_path('out', first.path)}, but they were not sent "
-                "tied: tie them at the sender, or give each its own memory",
-            )
+    spans = sorted(((spot.layout.bounds(), spot) for spot in spots), key=itemgetter(0))
+    reaching: list[tuple[int, Spot]] = []  # addresses are unique across the host and its GPUs
+    for (start, end), spot in spans:
+        reaching = [(its_end, other) for its_end, other in reaching if its_end > start]
+        for _, other in reaching:
+            if spot.layout.overlaps(other.layout):
+                raise _misfit(
+                    spot.path,
+                    f"shares memory with {format_path('out', other.path)}, but they were not "
+                    "sent tied: tie them at the sender, or give each its own memory",
+                )
+        reaching.append((end, spot))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from tensorex.keys import Key, Step, step_from_wire
+from tensorex.keys import Key, Step, step_from_wire, step_to_wire
 from tensorex.v1 import worker_pb2 as pb
 
 
@@ -50,6 +51,11 @@ class Stats:
     peers: tuple[PeerStats, ...]
     values: tuple[ValueStats, ...]
     waiting: tuple[WaiterStats, ...]
+
+
+def add_waiters(wire: pb.Stats, waiters: Iterable[tuple[Key, Step, float]]) -> None:
+    for key, step, since in waiters:
+        wire.waiters.add(key=str(key), step=step_to_wire(step), age=time.monotonic() - since)
 
 
 def stats_from_wire(wire: pb.Stats) -> Stats:

@@ -71,12 +71,13 @@ async def test_bad_receives(node):
 
 async def test_two_tensors_cannot_fill_one(node):
     await node.send("x", [np.zeros(4), np.ones(4)], to="a")
-    out = np.full(6, 7.0)
-    for pair in ([out[:4], out[:4]], [out[:4], out[2:]]):
+    out = np.full(8, 7.0)
+    for pair in ([out[:4], out[:4]], [out[:4], out[2:6]], [out[::2], out[3:7]]):
         with pytest.raises(tx.InvalidArgumentError, match="not sent tied"):
             await node.recv("x", src="a", out=pair)
     assert (out == 7).all()
-    await node.recv("x", src="a")
+    await node.recv("x", src="a", out=[out[::2], out[1::2]])
+    assert out.tolist() == [0, 1] * 4
 
 
 async def test_dead_leaves_out_alone(node):
@@ -91,6 +92,7 @@ async def test_dead_leaves_out_alone(node):
 async def test_other_bad_calls(node):
     calls = [
         (node.empty(-1, "f4"), "not a shape"),
+        (node.empty((0, 2**70), "f4"), "not a shape"),
         (node.empty(1, "O"), "pickled"),
         (node.empty(1, "nonsense"), "not a dtype"),
         (node.abort(None, "why"), "cannot be aborted"),

@@ -131,3 +131,17 @@ async def test_a_child_does_not_hide_its_parents_death(dials):
             program.kill()
             with pytest.raises(tx.UnavailableError):
                 await waiting
+
+
+async def test_a_child_cannot_start_a_node_of_its_own():
+    await passes("""
+        async def main():
+            async with tx.Worker("a") as a:
+                if (pid := os.fork()) == 0:
+                    try:
+                        tx.blocking.connect(a.address)
+                    except tx.FailedPreconditionError as error:
+                        os._exit("spawn" not in str(error))
+                assert os.waitpid(pid, 0)[1] == 0
+        asyncio.run(main())
+    """)

@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 import tensorex as tx
+from tensorex_client.export import Export
+from tensorex_server.grants import GRACE_SECONDS
 from tests.harness import (
     BULK,
     Program,
@@ -106,3 +108,40 @@ async def test_a_result_that_was_handed_over_survives_the_cut_of_its_connection(
                 await a.recv("x", src="a")
             program.tell()
             await program.succeeds()
+
+
+@pytest.mark.parametrize("returns", [True, False], ids=["receiver returns", "successor asks"])
+async def test_a_long_outage_just_after_a_handover_was_claimed(monkeypatch, returns):
+    async def claim_then_cut(export, *, adopted):
+        await claim(export, adopted=adopted)
+        monkeypatch.undo()
+        cable.cut()
+        cable.silent = True
+
+    claim = Export.claim
+    async with workers("a") as (a,), Proxy(a.address) as cable, tx.connect(cable.address) as client:
+        for seed in range(2):
+            await a.send("x", noise(seed=seed), to="a")
+        monkeypatch.setattr(Export, "claim", claim_then_cut)
+        with pytest.raises(tx.UnavailableError):
+            await client.recv("x", src="a")
+        await asyncio.sleep(GRACE_SECONDS)
+        if returns:
+            cable.cut()
+            assert_same(await client.recv("x", src="a"), noise(seed=0))
+        # To a successor it is consumed: the first receiver may be writing to that memory.
+        assert_same(await a.recv("x", src="a"), noise(seed=1))
+        cable.cut()
+
+
+async def test_a_clients_concurrent_receives_keep_their_order_across_cuts():
+    values = [noise(seed=seed) for seed in range(4)]
+    async with workers("a", transports=["tcp"]) as (a,), Proxy(a.address) as cable:
+        async with tx.connect(cable.address) as client:
+            for delay in range(8):
+                for value in values:
+                    await a.send("x", value, to="a")
+                receiving = asyncio.gather(*(client.recv("x", src="a") for _ in values))
+                await asyncio.sleep(delay / 500)
+                cable.cut()
+                assert_same(await receiving, values)

@@ -251,3 +251,35 @@ async def test_a_receiver_that_blocks_its_loop_has_already_acknowledged(nbytes):
                 )
                 program.tell()
             await program.succeeds()
+
+
+async def test_sends_that_queue_on_one_name_do_not_hang_on_a_dead_receiver():
+    async with workers("a", memory=2 * BULK) as (a,):
+        with Daemon("b", peers={"a": a.address}) as b:
+            sends = [asyncio.create_task(a.send("x", noise(), to="b")) for _ in range(4)]
+            await asyncio.gather(*sends[:2])
+            with within(1):
+                b.kill()
+                await fail_as(tx.UnavailableError, *sends[2:])
+        await a.cleanup(None)
+
+
+async def test_flush_does_not_vouch_for_what_a_killed_daemon_held():
+    with Daemon("a") as first:
+        async with tx.connect(first.address) as client:
+            await client.send("x", 1, to="b")
+            first.kill()
+            with Daemon("a", listen=first.address):
+                await fail_as(tx.PeerRestartedError, client.flush())
+                await client.flush()
+
+
+async def test_a_worker_that_is_never_closed_logs_what_it_drops():
+    source = """
+        async def main():
+            await (await tx.Worker("a")).send("x", 1, to="b")
+        asyncio.run(main())
+    """
+    with Program(source) as program:
+        await program.succeeds()
+        assert "dropping 'x' for b" in program.stderr

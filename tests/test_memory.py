@@ -165,3 +165,19 @@ async def test_workers_that_come_and_go_leave_no_descriptors_or_tasks():
     for _ in range(3):
         await visit()
     await eventually(lambda: all(now <= then for now, then in zip(census(), before, strict=True)))
+
+
+async def test_concurrent_sends_share_a_slab():
+    async with workers("a") as (a,):
+        await asyncio.gather(*(a.send(f"t{i}", noise(100_000), to="a") for i in range(100)))
+        assert (await a.stats()).pool_bytes == 128 * MIB
+        await a.cleanup(None)
+
+
+async def test_a_small_value_passes_a_large_one_that_waits_for_room():
+    async with workers("a", memory=BULK + 8) as (a,):
+        await a.send("x", noise(), to="a")
+        waiting = asyncio.create_task(a.send("x", noise(), to="a"))
+        await asyncio.sleep(0)
+        await a.send("go", noise(8), to="a")
+        await asyncio.gather(waiting, *(a.recv(name, src="a") for name in ("go", "x", "x")))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
@@ -12,25 +11,21 @@ from typing import Any, Generic, TypeVar
 import uvloop
 
 from tensorex.errors import FailedPreconditionError
+from tensorex.forks import claim_process
 
 T = TypeVar("T")
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
-_pid = 0
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:
-    global _loop, _thread, _pid
-    if _loop is not None and _pid != os.getpid():
-        raise FailedPreconditionError(
-            "tensorex was in use in the process that forked this one, and gRPC does not survive "
-            "a fork: use it in a process that was started with 'spawn'"
-        )
+    global _loop, _thread
+    claim_process()
     with _lock:
         if _loop is None:
-            _loop, _pid = uvloop.new_event_loop(), os.getpid()
+            _loop = uvloop.new_event_loop()
             _thread = threading.Thread(target=_loop.run_forever, name="tensorex", daemon=True)
             _thread.start()
         return _loop

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from typing import Any, TypeVar, Unpack
 
-from tensorex.concurrency import Turns
+from tensorex.concurrency import Scope, Turns
 from tensorex.errors import (
+    AbortedError,
     FailedPreconditionError,
     LeaseLostError,
+    PeerRestartedError,
     SessionLostError,
+    UnavailableError,
 )
-from tensorex.keys import Key, Step, step_to_wire
+from tensorex.keys import Key, Step, slot_of, step_to_wire
 from tensorex.memory.space import Space
 from tensorex.names import DeviceName, WorkerName
 from tensorex.quantities import GIB
+from tensorex.stats import add_waiters
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import Payload
 from tensorex_client.addresses import Address
@@ -46,6 +51,8 @@ class Client(Node):
         self._endpoint = Endpoint(Space(IDLE_POOL_BYTES), transports, connect_timeout)
         self._daemon = Remote(self._endpoint, "", self._serve)
         self._order = Turns()
+        self._queued: dict[Scope, tuple[Key, Step, float]] = {}  # receives that await their turn
+        self._unflushed: set[int] = set()  # incarnations of the daemon that may hold our sends
 
     @property
     def address(self) -> str:
@@ -93,6 +100,8 @@ class Client(Node):
                         pass
                 if dispatch.mode == "lend":
                     await self._daemon.call(flush=pb.Flush(request_id=request_id))
+                else:
+                    self._unflushed.add(self.incarnation)
         except BaseException:
             withdrawn = self._daemon.settle(pb.Settle(request_id=request_id, done=False))
             if dispatch.in_doubt and self._daemon.links:
@@ -124,15 +133,36 @@ class Client(Node):
         return True
 
     async def _receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T:
-        with self._daemon.attend():
-            return await self._daemon.receive(key, step, use, gpu)
+        slot = slot_of(key, step)
+        with self._daemon.attend(), Scope() as scope:
+            self._queued[scope] = key, step, time.monotonic()
+            try:
+                # One at a time, so that a retry keeps its place.
+                async with self._order.take(slot):
+                    del self._queued[scope]
+                    return await self._daemon.receive(key, step, use, gpu)
+            except (AbortedError, UnavailableError) as error:
+                # The daemon does not know those behind this one, or it would fail them too.
+                for other, (other_key, other_step, _) in self._queued.items():
+                    if other is not scope and (other_key, other_step) == (key, step):
+                        other.fail(error)
+                raise
+            finally:
+                self._queued.pop(scope, None)
 
     async def _ask(self, **body: Any) -> pb.Message:
         with self._daemon.attend():
             return await self._daemon.call(**body)
 
     async def _flush(self, step: Step) -> None:
+        holders = set(self._unflushed)
         await self._ask(flush=pb.Flush(step=None if step is None else step_to_wire(step)))
+        gone = holders - {self.incarnation}
+        self._unflushed -= holders if step is None else gone
+        if gone:
+            raise PeerRestartedError(
+                f"{self._daemon} restarted: what it had not delivered by then is lost"
+            )
 
     async def _abort(self, step: Step, reason: str) -> None:
         await self._ask(abort=pb.Abort(step=step_to_wire(step), reason=reason))
@@ -144,7 +174,9 @@ class Client(Node):
         await self._ask(add_peer=pb.AddPeer(name=str(name), address=str(address)))
 
     async def _stats(self) -> pb.Stats:
-        return (await self._ask(get_stats=pb.Nothing())).stats
+        stats = (await self._ask(get_stats=pb.Nothing())).stats
+        add_waiters(stats, self._queued.values())
+        return stats
 
 
 def connect(address: str, **options: Unpack[ClientOptions]) -> Client:

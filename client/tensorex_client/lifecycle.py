@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tensorex.concurrency import Scope, outlast
 from tensorex.errors import DeadlineExceededError, FailedPreconditionError, TensorexError
+from tensorex.forks import claim_process
 from tensorex.quantities import check_seconds
 from tensorex_client.endpoint import Endpoint
 
@@ -47,6 +48,7 @@ class Lifecycle(ABC):
             return self
         if self._loop is not None:
             raise FailedPreconditionError("it is already starting")
+        claim_process()
         self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
         try:
             await self._start()
@@ -113,15 +115,11 @@ class Lifecycle(ABC):
         return type(self).__name__.lower()
 
     def _check_open(self) -> None:
-        if self._pid != os.getpid():
-            raise FailedPreconditionError(
-                f"this {self._kind} belongs to the process that forked this one: make a new one "
-                "in a process that was started with 'spawn'"
-            )
         if self._closing is not None:
             raise FailedPreconditionError(f"this {self._kind} was closed")
         if not self._started:
             raise FailedPreconditionError(f"this {self._kind} is not started: use `async with`")
+        claim_process()
 
     @contextmanager
     def _call(self, what: str, timeout: object = None, *, lingers: bool = False) -> Iterator[None]:
@@ -146,9 +144,18 @@ class Lifecycle(ABC):
                         self._quiet.set()
 
     async def _keep_house(self) -> None:
-        while True:
-            await asyncio.sleep(HOUSEKEEPING_SECONDS)
-            self._endpoint.space.trim()
+        try:
+            while True:
+                await asyncio.sleep(HOUSEKEEPING_SECONDS)
+                self._endpoint.space.trim()
+        except asyncio.CancelledError:
+            if self._closing is None:  # the loop is ending with this node open
+                self._endpoint.stopped = True
+                self._abandon()
+            raise
+
+    def _abandon(self) -> None:  # noqa: B027
+        """Say what is lost."""
 
     @abstractmethod
     async def _start(self) -> None: ...

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import math
-import operator
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args
+
+import numpy as np
 
 from tensorex.dtypes import is_string, parse_dtype
 from tensorex.errors import (
@@ -84,6 +85,8 @@ class Node(Lifecycle):
     @property
     def name(self) -> str:
         """The worker's name."""
+        if not hasattr(self, "_device"):  # a client learns it on connecting
+            self._check_open()
         return str(self._device.worker)
 
     @property
@@ -145,13 +148,9 @@ class Node(Lifecycle):
         with self._call("empty"):
             kind = parse_dtype(dtype)
             try:
-                sizes = tuple(
-                    map(operator.index, shape if isinstance(shape, Iterable) else [shape])
-                )
-            except TypeError:
-                sizes = (-1,)
-            if min(sizes, default=0) < 0:
-                raise InvalidArgumentError(f"{shape!r} is not a shape")
+                sizes = np.broadcast_to(np.empty((), kind), shape).shape
+            except (OverflowError, TypeError, ValueError) as error:
+                raise InvalidArgumentError(f"{shape!r} is not a shape: {error}") from None
             if is_string(kind):
                 raise InvalidArgumentError(f"dtype {kind} is encoded to travel, so it has no pool")
             gpu = None if device is None else parse_device(device)
@@ -218,7 +217,10 @@ class Node(Lifecycle):
                 await self._dispatch(dispatch)
         except TensorexError as error:
             if dispatch.in_doubt:
-                raise error.reworded(f"{error}; whether it was delivered cannot be known") from None
+                doubt = "whether it was delivered cannot be known"
+                if dispatch.mode == "give":
+                    doubt += ", so its memory stays given"
+                raise error.reworded(f"{error}; {doubt}") from None
             raise
         finally:
             del self._sends[ended]

@@ -21,9 +21,11 @@ from tensorex.errors import (
     ResourceExhaustedError,
     SessionLostError,
 )
-from tensorex.keys import ANY_INCARNATION, Key, Step, slot_of, step_from_wire, step_to_wire
+from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, slot_of, step_from_wire
 from tensorex.memory.gpu import driver
+from tensorex.memory.space import SMALL_BYTES
 from tensorex.names import DeviceName, WorkerName
+from tensorex.stats import add_waiters
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import Payload
 from tensorex_client.delivery import Delivery, Use
@@ -59,8 +61,10 @@ class Exchange:
         self._waiters: dict[object, tuple[Key, Step, float]] = {}
         self._relays = 0
 
-    def _attend(self, name: WorkerName) -> AbstractContextManager[None]:
-        return nullcontext() if name == self.name else self.peers[name].attend()
+    def _attend(
+        self, name: WorkerName, incarnation: int = ANY_INCARNATION
+    ) -> AbstractContextManager[None]:
+        return nullcontext() if name == self.name else self.peers[name].attend(incarnation)
 
     def _check_source(self, key: Key) -> None:
         if key.src.worker != self.name:
@@ -97,17 +101,22 @@ class Exchange:
         slot, token = slot_of(key, step), object()
         self._waiters[token] = key, step, time.monotonic()
         try:
-            with self.steps.guard(step):
-                if key.src.worker == self.name or key.dst.worker != self.name:
-                    self._check_source(key)
-                    return await receive_locally(self.outbox.table, slot, self.endpoint, use)
-                source = self.peers[key.src.worker]
-                with source.attend(key.incarnation):
-                    # One request at a time, so that each follows the last one's acknowledgement.
-                    async with self._order.take(slot):
-                        return await source.receive(key, step, use, gpu)
+            is_local = key.src.worker == self.name or key.dst.worker != self.name
+            if is_local:
+                self._check_source(key)
+            with self.steps.guard(step), self._attend(key.src.worker, key.incarnation):
+                # One at a time, so that a retry keeps its place, and a request follows the
+                # acknowledgement before it.
+                async with self._order.take(slot):
+                    if is_local:
+                        return await receive_locally(self.outbox.table, slot, self.endpoint, use)
+                    return await self.peers[key.src.worker].receive(key, step, use, gpu)
         finally:
             del self._waiters[token]
+
+    def demand(self, slot: Slot) -> int:
+        """How many receives on a slot are in progress."""
+        return self._order.users(slot)
 
     @asynccontextmanager
     async def hold(self, delivery: Delivery, uuid: bytes = b"") -> AsyncIterator[Payload]:
@@ -117,7 +126,8 @@ class Exchange:
             yield delivery.payload
             return
         # Its sender's `memory` admitted it, so a value above our headroom passes, but alone.
-        room = min(sum(delivery.sizes), self._headroom.limit)
+        nbytes = sum(delivery.sizes)
+        room = 0 if nbytes <= SMALL_BYTES else min(nbytes, self._headroom.limit)  # already here
         await self._headroom.take(room)
         self._relays += 1
         try:
@@ -183,6 +193,5 @@ class Exchange:
         )
         self.outbox.describe(stats)
         self.peers.describe(stats)
-        for key, step, since in self._waiters.values():
-            stats.waiters.add(key=str(key), step=step_to_wire(step), age=time.monotonic() - since)
+        add_waiters(stats, self._waiters.values())
         return stats

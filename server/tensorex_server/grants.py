@@ -6,7 +6,7 @@ import asyncio
 
 from tensorex.concurrency import reject, resolve
 from tensorex.errors import LeaseLostError, TensorexError
-from tensorex.keys import Key, Step, step_from_wire
+from tensorex.keys import Key, Step, slot_of, step_from_wire
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
 from tensorex_client.delivery import Delivery
@@ -34,7 +34,10 @@ class Grant:
         self.reply: asyncio.Future[Reply] = loop.create_future()
         self._consumed: asyncio.Future[bool] = loop.create_future()
         self._export: Export | None = None
-        self.task = exchange.endpoint.tasks.spawn(self._run(*parse_request(request)))
+        self._exposed = False  # the receiver may come to keep the only copy
+        key, step = parse_request(request)
+        self._slot = slot_of(key, step)
+        self.task = exchange.endpoint.tasks.spawn(self._run(key, step))
 
     async def _run(self, key: Key, step: Step) -> None:
         try:
@@ -52,6 +55,7 @@ class Grant:
         async with self._exchange.hold(delivery, accepts.gpu) as payload:
             export = self._export = Export(self.link, payload, delivery.claim)
             self.link.exports[self._lease] = export
+            self._exposed = delivery.adopted
             delivery.on_lost(self._revoke)
             try:
                 reply = await export.describe(accepts.transports, to_gpu=bool(accepts.gpu))
@@ -67,8 +71,12 @@ class Grant:
             finally:
                 # Memory that was handed over may have been written to since, so without word
                 # from its receiver it can never be offered again.
-                resolve(self._consumed, export.adopted and delivery.adopted)
+                resolve(self._consumed, self._handed_over)
                 delivery.consumed = self._consumed.result()
+
+    @property
+    def _handed_over(self) -> bool:
+        return self._exposed and self._export is not None and self._export.adopted
 
     def _revoke(self, error: TensorexError) -> None:
         """The export stays, to tell the reader why, until the reader settles."""
@@ -88,7 +96,15 @@ class Grant:
     def orphan(self) -> None:
         """The connection is gone."""
         if self._export is not None and self._export.claimed:
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, self.task.cancel)
+            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_grace)
+        else:
+            self.task.cancel()
+
+    def _end_grace(self) -> None:
+        # Only its receiver knows whether it took what was handed over. So wait for its word,
+        # until a successor asks.
+        if self._handed_over and not self.task.done() and self._exchange.demand(self._slot) == 1:
+            self.orphan()
         else:
             self.task.cancel()
 

@@ -16,6 +16,7 @@ from tensorex.concurrency import Budget, Turns, run_all
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
 from tensorex.keys import Key, Step, slot_of, step_to_wire
 from tensorex.memory.regions import total_size
+from tensorex.memory.space import SMALL_BYTES
 from tensorex.names import WorkerName
 from tensorex.quantities import KIB, format_size
 from tensorex.rendezvous import Entry, Table
@@ -97,14 +98,23 @@ class Outbox:
                     f"the value takes {format_size(needed)}, but the worker's `{setting}` is "
                     f"{format_size(limit)}: raise it, or send the value in parts"
                 )
+        turn, is_small = (sender, step, keys[0].name), sum(cost) <= SMALL_BYTES
         with ExitStack() as undo, ExitStack() as watching:
-            if any(budget.would_wait(amount) for budget, amount in self._charges(cost)):
+
+            def watch_receivers() -> None:
                 for key in keys:  # room that a dead receiver takes up will never come free
                     watching.enter_context(self._attend(key.dst.worker))
-            async with self._order.take((step, keys[0].name)):
+
+            if self._order.users(turn):
+                watch_receivers()
+            async with self._order.take(turn):
                 for budget, amount in self._charges(cost):
-                    await budget.take(amount)
+                    # A small value may be the word that a receiver needs before it makes room.
+                    if not budget.try_take(amount, overtake=is_small):
+                        watch_receivers()
+                        await budget.take(amount)
                     undo.callback(budget.give, amount)
+                watching.close()
                 payload = await fetch()
                 undo.pop_all()
                 return self._hold(Parcel(sender, step, cost), keys, payload, ttl)

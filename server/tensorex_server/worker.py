@@ -90,6 +90,9 @@ class Worker(Node):
             await self._service.stop()
             self._service = None
         await self._endpoint.stop()
+        self._abandon()
+
+    def _abandon(self) -> None:
         self._exchange.outbox.close()
 
     async def _dispatch(self, dispatch: Dispatch) -> None:

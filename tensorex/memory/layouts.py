@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,18 @@ class Layout:
     def packed_in(self, region: Region) -> Layout:
         """A row-major tensor of this dtype and shape."""
         return Layout(region.address, self.dtype, self.shape, None, region.keeper, region.gpu)
+
+    def bounds(self) -> tuple[int, int]:
+        if self.strides is None:
+            return self.address, self.address + self.nbytes
+        return np.lib.array_utils.byte_bounds(self._addresses())
+
+    def overlaps(self, other: Layout) -> bool:
+        return np.shares_memory(self._addresses(), other._addresses())
+
+    def _addresses(self) -> NDArray[Any]:
+        """An array for address arithmetic alone. On a GPU its elements must not be touched."""
+        return np.asarray(replace(self, gpu=None))
 
     def overlaps_itself(self) -> bool:
         """Whether two elements may share an address, as in a broadcast."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import mmap
 import time
 from bisect import insort
@@ -55,6 +56,7 @@ class Pool:
     def __init__(self, new_slab: Callable[[int], Slab], slab_bytes: int, idle_limit: int) -> None:
         self._new_slab, self._slab_bytes, self._idle_limit = new_slab, slab_bytes, idle_limit
         self._arenas: list[_Arena] = []
+        self._growing = asyncio.Lock()
         # Finalisers run on any thread and inside any statement, so all they do is append here.
         self._returned: deque[tuple[_Arena, int, int, Fate]] = deque()
 
@@ -64,18 +66,20 @@ class Pool:
 
     async def allocate(self, nbytes: int) -> Block:
         nbytes = round_up(max(nbytes, 1), mmap.PAGESIZE)
-        self._collect()
-        found = self._best_fit(nbytes)
-        if found is None:
-            slab = await waiters.run(partial(self._new_slab, max(nbytes, self._slab_bytes)))
-            found = _Arena(slab, [(0, slab.nbytes)]), (0, slab.nbytes)
-            self._arenas.append(found[0])
-        arena, extent = found
+        arena, extent = self._best_fit(nbytes) or await self._grow(nbytes)
         offset = arena.cut(extent, nbytes)
         returned = self._returned
         return Block(
             arena.slab, offset, nbytes, lambda fate: returned.append((arena, offset, nbytes, fate))
         )
+
+    async def _grow(self, nbytes: int) -> tuple[_Arena, tuple[int, int]]:
+        async with self._growing:  # many that miss at once need one slab, not one each
+            if found := self._best_fit(nbytes):
+                return found
+            slab = await waiters.run(partial(self._new_slab, max(nbytes, self._slab_bytes)))
+            self._arenas.append(_Arena(slab, [(0, slab.nbytes)]))
+            return self._arenas[-1], (0, slab.nbytes)
 
     def trim(self, *, everything: bool = False) -> None:
         """Give idle slabs back to the system: those above the limit, or all of them."""
@@ -94,6 +98,7 @@ class Pool:
         self._returned = deque()
 
     def _best_fit(self, nbytes: int) -> tuple[_Arena, tuple[int, int]] | None:
+        self._collect()
         # A small block must not pin a slab that was made for one huge tensor.
         largest = max(self._slab_bytes, 4 * nbytes)
         fits = (

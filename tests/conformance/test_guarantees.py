@@ -188,10 +188,11 @@ async def test_abort_frees_and_fails_the_step_on_both_workers(pair):
 async def test_cleanup_frees_and_fails_the_step_on_one_worker(pair):
     await pair.send(pair.place(noise()), "held", step="s")
     await pair.b.send("back", 1, to="a", step="s")
-    waiting = asyncio.create_task(pair.a.recv("never", src="b", step="s"))
+    waiting = [asyncio.create_task(pair.a.recv("never", src="b", step="s")) for _ in range(2)]
     await until_stat(pair.b, "waiters", 1)
     await pair.a.cleanup("s")
-    with pytest.raises(tx.AbortedError, match="cleaned up"):
-        await waiting
+    for call in waiting:
+        with pytest.raises(tx.AbortedError, match="cleaned up"):
+            await call
     assert not (await pair.a.stats()).values
     assert await pair.a.recv("back", src="b", step="s") == 1

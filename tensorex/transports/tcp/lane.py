@@ -15,6 +15,7 @@ from tensorex.quantities import MIB
 
 _REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
 _CALL_BYTES = 64 * MIB
+_IDLE_SECONDS = 30
 
 
 class Run:
@@ -43,6 +44,9 @@ class Lane:
         # keep-alive notices a dead one.
         sock.setblocking(True)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # So that a firewall does not forget an idle lane.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
         self._sock = sock
 
     def fetch(self, ticket: int, targets: Run, start: int, end: int) -> None:
