@@ -5,23 +5,24 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
 
 DType: TypeAlias = np.dtype[Any]
 
-EXTENDED: dict[str, DType] = {
-    name: np.dtype(getattr(ml_dtypes, name))
-    for name in dir(ml_dtypes)
-    if name == "bfloat16" or name.startswith("float8_")
-}
+_EXTENDED = ("bfloat16", "float8_")
+_USER_DEFINED = 2
 _VARIABLE_TEXT = np.dtypes.StringDType()
 
 
 def is_string(dtype: DType) -> bool:
     return dtype.kind in "SUT"
+
+
+def is_extended(dtype: DType) -> bool:
+    """Whether it is one of those from ml_dtypes that can travel."""
+    return dtype.isbuiltin == _USER_DEFINED and dtype.name.startswith(_EXTENDED)
 
 
 def is_numpys_alone(dtype: DType) -> bool:
@@ -31,7 +32,7 @@ def is_numpys_alone(dtype: DType) -> bool:
 
 @lru_cache(maxsize=256)
 def dtype_name(dtype: DType) -> str:
-    if EXTENDED.get(dtype.name) is dtype or (dtype.kind in "biufc" and dtype.isbuiltin < 2):
+    if is_extended(dtype) or (dtype.kind in "biufc" and dtype.isbuiltin != _USER_DEFINED):
         return dtype.name if dtype.isnative else dtype.str
     if dtype.kind in "SUmM":
         return dtype.str
@@ -45,12 +46,14 @@ def dtype_name(dtype: DType) -> str:
 
 @lru_cache(maxsize=256)
 def dtype_named(name: str) -> DType:
-    return parse_dtype(EXTENDED.get(name, name))
+    return parse_dtype(name)
 
 
 def parse_dtype(dtype: Any) -> DType:
     """A NumPy, PyTorch or JAX dtype, or the name of one."""
     spelling = str(dtype)
+    if spelling.removeprefix("torch.").startswith(_EXTENDED):
+        import ml_dtypes  # noqa: F401  (it teaches NumPy these names, and is slow to load)
     try:
         parsed: DType = np.dtype(spelling[6:] if spelling.startswith("torch.") else dtype)
     except (TypeError, ValueError):

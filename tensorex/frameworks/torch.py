@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tensorex.dtypes import EXTENDED, DType, parse_dtype
+from tensorex.dtypes import DType, is_extended, parse_dtype
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.frameworks.base import Framework
 from tensorex.frameworks.numpy import as_array
@@ -113,7 +113,7 @@ class Torch(Framework):
         self._dtype(dtype)
 
     def wrap(self, layout: Layout) -> Any:
-        if layout.dtype.type in _EXTENDED_TYPES:
+        if is_extended(layout.dtype):
             bits = np.asarray(layout).view(f"i{layout.dtype.itemsize}")
             return self.module.from_numpy(bits).view(self._dtype(layout.dtype))
         return self.module.from_numpy(as_array(layout))
@@ -124,6 +124,3 @@ class Torch(Framework):
         if not dtype.isnative or not isinstance(found, self.module.dtype):
             raise InvalidArgumentError(f"PyTorch has no dtype {dtype}: pass framework='numpy'")
         return found
-
-
-_EXTENDED_TYPES = {dtype.type for dtype in EXTENDED.values()}
