@@ -11,7 +11,9 @@ pytestmark = pytest.mark.anyio
 
 
 async def passes(source, *arguments):
-    with Program(source, *arguments) as program:
+    # Python warns of every fork in a process that has threads.
+    env = {"PYTHONWARNINGS": "ignore:This process:DeprecationWarning"}
+    with Program(source, *arguments, env=env) as program:
         await program.succeeds()
         assert program.stderr == ""
 

@@ -9,7 +9,6 @@ import secrets
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from fcntl import F_ADD_SEALS, F_SEAL_SHRINK, fcntl
 
 from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.regions import Allocation, Region
@@ -21,9 +20,22 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 
 _mapped: weakref.WeakValueDictionary[int, SharedSlab] = weakref.WeakValueDictionary()
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def new_memfd(nbytes: int) -> int:
+    # Not `os.memfd_create`, which Pythons built against an old libc, such as conda's, lack.
+    descriptor: int = _libc.memfd_create(b"tensorex", _MFD_CLOEXEC)
+    if descriptor == -1:
+        raise _last_error()
+    os.ftruncate(descriptor, nbytes)
+    return descriptor
 
 
 class Slab:
@@ -48,9 +60,8 @@ class SharedSlab(Slab):
         nbytes = os.fstat(descriptor).st_size
         address = _libc.mmap(None, nbytes, _READ_WRITE, mmap.MAP_SHARED, descriptor, 0)
         if address == -1:
-            code = ctypes.get_errno()
             os.close(descriptor)
-            raise OSError(code, os.strerror(code))
+            raise _last_error()
         super().__init__(address, nbytes)
         self.id, self.descriptor = slab_id, descriptor
         on_death(self, _unmap, address, nbytes, descriptor)
@@ -62,10 +73,7 @@ class SharedSlab(Slab):
             # A memfd is not charged until it is touched. Asking for private memory first turns
             # a hopeless size into an error here, and not into a kill later.
             mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()
-            descriptor = os.memfd_create("tensorex", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.ftruncate(descriptor, nbytes)
-            fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK)
-            return cls(secrets.randbits(64), descriptor)
+            return cls(secrets.randbits(64), new_memfd(nbytes))
         except (OSError, OverflowError) as error:
             raise ResourceExhaustedError(
                 f"cannot allocate {format_size(nbytes)} of host memory: {error}"
