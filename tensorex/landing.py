@@ -46,6 +46,8 @@ class Landing:
         if chosen is not None and not chosen.on_gpu:
             self._follows_sender = False
         self._out = None if out is None else Out(out)
+        if self._gpu is not None:
+            driver.load_if_imported()
         # The caller's thread knows them, and the loop's may not.
         self._streams = {} if self._out else {f: f.streams() for f in FRAMEWORKS.values()}
 

@@ -41,7 +41,7 @@ class Out:
                 if layout.overlaps_itself():
                     raise _misfit(path, "has elements that share memory, as a broadcast does")
                 self.spots[path] = Spot(path, leaf, layout)
-        survey.finish()
+        survey.finish(writing=True)
         layouts = [spot.layout for spot in self.spots.values()]
         self.gpus = list(dict.fromkeys(each.gpu for each in layouts if each.gpu is not None))
         self.pinned = [each for each in layouts if each.gpu is None and each.ready is not None]
@@ -73,14 +73,13 @@ class Out:
 
         `DEAD` shows in the result and leaves `out` alone, so its containers are new ones too.
         """
-        for path, framework in self._frameworks.items():
-            framework.written(self.spots[path].tensor)
         return self._merge(value, self._tree, ())[0]
 
     def _merge(self, sent: Any, mine: Any, path: Path) -> tuple[Any, bool]:
         below = children(sent, path)
         if below is None:
-            return (mine if path in self.spots and sent is not DEAD else sent), sent is DEAD
+            filled = path in self.spots and sent is not DEAD
+            return (self._frameworks[path].written(mine) if filled else sent), sent is DEAD
         merged = {key: self._merge(child, mine[key], (*path, key)) for key, child in below}
         changes = {key: new for key, (new, _) in merged.items() if new is not mine[key]}
         if isinstance(mine, MutableMapping | list):

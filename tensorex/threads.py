@@ -35,13 +35,17 @@ class Threads:
         self._lock = threading.RLock()  # a finaliser may post from inside `post`
         self._threads = self._unfinished = 0
 
+    @property
+    def busy(self) -> bool:
+        return self._unfinished > 0
+
     def post(self, job: Callable[[], None]) -> None:
         """Run a job that raises nothing, and that nobody waits for."""
         with self._lock:
-            self._unfinished += 1
-            if self._threads < min(self._unfinished, self._limit):
+            if self._threads < min(self._unfinished + 1, self._limit):
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
                 self._threads += 1
+            self._unfinished += 1
         self._jobs.put(job)
 
     def _work(self) -> None:

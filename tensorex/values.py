@@ -53,8 +53,10 @@ class Survey:
         self._layouts[framework].append(layout := framework.describe(tensor))
         return framework, layout
 
-    def finish(self) -> None:
+    def finish(self, *, writing: bool = False) -> None:
         for framework, layouts in self._layouts.items():
+            if writing:
+                framework.follow_readers(layouts)
             framework.mark(layouts)
             for layout in layouts:
                 if layout.gpu is None and layout.strides is None:

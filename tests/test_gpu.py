@@ -243,3 +243,43 @@ async def test_blocking_calls_follow_the_calling_threads_stream():
     """
     with simulating(source) as program:
         await program.succeeds()
+
+
+async def test_a_sender_whose_gpu_is_full_stages_on_the_host(gpu):
+    source = """
+        gpu.cuda.exportable = False
+        value = gpu.upload(noise())
+        gpu.cuda.capacity = 0
+        with tx.blocking.Worker("a", peers={"b": argv[0]}) as node:
+            node.send("x", value, to="b", mode="lend")
+    """
+    async with workers("b") as (b,):
+        with simulating(source, b.address):
+            assert_same(gpu.fetch(await b.recv("x", src="a", device="cuda:0")), noise())
+            assert (await b.stats()).bytes_received == {"shm": BULK}
+
+
+async def test_a_withdrawn_lend_frees_its_receiver_before_its_kernel_ends(gpu):
+    source = """
+        with tx.blocking.Worker("a", peers={"b": argv[0]}) as node:
+            value = gpu.upload(noise())
+            node.send("x", value, to="b", mode="lend")
+            gpu.write_slowly(value, noise(), 1000)
+            assert node.send("x", value, to="b", mode="lend", timeout=0.5, wait=False).exception()
+            node.send("x", "next", to="b", mode="lend")
+    """
+    async with workers("b") as (b,):
+        with simulating(source, b.address):
+            await b.recv("x", src="a", device="cuda:0")
+            assert await b.recv("x", src="a", device="cuda:0") == "next"
+
+
+async def test_staging_works_if_pinning_is_refused(gpu, monkeypatch, caplog):
+    def refuse(*_):
+        raise tx.FailedPreconditionError("refused")
+
+    monkeypatch.setattr(gpu.cuda, "pin", refuse)
+    async with workers("a", "b", transports=["tcp"]) as (a, b):
+        await a.send("x", gpu.upload(noise()), to="b")
+        assert_same(await b.recv("x", src="a"), noise())
+    assert "cannot be pinned" in caplog.text

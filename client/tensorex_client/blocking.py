@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
 from tensorex.keys import Step
 from tensorex_client.background import CallFuture, run
 from tensorex_client.node import Node, Rendezvous
+
+_open: set[BlockingNode] = set()
+_exit_watcher = threading.Lock()  # held for good once the thread exists
+
+
+def _watch_for_exit() -> None:
+    # Not `atexit`: a flush starts threads, which Python 3.12 forbids by then.
+    if _exit_watcher.acquire(blocking=False):
+        threading.Thread(target=_close_at_exit, name="tensorex-exit", daemon=False).start()
+
+
+def _close_at_exit() -> None:
+    this = threading.current_thread()
+    while others := [
+        t for t in threading.enumerate() if t.is_alive() and not t.daemon and t != this
+    ]:
+        others[0].join()
+    for node in list(_open):
+        node.close()
 
 
 def _blocking(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
@@ -30,7 +49,8 @@ class BlockingNode:
     def __init__(self, node: Node) -> None:
         self._inner, self._pid = node, os.getpid()
         run(node.start())
-        atexit.register(self.close)
+        _open.add(self)
+        _watch_for_exit()
 
     send = _blocking(Node.send)
     recv = _blocking(Node.recv)
@@ -64,7 +84,7 @@ class BlockingNode:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        atexit.unregister(self.close)
+        _open.discard(self)
         if self._pid == os.getpid():
             run(self._inner.__aexit__(kind))
 

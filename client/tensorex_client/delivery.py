@@ -43,12 +43,16 @@ class Delivery(ABC):
 
     async def buffers_on(self, gpu: int | None) -> list[Region | None]:
         """Targets for a daemon, which keeps what lies on a GPU on one of its own, if given one."""
-        parts = [] if gpu is None else self.gpu_parts()
+        parts = [] if gpu is None else self._gpu_parts()
         made = await self.space.allocate([self.sizes[i] for i in parts], [gpu] * len(parts))
         placed = dict(zip(parts, made, strict=True))
         return [placed.get(index) for index in range(len(self.sizes))]
 
-    def gpu_parts(self) -> list[int]:
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(self.sizes[index] for index in self._gpu_parts())
+
+    def _gpu_parts(self) -> list[int]:
         """The parts that are worth keeping on a GPU on their way."""
         if sum(self.sizes) <= SMALL_BYTES:
             return []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import reject, resolve
-from tensorex.errors import NeedsStagingError, TensorexError, TransportError
+from tensorex.errors import NeedsStagingError, ResourceExhaustedError, TensorexError, TransportError
 from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Region, carve, select, total_size
@@ -62,7 +62,10 @@ async def offer(
                 raise
             await wait_until_ready(regions)  # a slow kernel must not hold a buffer that all share
             if manager.gpu_only and (gpu := regions[0].gpu) is not None:
-                buffer = await enter(space.devices.buffer(gpu, total_size(regions)))
+                try:
+                    buffer = await enter(space.devices.buffer(gpu, total_size(regions)))
+                except ResourceExhaustedError as error:  # the next transport stages on the host
+                    raise TransportError("the sender's GPU has no room to stage in") from error
             else:
                 buffer = await enter(space.outbound.buffer())
             staged = carve(buffer, (region.nbytes for region in regions))

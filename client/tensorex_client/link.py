@@ -14,8 +14,14 @@ import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
 
-from tensorex.concurrency import outlast
-from tensorex.errors import LeaseLostError, SessionLostError, TensorexError, TransportError
+from tensorex.concurrency import Scope, outlast
+from tensorex.errors import (
+    LeaseLostError,
+    SessionLostError,
+    TensorexError,
+    TransportError,
+    error_named,
+)
 from tensorex.memory.layouts import region_of
 from tensorex.names import DeviceName
 from tensorex.transports.base import RemoteMemoryManager, pack
@@ -61,6 +67,7 @@ class Link:
         self.inline = GrpcManager(_Line(session, "grpc"))  # small values need no permission
         self.window_numbers = itertools.count(1)
         self.exports = {PROBE_LEASE: Export(self, Payload(b"", [region_of(PROBE)]))}
+        self.reading: dict[int, Scope] = {}  # by lease
         self.proven: list[str] = []  # by this end, for reading
         self.read_by: set[str] = set()  # what the peer has proven, as far as can be seen
         self.refused: dict[str, str] = {}
@@ -71,6 +78,7 @@ class Link:
             "window": self._open_window,
             "close_window": self._close_window,
             "claim": self._claim,
+            "revoked": self._revoked,
             "transport": self._answer,
         }
         session.on_close.append(self._on_close)
@@ -170,6 +178,10 @@ class Link:
 
     async def _claim(self, claim: pb.Claim) -> None:
         await self._export(claim.lease).claim(adopted=claim.adopted)
+
+    def _revoked(self, notice: pb.Revoked) -> None:
+        if scope := self.reading.get(notice.lease):
+            scope.fail(error_named(notice.error.type, notice.error.message))
 
     async def _answer(self, message: pb.TransportMessage) -> Reply:
         try:

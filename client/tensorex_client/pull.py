@@ -6,6 +6,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
+from tensorex.concurrency import Scope
 from tensorex.errors import (
     FailedPreconditionError,
     LeaseLostError,
@@ -48,6 +49,13 @@ class Pull(Delivery):
             await fill_from(self._link.inline, self._reply.transport_options, filled, self.space)
             self._carried["grpc"] = sum(self.sizes)
             return regions
+        try:
+            with Scope() as self._link.reading[self._lease]:
+                return await self._fill_in_bulk(targets)
+        finally:
+            del self._link.reading[self._lease]
+
+    async def _fill_in_bulk(self, targets: Sequence[Region | None]) -> list[Region]:
         memories = self.memories
         spare = [i for i in self._filled if targets[i] is None and memories[i] == pb.MEMORY_POOL]
         adopted = await self._adopt(spare) if spare and self._reply.exclusive else {}

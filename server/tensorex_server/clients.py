@@ -74,7 +74,7 @@ class ClientState:
                 await pull.claim()
                 return Payload(pull.manifest, regions, exclusive=True)
 
-            on_gpu = 0 if gpu is None else sum(pull.sizes[index] for index in pull.gpu_parts())
+            on_gpu = 0 if gpu is None else pull.gpu_bytes
             cost = cost_of(pull.manifest, sum(pull.sizes), on_gpu)
             send.parcel = await self._exchange.post(self._incarnation, keys, step, ttl, cost, fetch)
 

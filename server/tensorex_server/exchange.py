@@ -8,7 +8,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -23,6 +23,7 @@ from tensorex.errors import (
 )
 from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, slot_of, step_from_wire
 from tensorex.memory.gpu import driver
+from tensorex.memory.regions import Region
 from tensorex.memory.space import SMALL_BYTES
 from tensorex.names import DeviceName, WorkerName
 from tensorex.stats import add_waiters
@@ -57,6 +58,7 @@ class Exchange:
         self.from_peers: Counter[str] = Counter()
         self.from_clients: Counter[str] = Counter()
         self._headroom = Budget(limits.memory)  # for values on their way to clients
+        self._device_headroom = Budget(limits.device_memory)
         self._order = Turns()
         self._waiters: dict[object, tuple[Key, Step, float]] = {}
         self._relays = 0
@@ -131,21 +133,28 @@ class Exchange:
         await self._headroom.take(room)
         self._relays += 1
         try:
-            try:
-                targets = await delivery.buffers_on(await self.gpu_for(delivery, uuid))
-            except (ResourceExhaustedError, FailedPreconditionError) as error:
-                log.info("passing a value on through host memory: %s", error)
-                targets = await delivery.buffers_on(None)
-            regions = await delivery.fill(targets)
-            yield Payload(delivery.manifest, regions, exclusive=True)
+            with ExitStack() as stack:
+                regions = await delivery.fill(await self._relay_buffers(delivery, uuid, stack))
+                yield Payload(delivery.manifest, regions, exclusive=True)
         finally:
             self._relays -= 1
             self._headroom.give(room)
 
+    async def _relay_buffers(
+        self, delivery: Delivery, uuid: bytes, stack: ExitStack
+    ) -> list[Region | None]:
+        gpu = await self.gpu_for(delivery, uuid)
+        if gpu is not None and self._device_headroom.try_take(delivery.gpu_bytes):
+            stack.callback(self._device_headroom.give, delivery.gpu_bytes)
+            try:
+                return await delivery.buffers_on(gpu)
+            except (ResourceExhaustedError, FailedPreconditionError) as error:
+                log.info("passing a value on through host memory: %s", error)
+        return await delivery.buffers_on(None)
+
     async def gpu_for(self, delivery: Delivery, uuid: bytes) -> int | None:
         """The client's GPU, if this daemon can keep a value's device parts there."""
-        nbytes = sum(delivery.sizes[index] for index in delivery.gpu_parts())
-        wanted = 0 < nbytes <= self.outbox.limits.device_memory
+        wanted = 0 < delivery.gpu_bytes <= self.outbox.limits.device_memory
         return (
             await driver.find(uuid) if wanted and "cuda_ipc" in self.endpoint.transports else None
         )

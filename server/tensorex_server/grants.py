@@ -13,7 +13,7 @@ from tensorex_client.delivery import Delivery
 from tensorex_client.export import Export
 from tensorex_client.link import Link
 from tensorex_client.remote import REDIAL_SECONDS
-from tensorex_client.session import Reply
+from tensorex_client.session import Reply, error_body
 from tensorex_server.exchange import Exchange
 
 # A claimed lease outlives its connection by this much, for its receiver to redial and settle it.
@@ -56,7 +56,7 @@ class Grant:
             export = self._export = Export(self.link, payload, delivery.claim)
             self.link.exports[self._lease] = export
             self._exposed = delivery.adopted
-            delivery.on_lost(self._revoke)
+            delivery.on_lost(self._on_lost)
             try:
                 reply = await export.describe(accepts.transports, to_gpu=bool(accepts.gpu))
             except BaseException:
@@ -77,6 +77,10 @@ class Grant:
     @property
     def _handed_over(self) -> bool:
         return self._exposed and self._export is not None and self._export.adopted
+
+    def _on_lost(self, error: TensorexError) -> None:
+        self.link.session.tell(revoked=pb.Revoked(lease=self._lease, **error_body(error)))
+        self._revoke(error)
 
     def _revoke(self, error: TensorexError) -> None:
         """The export stays, to tell the reader why, until the reader settles."""

@@ -57,8 +57,12 @@ class Framework(ABC):
     def mark(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
         """Make described tensors wait for what is queued on the caller's current streams."""
 
-    def written(self, tensor: Any) -> None:  # noqa: B027
-        """Tell the library that a tensor changed behind its back."""
+    def follow_readers(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
+        """Before `mark`, for tensors that are to be written, if it covers only their writers."""
+
+    def written(self, tensor: Any) -> Any:
+        """What to return for a tensor of `out` that was filled behind the library's back."""
+        return tensor
 
     def streams(self) -> dict[int, Any]:
         """The caller's current stream on each GPU, if the library uses any yet."""

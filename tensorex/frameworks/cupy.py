@@ -1,14 +1,12 @@
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from tensorex.dtypes import DType, is_numpys_alone
-from tensorex.errors import FailedPreconditionError, InvalidArgumentError
+from tensorex.errors import InvalidArgumentError
 from tensorex.frameworks.base import Framework, mark_streams
-from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.gpu.driver import cuda, loaded
 from tensorex.memory.layouts import Layout, ObjectKeeper
 
 
@@ -28,10 +26,8 @@ class CuPy(Framework):
         mark_streams(layouts, cuda().current_stream)
 
     def streams(self) -> dict[int, Any]:
-        with suppress(FailedPreconditionError):
-            if self.name in sys.modules:
-                return {gpu: cuda().current_stream(gpu) for gpu in range(len(cuda().uuids))}
-        return {}
+        count = len(cuda().uuids) if loaded() else 0
+        return {gpu: cuda().current_stream(gpu) for gpu in range(count)}
 
     def check(self, dtype: DType) -> None:
         if is_numpys_alone(dtype):

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from tensorex.dtypes import DType, dtype_named
 from tensorex.errors import InvalidArgumentError
 from tensorex.frameworks.base import mark_streams
 from tensorex.frameworks.numpy import NumPy
+from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import Layout, ObjectKeeper, strides_unless_packed
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY_OR_COPIED = 0b11
+_gates: dict[int, Any] = {}
 _SIZED_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_CODES = dict(
     enumerate(
@@ -80,10 +81,9 @@ class DLPack(NumPy):
         mark_streams(layouts, _gate)
 
 
-@cache
 def _gate(gpu: int) -> Any:
     """The stream that producers are asked to order after their own. It only carries events."""
-    return cuda().new_stream(gpu)
+    return _gates.get(gpu) or _gates.setdefault(gpu, cuda().new_stream(gpu))
 
 
 def export_capsule(tensor: Any, **options: Any) -> object:
@@ -93,6 +93,8 @@ def export_capsule(tensor: Any, **options: Any) -> object:
         except TypeError:  # how the protocol tells a producer from before version 1
             return tensor.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):  # JAX reports it when the array is first used
+            raise out_of_memory(str(error).splitlines()[0]) from None
         raise InvalidArgumentError(f"the tensor cannot be shared by DLPack: {error}") from error
 
 

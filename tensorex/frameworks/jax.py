@@ -32,16 +32,17 @@ class Jax(Framework):
         return layout
 
     def mark(self, layouts: Sequence[Layout]) -> None:
-        # DLPack orders us after an array's producer. A new array adds its queued readers.
+        DLPack().mark(layouts)
+
+    def follow_readers(self, layouts: Sequence[Layout]) -> None:
+        # DLPack orders us after an array's producer. A new array's comes after all that is queued.
         for gpu in {layout.gpu for layout in layouts if layout.gpu is not None}:
             DLPack().describe(self.empty((8,), np.dtype(np.uint8), gpu, None))
-        DLPack().mark(layouts)
 
-    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
-        DLPack().mark(layouts)
-
-    def written(self, tensor: Any) -> None:
-        tensor._npy_value = None  # the copy on the host that JAX keeps once it has made one
+    def written(self, tensor: Any) -> Any:
+        # A new array over the same buffer: the old one may remember its old values on the host.
+        rebuild = self.module.make_array_from_single_device_arrays
+        return rebuild(tensor.shape, tensor.sharding, [tensor])
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
         jax = self.module

@@ -43,6 +43,7 @@ class Slab:
 
     def __init__(self, address: int, nbytes: int, gpu: int | None = None) -> None:
         self.address, self.nbytes, self.gpu = address, nbytes, gpu
+        self.used_up_to = 0
         self.blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
 
     def discard(self, offset: int, nbytes: int) -> None:
@@ -104,6 +105,8 @@ class Block:
         self.slab, self.offset, self.nbytes = slab, offset, nbytes
         self.address = slab.address + offset
         self.fate = Fate()
+        self.recycled = offset < slab.used_up_to
+        slab.used_up_to = max(slab.used_up_to, offset + nbytes)
         on_death(self, release, self.fate)
         slab.blocks[offset] = self
 

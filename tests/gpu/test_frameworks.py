@@ -62,8 +62,9 @@ async def test_jax_values_and_outs(node, dtype):
     assert (await cross(node, sent))[0].device.platform == "cpu"
     out = jnp.zeros_like(sent[0])
     assert not np.asarray(out).any()
-    await cross(node, expected, out=out)
-    assert_same(np.asarray(out), expected)
+    filled = await cross(node, expected, out=out)
+    assert filled.unsafe_buffer_pointer() == out.unsafe_buffer_pointer()
+    assert_same(np.asarray(filled), expected)
 
 
 async def test_frameworks_convert_and_mix(node):

@@ -26,9 +26,6 @@ class SimulatedCuPy(CuPy):
     def owns(self, value):
         return isinstance(value, Array)
 
-    def streams(self):
-        return {gpu: _cuda.current_stream(gpu) for gpu in range(len(_cuda.uuids))}
-
 
 @contextmanager
 def simulate():

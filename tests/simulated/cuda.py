@@ -1,6 +1,8 @@
 """The simulated driver. SIMULATED_GPUS lists the visible devices, as CUDA_VISIBLE_DEVICES does."""
 
+import ctypes
 import math
+import mmap
 import os
 import threading
 import weakref
@@ -10,7 +12,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from tensorex.errors import FailedPreconditionError
-from tensorex.memory.gpu.cuda import DeviceAllocation, out_of_memory
+from tensorex.memory.gpu.cuda import DeviceAllocation, RemoteWrites, out_of_memory
+from tensorex.memory.slabs import new_memfd
 from tests.simulated.arrays import Array
 from tests.simulated.memory import AddressSpace, Buffer
 from tests.simulated.streams import EVENTS, Event, Stream
@@ -27,6 +30,9 @@ class SimulatedCuda:
         self.memory, self.faults, self.calls = AddressSpace(), [], Counter()
         self.capacity, self.exportable = math.inf, True
         self.pinned = {}
+        # With this a NIC can register device addresses, as through a peer-memory module.
+        self.peer_memory, self._mapped = "SIMULATED_PEER_MEMORY" in os.environ, {}
+        self.write_order = RemoteWrites.AFTER_FLUSH
         self._streams, self._defaults = weakref.WeakSet(), {}
         self._thread = threading.local()
 
@@ -40,6 +46,9 @@ class SimulatedCuda:
         return self.memory.add(Buffer(gpu, nbytes, exportable=exportable)).address
 
     def free(self, gpu, address):
+        self.synchronize(gpu)
+        if nbytes := self._mapped.pop(address, 0):
+            _map_at(address, nbytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         self.memory.remove(address)
 
     def allocation(self, address):
@@ -88,10 +97,7 @@ class SimulatedCuda:
             each.synchronize()
 
     def new_event(self, gpu, *, interprocess=False):
-        if not interprocess:
-            return Event(gpu)
-        os.ftruncate(descriptor := os.memfd_create("simulated-event"), 16)
-        return Event(gpu, descriptor)
+        return Event(gpu, new_memfd(16) if interprocess else None)
 
     def record(self, event, stream):
         assert event.gpu == stream.gpu
@@ -145,13 +151,53 @@ class SimulatedCuda:
     def new_array(self, gpu, stream, shape, dtype):
         nbytes = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
         address, owner = self.allocate(gpu, nbytes, self.exportable), _Owner()
-        weakref.finalize(owner, self.free, gpu, address).atexit = False
+        weakref.finalize(owner, self._recycle, address).atexit = False
         elements = self.memory.strided(address, shape, None, dtype)
         return Array(self, gpu, address, elements, dtype, owner)
+
+    def _recycle(self, address):
+        """As a framework's allocator does, with no wait."""
+        self.memory.remove(address)
 
     def array_over(self, layout):
         elements = self._elements(layout)
         return Array(self, layout.gpu, layout.address, elements, layout.dtype, layout.keeper)
+
+    def pci_bus_id(self, gpu):
+        return f"ffff:{gpu:02x}:00.0"
+
+    def export_dma_buf(self, gpu, address, nbytes):
+        """A descriptor, but no dma-buf: only a driver can make one."""
+        _assert_off_the_loop()
+        assert address % mmap.PAGESIZE == nbytes % mmap.PAGESIZE == 0
+        return os.dup(self.memory.find(address).descriptor)
+
+    def sync_memory_operations(self, gpu, address):
+        _assert_off_the_loop()
+        buffer = self.memory.find(address)
+        if self.peer_memory and buffer.address not in self._mapped:
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            _map_at(buffer.address, buffer.nbytes, access, mmap.MAP_SHARED, buffer.descriptor)
+            self._mapped[buffer.address] = buffer.nbytes
+
+    def remote_writes(self, gpu):
+        return self.write_order
+
+    def flush_remote_writes(self, gpu):
+        _assert_off_the_loop()
+        assert self.write_order is RemoteWrites.AFTER_FLUSH
+        self.calls["flush_remote_writes"] += 1
+
+
+def _assert_off_the_loop():
+    assert threading.current_thread() is not threading.main_thread(), "it blocks the loop"
+
+
+def _map_at(address, nbytes, access, flags, descriptor):
+    libc, map_fixed = ctypes.CDLL(None), 0x10
+    libc.mmap.restype = ctypes.c_ssize_t
+    where, size, offset = ctypes.c_void_p(address), ctypes.c_size_t(nbytes), ctypes.c_long(0)
+    assert libc.mmap(where, size, access, flags | map_fixed, descriptor, offset) == address
 
 
 def _open_foreign(pid, number):

@@ -9,6 +9,8 @@ from bisect import bisect_right, insort
 
 import numpy as np
 
+from tensorex.memory.slabs import new_memfd
+
 POISON = 0xDD
 _ARENA_BYTES = 1 << 40
 _MAP_NORESERVE = 0x4000
@@ -27,8 +29,7 @@ class Buffer:
             self.exportable, self.bytes = False, np.full(nbytes, POISON, np.uint8)
             return
         if self.own:
-            self.descriptor = os.memfd_create("simulated-gpu")
-            os.ftruncate(self.descriptor, nbytes)
+            self.descriptor = new_memfd(nbytes)
         self.bytes = np.frombuffer(mmap.mmap(self.descriptor, nbytes), np.uint8)
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _PORTABLE = _LAZY_PEER_ACCESS = 1
 _BUFFER_ID, _IPC_CAPABLE, _RANGE_START, _RANGE_SIZE = 7, 10, 11, 12
 _ATTRIBUTES = (ctypes.c_int * 4)(_RANGE_START, _RANGE_SIZE, _BUFFER_ID, _IPC_CAPABLE)
+_SYNC_MEMOPS, _DMA_BUF_FD = 6, 1
+_FLUSH_OPTIONS, _WRITES_ORDERING = 117, 118
+_FLUSH_FROM_HOST, _CURRENT_CONTEXT = 1, 0
+_OWNER, _ALL_DEVICES = 100, 200
 
 
 class _IpcHandle(ctypes.Structure):
@@ -33,6 +38,14 @@ class DeviceAllocation(NamedTuple):
     nbytes: int
     id: int  # never repeats in a process, as an address does
     exportable: bool  # by CUDA IPC; memory from cuMemMap or a stream-ordered pool is not
+
+
+class RemoteWrites(Enum):
+    """When kernels see what another PCI device has written to a GPU."""
+
+    AT_ONCE = auto()
+    AFTER_FLUSH = auto()
+    UNORDERED = auto()
 
 
 @dataclass(eq=False)
@@ -115,7 +128,8 @@ class Cuda:
         values = [ctypes.c_uint64() for _ in _ATTRIBUTES]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         where = ctypes.c_uint64(address)
-        self._call("cuPointerGetAttributes", len(values), _ATTRIBUTES, pointers, where)
+        with self._on(next(iter(self._contexts))) if self._contexts else nullcontext():
+            self._call("cuPointerGetAttributes", len(values), _ATTRIBUTES, pointers, where)
         start, nbytes, buffer_id, exportable = (value.value for value in values)
         return DeviceAllocation(start, nbytes, buffer_id, bool(exportable)) if nbytes else None
 
@@ -146,7 +160,14 @@ class Cuda:
         """Queue a strided copy within one GPU. Blocks, the first time, to compile a kernel."""
         assert source.gpu is not None
         with self._on(source.gpu), stream:
-            self._cupy.copyto(self._opaque(target), self._opaque(source))
+            arrays = self._opaque(target), self._opaque(source)
+            try:
+                self._cupy.copyto(*arrays)
+            except (RuntimeError, self._cupy.cuda.compiler.CompileException) as error:
+                raise FailedPreconditionError(
+                    f"CuPy cannot run a strided copy ({error}): install its extra `ctk`, or make "
+                    "the tensor contiguous"
+                ) from error
 
     def _opaque(self, layout: Layout) -> Any:
         size = layout.dtype.itemsize
@@ -175,8 +196,12 @@ class Cuda:
 
     def _own_event(self, gpu: int, handle: int) -> Event:
         event = Event(gpu, handle, self)
-        on_death(event, self._library.cuEventDestroy_v2, ctypes.c_void_p(handle))
+        on_death(event, self._destroy_event, gpu, handle)
         return event
+
+    def _destroy_event(self, gpu: int, handle: int) -> None:
+        with suppress(TensorexError), self._on(gpu):  # it fails once the context has
+            self._runtime.eventDestroy(handle)
 
     def record(self, event: Event, stream: Any) -> None:
         with self._on(event.gpu):
@@ -238,6 +263,49 @@ class Cuda:
         with self._on(layout.gpu):
             memory = cuda.UnownedMemory(layout.address, layout.nbytes, layout.keeper, layout.gpu)
             return self._cupy.ndarray(layout.shape, layout.dtype, cuda.MemoryPointer(memory, 0))
+
+    def pci_bus_id(self, gpu: int) -> str:
+        """As sysfs spells it."""
+        text = ctypes.create_string_buffer(32)
+        self._call("cuDeviceGetPCIBusId", text, len(text), self._device(gpu))
+        return text.value.decode().lower()
+
+    def export_dma_buf(self, gpu: int, address: int, nbytes: int) -> int:
+        """Blocks. A descriptor for whole host pages of an allocation, which the caller closes."""
+        descriptor = ctypes.c_int(-1)
+        with self._on(gpu):
+            self._call(
+                "cuMemGetHandleForAddressRange",
+                ctypes.byref(descriptor),
+                ctypes.c_uint64(address),
+                ctypes.c_size_t(nbytes),
+                _DMA_BUF_FD,
+                ctypes.c_ulonglong(0),
+            )
+        return descriptor.value
+
+    def sync_memory_operations(self, gpu: int, address: int) -> None:
+        """Blocks. Synchronous copies to this allocation then end before they return."""
+        enabled, where = ctypes.c_uint(1), ctypes.c_uint64(address)
+        with self._on(gpu):
+            self._call("cuPointerSetAttribute", ctypes.byref(enabled), _SYNC_MEMOPS, where)
+
+    def remote_writes(self, gpu: int) -> RemoteWrites:
+        ordering = self._attribute(gpu, _WRITES_ORDERING)
+        # Ordering for the owner alone is worth a flush, since another GPU may read the result.
+        if ordering < _ALL_DEVICES and self._attribute(gpu, _FLUSH_OPTIONS) & _FLUSH_FROM_HOST:
+            return RemoteWrites.AFTER_FLUSH
+        return RemoteWrites.AT_ONCE if ordering >= _OWNER else RemoteWrites.UNORDERED
+
+    def flush_remote_writes(self, gpu: int) -> None:
+        """Blocks."""
+        with self._on(gpu):
+            self._call("cuFlushGPUDirectRDMAWrites", _CURRENT_CONTEXT, _ALL_DEVICES)
+
+    def _attribute(self, gpu: int, attribute: int) -> int:
+        value = ctypes.c_int()
+        self._call("cuDeviceGetAttribute", ctypes.byref(value), attribute, self._device(gpu))
+        return value.value
 
 
 def _failure(status: int, text: str) -> TensorexError:

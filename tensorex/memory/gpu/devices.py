@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
 from tensorex.concurrency import Budget
-from tensorex.errors import ResourceExhaustedError
+from tensorex.errors import ResourceExhaustedError, TensorexError
 from tensorex.memory.copies import MAX_JOB_BYTES
-from tensorex.memory.gpu.driver import chores, cuda, load, own_stream, release_later
+from tensorex.memory.gpu.driver import cuda, load, own_stream, release_later, released
 from tensorex.memory.layouts import Layout
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.pool import Pool, round_up
@@ -19,6 +20,8 @@ from tensorex.memory.slabs import Block, Slab, on_death
 from tensorex.memory.staging import StagingBlock
 from tensorex.quantities import GIB, MIB
 from tensorex.threads import waiters
+
+log = logging.getLogger("tensorex")
 
 SLAB_BYTES = 32 * MIB
 IDLE_BYTES = GIB  # what a pool may keep from the frameworks for good
@@ -37,7 +40,7 @@ class Devices:
     def __init__(self) -> None:
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._buffers = Budget(BUFFERS)
-        self._pinned: dict[Block, int] = {}
+        self._pinned: dict[Block, int | None] = {}  # None if it was refused
         self._pinning = threading.Lock()
 
     @property
@@ -49,20 +52,19 @@ class Devices:
         await load([gpu])
         new_pool = partial(Pool, partial(_new_slab, gpu), SLAB_BYTES, IDLE_BYTES)
         pool = self._pools[gpu, for_user] = self._pools.get((gpu, for_user)) or new_pool()
-        before = pool.nbytes
         try:
             block = await pool.allocate(nbytes)
         except ResourceExhaustedError:
             await self.make_room()
-            return await pool.allocate(nbytes)
-        if for_user and before:
+            block = await pool.allocate(nbytes)
+        if for_user and block.recycled:
             await waiters.run(partial(cuda().synchronize, gpu))
         return block
 
     async def make_room(self) -> None:
         """Give every idle slab back to the driver."""
         self.trim(everything=True)
-        await chores.run(lambda: None)
+        await released()
 
     @asynccontextmanager
     async def buffer(self, gpu: int, nbytes: int) -> AsyncIterator[Region]:
@@ -106,8 +108,7 @@ class Devices:
             if isinstance(block, StagingBlock) and block not in self._pinned:
                 with self._pinning:
                     if block not in self._pinned:
-                        cuda().pin(gpu, block.address, block.nbytes)
-                        self._pinned[block] = gpu
+                        self._pinned[block] = gpu if _try_to_pin(block, gpu) else None
 
     def trim(self, *, everything: bool = False) -> None:
         for pool in self._pools.values():
@@ -120,5 +121,15 @@ class Devices:
             release_later(_unpin, *self._pinned.popitem())
 
 
-def _unpin(block: Block, gpu: int) -> None:
-    cuda().unpin(gpu, block.address)
+def _try_to_pin(block: Block, gpu: int) -> bool:
+    try:
+        cuda().pin(gpu, block.address, block.nbytes)
+    except TensorexError as error:
+        log.warning("a staging buffer cannot be pinned, so copies are slower: %s", error)
+        return False
+    return True
+
+
+def _unpin(block: Block, gpu: int | None) -> None:
+    if gpu is not None:
+        cuda().unpin(gpu, block.address)

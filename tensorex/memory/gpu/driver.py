@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import logging
 import re
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from tensorex.concurrency import resolve
 from tensorex.errors import InvalidArgumentError, TensorexError
 from tensorex.memory.gpu.cuda import Cuda
-from tensorex.threads import Threads, waiters
+from tensorex.threads import Threads, call_on, waiters
 
 log = logging.getLogger("tensorex")
 EXIT_SECONDS = 5.0
@@ -40,16 +43,27 @@ def cuda() -> Cuda:
     return _cuda
 
 
+def loaded() -> Cuda | None:
+    return _cuda
+
+
+def load_if_imported() -> None:
+    """Load CUDA now if the user has CuPy, whose current streams only this thread can tell."""
+    if "cupy" in sys.modules and not _loading.locked():
+        with suppress(TensorexError):  # `load` reports it
+            cuda()
+
+
 async def load(gpus: Iterable[int] = ()) -> Cuda:
     """CUDA, loaded off the event loop, once these GPUs are known to exist."""
-    loaded = _cuda or await waiters.run(cuda)
+    ready = _cuda or await waiters.run(cuda)
     for gpu in gpus:
-        if gpu >= len(loaded.uuids):
+        if gpu >= len(ready.uuids):
             raise InvalidArgumentError(
-                f"there is no cuda:{gpu}, as this process sees {len(loaded.uuids)} GPUs: name "
+                f"there is no cuda:{gpu}, as this process sees {len(ready.uuids)} GPUs: name "
                 "another device, or check CUDA_VISIBLE_DEVICES"
             )
-    return loaded
+    return ready
 
 
 async def find(uuid: bytes) -> int | None:
@@ -90,21 +104,25 @@ def release_later(release: Callable[..., None], *arguments: object) -> None:
     chores.post(partial(_release, release, arguments))
 
 
+async def released() -> None:
+    """Wait for the releases so far. Unlike they, this can be cancelled."""
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[None] = loop.create_future()
+    chores.post(partial(call_on, loop, resolve, done, None))
+    await done
+
+
 def _release(release: Callable[..., None], arguments: tuple[object, ...]) -> None:
-    _finish_chores_at_exit()
     try:
         release(*arguments)
     except TensorexError as error:
         log.warning("GPU memory could not be released: %s", error)
 
 
-@cache
-def _finish_chores_at_exit() -> None:
+@atexit.register
+def _finish_chores() -> None:
     """A thread that is inside CUDA while the process exits can crash it."""
-
-    def finish() -> None:
+    if chores.busy:
         finished = threading.Event()
         chores.post(finished.set)
         finished.wait(EXIT_SECONDS)
-
-    atexit.register(finish)

@@ -11,9 +11,10 @@ from functools import partial
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TensorexError, TransportError
 from tensorex.memory.gpu.cuda import Event
-from tensorex.memory.gpu.driver import chores, cuda, find, release_later
+from tensorex.memory.gpu.driver import cuda, find, release_later, released
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import on_death
+from tensorex.threads import waiters
 from tensorex.transports.base import Line, unpack
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions
 
@@ -74,21 +75,28 @@ class Importer:
     async def _map(self, wanted: CudaIpcOptions.Allocation, target_gpu: int) -> _Mapping:
         async with self._opening:
             if wanted.id not in self._mappings:
-                # What lay at those addresses has been freed, and must be closed first.
-                self._mappings = {
-                    known: mapping
-                    for known, mapping in self._mappings.items()
-                    if mapping.remote.stop <= wanted.address
-                    or mapping.remote.start >= wanted.address + wanted.size
-                }
+                await self._close_overlapping(wanted)
                 # Through peer access if it can, so as to make no context on the source's GPU.
                 gpus = dict.fromkeys([target_gpu, await find(wanted.gpu)])
                 known_gpus = [gpu for gpu in gpus if gpu is not None]
-                mapping = await chores.run(partial(_open, known_gpus, wanted))
+                mapping = await waiters.run(partial(_open, known_gpus, wanted))
                 self._mappings[wanted.id] = mapping
                 if self._census is None or self._census.done():
                     self._census = self._tasks.spawn(self._close_the_freed())
             return self._mappings[wanted.id]
+
+    async def _close_overlapping(self, wanted: CudaIpcOptions.Allocation) -> None:
+        """What lay at those addresses has been freed, and CUDA may refuse to map them twice."""
+        end = wanted.address + wanted.size
+        stale = [
+            known
+            for known, mapping in self._mappings.items()
+            if mapping.remote.start < end and wanted.address < mapping.remote.stop
+        ]
+        for known in stale:
+            del self._mappings[known]
+        if stale:
+            await released()
 
     async def _close_the_freed(self) -> None:
         """An open handle keeps the memory from going back to the device."""
