@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.errors import TransportError
+from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Region
 from tensorex.transports.base import Line, RemoteMemoryManager, Site, Transport, unpack
 from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import open_devices
+from tensorex.transports.rdma.gpu_trial import make_visible
+from tensorex.transports.rdma.gpudirect import GpuDirect
 from tensorex.transports.rdma.queue_pair import QueuePair
 from tensorex.transports.rdma.quotas import process_quotas
 from tensorex.transports.rdma.reads import ReadQueue, pair_up
@@ -41,6 +45,7 @@ class RdmaTransport(Transport):
         self.counters = Counters()
         self.registries: list[Registry] = []  # one for each device
         self.window_bytes = 0
+        self._gpus: GpuDirect | None = None
 
     async def start(self) -> None:
         settings = read_settings()
@@ -49,8 +54,11 @@ class RdmaTransport(Transport):
         self.window_bytes = quotas.piece_bytes
         devices = open_devices(settings, self.site.listen_ip)
         self.registries = [Registry(device, quotas, self.counters) for device in devices]
+        self._gpus = GpuDirect(devices, quotas, self.counters, self.site.space)
 
     async def stop(self) -> None:
+        if self._gpus is not None:
+            await self._gpus.close()
         for registry in self.registries:
             registry.close()
             registry.device.close()
@@ -58,11 +66,34 @@ class RdmaTransport(Transport):
     def manager(self, line: Line) -> RemoteMemoryManager:
         return RdmaManager(line, self)
 
+    @asynccontextmanager
+    async def registered(
+        self, regions: Sequence[Region], *, writing: bool
+    ) -> AsyncIterator[tuple[int, list[Span]]]:
+        """The device that suits some regions, and their spans on it, once it may touch them."""
+        assert self._gpus is not None
+        first_gpu = next((region.gpu for region in regions if region.gpu is not None), None)
+        device = DEFAULT_DEVICE if first_gpu is None else await self._gpus.nearest_device(first_gpu)
+        spans: list[Span] = []
+        async with AsyncExitStack() as held:
+            for gpu, run in groupby(regions, lambda region: region.gpu):
+                registry = (
+                    self.registries[device]
+                    if gpu is None
+                    else await self._gpus.registry(gpu, device, writing=writing)
+                )
+                spans += await held.enter_async_context(
+                    registry.registered(list(run), writing=writing)
+                )
+            await wait_until_ready(regions)  # last, so that registering overlaps the kernels
+            yield device, spans
+
 
 class RdmaManager(RemoteMemoryManager):
     def __init__(self, line: Line, transport: RdmaTransport) -> None:
         super().__init__(line)
         self._registries, self._counters = transport.registries, transport.counters
+        self._registered = transport.registered
         self.window_bytes = self._own_window_bytes = transport.window_bytes
         self._reading: dict[Route, ReadQueue] = {}
         self._serving: dict[Route, QueuePair] = {}
@@ -95,21 +126,22 @@ class RdmaManager(RemoteMemoryManager):
     async def transport_options_from_tensor(
         self, regions: Sequence[Region]
     ) -> AsyncIterator[RdmaOptions]:
-        async with self._registries[DEFAULT_DEVICE].registered(regions, writing=False) as spans:
+        async with self._registered(regions, writing=False) as (device, spans):
             addresses, sizes, keys = zip(*spans, strict=True)
-            yield RdmaOptions(device=DEFAULT_DEVICE, addresses=addresses, sizes=sizes, keys=keys)
+            yield RdmaOptions(device=device, addresses=addresses, sizes=sizes, keys=keys)
 
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
         offer = unpack(options, RdmaOptions)
-        route = Route(DEFAULT_DEVICE, offer.device)
         sources = list(map(Span, offer.addresses, offer.sizes, offer.keys))
-        async with self._registries[route.reader].registered(targets, writing=True) as spans:
+        async with self._registered(targets, writing=True) as (device, spans):
             reads = pair_up(spans, sources)
             while reads:
-                queue = await self._queue(route)
+                queue = await self._queue(Route(device, offer.device))
                 await queue.run(reads)
+        for gpu in {target.gpu for target in targets if target.gpu is not None}:
+            await make_visible(gpu)
 
     async def _queue(self, route: Route) -> ReadQueue:
         """The route's connection, which is made anew if it has been closed."""

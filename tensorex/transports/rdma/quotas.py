@@ -120,6 +120,12 @@ class Quotas:
         self.piece_bytes = shares.piece
         self.direct = Quota(shares.direct)
         self.outbound, self.inbound = Quota(shares.staging), Quota(shares.staging)
+        self._gpus: dict[int, Quota] = {}
+
+    def of_gpu(self, gpu: int, aperture_bytes: int) -> Quota:
+        """Device memory takes BAR space and no locked memory. A quarter is left to the driver."""
+        with lock:
+            return self._gpus.setdefault(gpu, Quota(aperture_bytes // 4 * 3))
 
     def evict_idle(self) -> None:
         for quota in (self.direct, self.outbound, self.inbound):

@@ -20,6 +20,15 @@ class Span(NamedTuple):
     key: int
 
 
+def append_span(spans: list[Span], span: Span) -> None:
+    """Join it to the last one if it can be, which saves a READ."""
+    last = spans[-1] if spans else None
+    if last and last.key == span.key and last.address + last.nbytes == span.address:
+        spans[-1] = last._replace(nbytes=last.nbytes + span.nbytes)
+    else:
+        spans.append(span)
+
+
 class Registration:
     def __init__(self, handle: Handle, origin: int, *, writable: bool) -> None:
         """`origin` is the address in this process that the device calls 0."""

@@ -1,4 +1,4 @@
-"""Registers the memory of a transfer with one device, or says that it must be staged."""
+"""Registers the host memory of a transfer with one device, or says that it must be staged."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Region, total_size
 from tensorex.memory.staging import StagingBlock
 from tensorex.quantities import KIB
-from tensorex.transports.base import require_host
 from tensorex.transports.rdma import verbs
 from tensorex.transports.rdma.cache import Cache
 from tensorex.transports.rdma.counters import Counters
@@ -19,7 +18,7 @@ from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.limits import pinned_size
 from tensorex.transports.rdma.pieces import Cut, Transient, cut_up
 from tensorex.transports.rdma.quotas import Pin, Quota, Quotas, lock
-from tensorex.transports.rdma.registration import Span, register_host
+from tensorex.transports.rdma.registration import Span, append_span, register_host
 
 # Registering less than this is taken to cost as much as copying this much.
 TINY_BYTES = 64 * KIB
@@ -39,7 +38,6 @@ class Registry:
         self, regions: Sequence[Region], *, writing: bool
     ) -> AsyncIterator[list[Span]]:
         """Keep regions registered: for this end to fill if `writing`, else for a peer to read."""
-        require_host(regions)
         staged = all(isinstance(region.keeper, StagingBlock) for region in regions)
         cuts = cut_up(regions, self._quotas.piece_bytes)
         if not staged:
@@ -55,7 +53,7 @@ class Registry:
                 held.append(pin)
                 if writing and not pin.registration.writable:
                     raise NeedsStagingError("the device may not write to this memory")
-                _append(spans, pin.registration.span(cut.address, cut.nbytes, local=writing))
+                append_span(spans, pin.registration.span(cut.address, cut.nbytes, local=writing))
                 if self._counters.registrations != known:
                     await asyncio.sleep(0)  # pyverbs held the GIL, and so the whole process
             yield spans
@@ -141,11 +139,3 @@ class Registry:
     def _check_open(self) -> None:
         if self._closed:
             raise TransportError("the transport was stopped")
-
-
-def _append(spans: list[Span], span: Span) -> None:
-    last = spans[-1] if spans else None
-    if last and last.key == span.key and last.address + last.nbytes == span.address:
-        spans[-1] = last._replace(nbytes=last.nbytes + span.nbytes)
-    else:
-        spans.append(span)

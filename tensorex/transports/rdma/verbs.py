@@ -39,7 +39,7 @@ _NAMES = {
     "addr": ("AHAttr", "GID", "GlobalRoute"),
     "cq": ("CQ", "CompChannel", "cqe_status_to_str"),
     "device": ("Context", "get_device_list"),
-    "mr": ("MR",),
+    "mr": ("MR", "DmaBufMR"),
     "pd": ("PD",),
     "pyverbs_error": ("PyverbsError",),
     "qp": ("QP", "QPAttr", "QPCap", "QPInitAttr"),
