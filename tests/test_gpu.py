@@ -202,7 +202,7 @@ async def test_staging_is_pinned_bounded_and_released(gpu):
         _, got = await asyncio.gather(lending, b.recv("x", src="a", device="cuda:0"))
         assert np.array_equal(got.get(), sent)
         assert gpu.cuda.calls == {"pinned bytes": 2 * sent.nbytes}
-        assert len(gpu.cuda.pinned) > 2 and sum(gpu.cuda.pinned.values()) <= 128 * MIB
+        assert len(gpu.cuda.pinned) > 2 and sum(gpu.cuda.pinned.values()) <= 256 * MIB
     await eventually(lambda: not gpu.cuda.pinned)
 
 

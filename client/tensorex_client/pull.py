@@ -65,7 +65,8 @@ class Pull(Delivery):
             if index not in adopted:
                 groups[memories[index], regions[index].gpu is not None][index] = regions[index]
         for (memory, to_gpu), group in groups.items():
-            await self._read(preference(memory, to_gpu=to_gpu), group)
+            with_gpu = to_gpu or memory == pb.MEMORY_GPU
+            await self._read(preference(memory, to_gpu=to_gpu), group, with_gpu)
         return regions
 
     async def _adopt(self, parts: list[int]) -> dict[int, Region]:
@@ -82,14 +83,15 @@ class Pull(Delivery):
         self._carried[name] += sum(sizes.values())
         return dict(zip(parts, regions, strict=True))
 
-    async def _read(self, names: Sequence[str], targets: dict[int, Region]) -> None:
+    async def _read(self, names: Sequence[str], targets: dict[int, Region], with_gpu: bool) -> None:
         link, failures = self._link, {}
         for name in names:
             if not await link.works(name):
                 continue
             for attempt in range(ATTEMPTS):
                 try:
-                    await self._reader(name, 0 if attempt else len(targets)).read(targets)
+                    reader = self._reader(name, 0 if attempt else len(targets))
+                    await reader.read(targets, with_gpu=with_gpu)
                 except (TransportError, OSError) as error:
                     await self._note_failure(name, error)
                     failures[name] = str(error)

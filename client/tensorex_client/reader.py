@@ -13,6 +13,7 @@ from tensorex.errors import NeedsStagingError
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Piece, Region, batches, carve, select
 from tensorex.memory.space import Space
+from tensorex.memory.staging import WINDOW_BYTES
 from tensorex.transports.base import RemoteMemoryManager
 from tensorex.v1 import worker_pb2 as pb
 
@@ -44,7 +45,7 @@ class Reader:
         self._link, self._lease, self._transport, self._first = link, lease, transport, first
         self._manager = link.manager(transport)
 
-    async def read(self, targets: Mapping[int, Region]) -> None:
+    async def read(self, targets: Mapping[int, Region], *, with_gpu: bool = False) -> None:
         """Fill a region for each of some parts, given by index."""
         sizes = {index: target.nbytes for index, target in targets.items()}
         with suppress(NeedsStagingError):
@@ -52,7 +53,8 @@ class Reader:
                 await self._manager.tensor_from_transport_options(options, list(targets.values()))
             return
         await wait_until_ready(targets.values())  # nor one of the holder's
-        windows = batches(sizes.items(), self._manager.window_bytes)
+        share = sum(sizes.values()) // (2 * WINDOWS_IN_FLIGHT) if with_gpu else 0
+        windows = batches(sizes.items(), min(self._manager.window_bytes, max(WINDOW_BYTES, share)))
 
         async def work() -> None:
             for pieces in windows:

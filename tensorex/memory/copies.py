@@ -14,13 +14,14 @@ from tensorex.quantities import MIB
 from tensorex.threads import COPY_THREADS, copiers
 
 INLINE_BYTES = MIB  # below this, waking a thread costs more than the copy
+MIN_JOB_BYTES = 4 * MIB
 MAX_JOB_BYTES = 16 * MIB  # bounds how long a cancellation waits
 
 
 async def in_batches(targets: Sequence[Region], move: Callable[[list[Piece]], None]) -> None:
     """Have `move` fill the targets, a bounded batch of pieces at a time."""
     nbytes = total_size(targets)
-    job_bytes = min(MAX_JOB_BYTES, max(INLINE_BYTES, -(-nbytes // COPY_THREADS)))
+    job_bytes = min(MAX_JOB_BYTES, max(MIN_JOB_BYTES, -(-nbytes // COPY_THREADS)))
     work = batches(enumerate(target.nbytes for target in targets), job_bytes)
     if nbytes <= INLINE_BYTES:
         for batch in work:

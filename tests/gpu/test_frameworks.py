@@ -170,7 +170,11 @@ async def test_ten_gigabytes_need_little_host_memory():
                 before = resident()
                 a.send("x", value, to="b", mode="lend", wait=False)
                 b.recv("x", src="a", out=out)
-                assert resident() - before < 256 << 20, resident() - before
+                maps = [line for line in open("/proc/self/maps") if "memfd:tensorex" in line]
+                spans = [line.split()[0].split("-") for line in maps]
+                staging = sum(int(end, 16) - int(start, 16) for start, end in spans)
+                assert 0 < staging <= 256 << 20, staging  # for both ends together
+                assert resident() - before < staging + (128 << 20), resident() - before
         assert bool((value == out).all())
     """
     with Program(source) as program:

@@ -15,10 +15,10 @@ from tensorex.memory.gpu.driver import cuda, load, own_stream, release_later, re
 from tensorex.memory.layouts import Layout
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.pool import Pool, round_up
-from tensorex.memory.regions import Piece, Region, batches
+from tensorex.memory.regions import Piece, Region, batches, total_size
 from tensorex.memory.slabs import Block, Slab, on_death
 from tensorex.memory.staging import StagingBlock
-from tensorex.quantities import GIB, MIB
+from tensorex.quantities import GIB, KIB, MIB
 from tensorex.threads import waiters
 
 log = logging.getLogger("tensorex")
@@ -27,6 +27,7 @@ SLAB_BYTES = 32 * MIB
 IDLE_BYTES = GIB  # what a pool may keep from the frameworks for good
 BUFFER_BYTES = 128 * MIB
 BUFFERS = 4
+SMALL_COPY_BYTES = 64 * KIB  # not worth pinning a buffer for
 
 
 def _new_slab(gpu: int, nbytes: int) -> Slab:
@@ -81,16 +82,21 @@ class Devices:
         await load()
         await wait_until_ready(regions)
 
+        ends = sources[0].keeper, targets[0].keeper
+        # Staging buffers are pinned when a GPU first fills or drains one. No other host memory is.
+        staging = next((block for block in ends if isinstance(block, StagingBlock)), None)
+
         def move(batch: list[Piece]) -> None:
-            self._pin(gpu, regions)
+            if staging is not None and total_size(targets) > SMALL_COPY_BYTES:
+                self._pin(gpu, staging)
             moves = [(targets[i].address + at, sources[i].address + at, n) for i, at, n in batch]
             with own_stream(gpu) as stream:
                 cuda().copy(gpu, stream, moves)
 
         # The driver takes unpinned memory through a copy on the calling thread, so share that.
-        on_host = any(region.gpu is None for region in regions)
+        unpinned = staging is None and any(region.gpu is None for region in regions)
         sizes = enumerate(target.nbytes for target in targets)
-        work = batches(sizes, MAX_JOB_BYTES if on_host else 16 * GIB)
+        work = batches(sizes, MAX_JOB_BYTES if unpinned else 16 * GIB)
         await waiters.share([partial(move, batch) for batch in work])
 
     async def rearrange(self, gpu: int, source: Layout, target: Layout) -> None:
@@ -102,13 +108,11 @@ class Devices:
         await wait_until_ready([source, target])
         await waiters.run(move)
 
-    def _pin(self, gpu: int, regions: Sequence[Region]) -> None:
-        """Staging buffers are pinned when a GPU first uses them. No other host memory is."""
-        for block in (regions[0].keeper, regions[-1].keeper):
-            if isinstance(block, StagingBlock) and block not in self._pinned:
-                with self._pinning:
-                    if block not in self._pinned:
-                        self._pinned[block] = gpu if _try_to_pin(block, gpu) else None
+    def _pin(self, gpu: int, block: Block) -> None:
+        if block not in self._pinned:
+            with self._pinning:
+                if block not in self._pinned:
+                    self._pinned[block] = gpu if _try_to_pin(block, gpu) else None
 
     def trim(self, *, everything: bool = False) -> None:
         for pool in self._pools.values():
