@@ -7,8 +7,13 @@ import pytest
 SECONDS = 1800
 pytestmark = pytest.mark.timeout(SECONDS + 600)
 
+# Soft-RoCE cannot reach the simulated GPU, so these are staged. The whole suite is too slow.
+STAGED = "takes_the_chosen_path or every_pairing or both_directions or (follows and not small)"
+SIMULATED = ["--medium=simulated", "-k", STAGED]
+
 SUITES = {
     "conformance": ("root", ["tests/conformance", "--transports=rdma"]),
+    "staged_gpu": ("root", ["tests/conformance", "--transports=rdma", *SIMULATED]),
     "transport": ("root", ["tests/rdma/guest", "--ignore=tests/rdma/guest/test_limits.py"]),
     "limits": ("nobody", ["tests/rdma/guest/test_limits.py"]),
 }

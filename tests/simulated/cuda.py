@@ -47,9 +47,7 @@ class SimulatedCuda:
 
     def free(self, gpu, address):
         self.synchronize(gpu)
-        if nbytes := self._mapped.pop(address, 0):
-            _map_at(address, nbytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        self.memory.remove(address)
+        self._recycle(address)
 
     def allocation(self, address):
         found = self.memory.find(address)
@@ -157,6 +155,8 @@ class SimulatedCuda:
 
     def _recycle(self, address):
         """As a framework's allocator does, with no wait."""
+        if nbytes := self._mapped.pop(address, 0):
+            _map_at(address, nbytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         self.memory.remove(address)
 
     def array_over(self, layout):

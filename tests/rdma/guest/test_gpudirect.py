@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tensorex.errors import NeedsStagingError
+from tensorex.memory.gpu import driver
 from tensorex.memory.gpu.cuda import RemoteWrites, out_of_memory
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
@@ -230,13 +231,8 @@ async def test_registrations_stay_within_the_bar(reachable, monkeypatch, tmp_pat
 
 
 async def test_host_tensors_never_load_cuda(monkeypatch):
-    class Untouchable:
-        def __getattr__(self, name):
-            used.append(name)
-            raise AssertionError(name)
-
-    used = []
-    monkeypatch.setattr("tensorex.memory.gpu.driver._cuda", Untouchable())
+    loads = []
+    monkeypatch.setattr(driver, "Cuda", lambda: loads.append("CUDA"))
     async with two_workers() as (a, b):
         assert_same(await lend(a, b, noise(MIB)), noise(MIB))
-    assert not used
+    assert (loads, driver.loaded()) == ([], None)
