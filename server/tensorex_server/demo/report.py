@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tensorex.errors import FailedPreconditionError, TensorexError
-from tensorex.transports import preference, TRANSPORTS
+from tensorex.transports import TRANSPORTS, preference
 from tensorex.v1.worker_pb2 import MEMORY_HOST
 from tensorex_server.demo.tensors import Tensors, load_tensors, make_tensors, total_bytes
 from tensorex_server.demo.trial import Trial, run_trial

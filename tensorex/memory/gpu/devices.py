@@ -11,6 +11,7 @@ from functools import partial
 from tensorex.concurrency import Budget
 from tensorex.errors import ResourceExhaustedError, TensorexError
 from tensorex.memory.copies import MAX_JOB_BYTES
+from tensorex.memory.gpu.cuda import Cuda
 from tensorex.memory.gpu.driver import cuda, load, own_stream, release_later, released
 from tensorex.memory.layouts import Layout
 from tensorex.memory.markers import wait_until_ready
@@ -122,7 +123,7 @@ class Devices:
         for pool in self._pools.values():
             pool.close()
         while self._pinned:
-            release_later(_unpin, *self._pinned.popitem())
+            release_later(_unpin, cuda(), *self._pinned.popitem())
 
 
 def _try_to_pin(block: Block, gpu: int) -> bool:
@@ -134,6 +135,6 @@ def _try_to_pin(block: Block, gpu: int) -> bool:
     return True
 
 
-def _unpin(block: Block, gpu: int | None) -> None:
+def _unpin(driver: Cuda, block: Block, gpu: int | None) -> None:
     if gpu is not None:
-        cuda().unpin(gpu, block.address)
+        driver.unpin(gpu, block.address)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorex.errors import TransportError
-from tensorex.memory.staging import WINDOW_BYTES, BUFFERS
+from tensorex.memory.staging import BUFFERS, WINDOW_BYTES
 from tensorex.quantities import format_size
 
 _CAP_IPC_LOCK = 14
