@@ -20,11 +20,16 @@ _sockets: WeakSet[socket.socket] = WeakSet()
 _endpoints: WeakKeyDictionary[object, tuple[str, int, bool]] = WeakKeyDictionary()
 
 
+def is_forked() -> bool:
+    """Whether tensorex ran in a process that forked this one."""
+    return _pid not in (0, os.getpid())
+
+
 def claim_process() -> None:
     """Note that tensorex runs in this process, unless it ran in one that forked it."""
     global _pid
     _pid = _pid or os.getpid()
-    if _pid != os.getpid():
+    if is_forked():
         raise FailedPreconditionError(
             "tensorex was in use in the process that forked this one, and gRPC does not survive "
             "a fork: use it in a process that was started with 'spawn'"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
+from tensorex.forks import is_forked
 from tensorex.keys import Step
 from tensorex_client.background import CallFuture, run
 from tensorex_client.node import Node, Rendezvous
@@ -47,7 +47,7 @@ class BlockingNode:
     """
 
     def __init__(self, node: Node) -> None:
-        self._inner, self._pid = node, os.getpid()
+        self._inner = node
         run(node.start())
         _open.add(self)
         _watch_for_exit()
@@ -85,7 +85,7 @@ class BlockingNode:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _open.discard(self)
-        if self._pid == os.getpid():
+        if not is_forked():
             run(self._inner.__aexit__(kind))
 
 

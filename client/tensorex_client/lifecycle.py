@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 from tensorex.concurrency import Scope, outlast
 from tensorex.errors import DeadlineExceededError, FailedPreconditionError, TensorexError
-from tensorex.forks import claim_process
+from tensorex.forks import claim_process, is_forked
 from tensorex.quantities import check_seconds
 from tensorex_client.endpoint import Endpoint
 
@@ -33,7 +32,6 @@ class Lifecycle(ABC):
     _linger: float | None
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._started = False
         self._calls: dict[Scope, bool] = {}  # true for those that may finish while lingering
@@ -49,7 +47,7 @@ class Lifecycle(ABC):
         if self._loop is not None:
             raise FailedPreconditionError("it is already starting")
         claim_process()
-        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
+        self._loop = asyncio.get_running_loop()
         try:
             await self._start()
         except BaseException:
@@ -73,7 +71,7 @@ class Lifecycle(ABC):
         await self._close(linger=kind not in (asyncio.CancelledError, KeyboardInterrupt))
 
     async def _close(self, *, linger: bool) -> None:
-        if self._pid != os.getpid() or self._loop is None:
+        if is_forked() or self._loop is None:
             return
         if not linger:
             self._hurry.set()
