@@ -86,6 +86,12 @@ def _gate(gpu: int) -> Any:
     return _gates.get(gpu) or _gates.setdefault(gpu, cuda().new_stream(gpu))
 
 
+def raise_if_exhausted(error: Exception) -> None:
+    """XLA has no error type for a full device, only a status in the text."""
+    if "RESOURCE_EXHAUSTED" in str(error):
+        raise out_of_memory(str(error).splitlines()[0]) from None
+
+
 def export_capsule(tensor: Any, **options: Any) -> object:
     try:
         try:
@@ -93,8 +99,7 @@ def export_capsule(tensor: Any, **options: Any) -> object:
         except TypeError:  # how the protocol tells a producer from before version 1
             return tensor.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
-        if "RESOURCE_EXHAUSTED" in str(error):  # JAX reports it when the array is first used
-            raise out_of_memory(str(error).splitlines()[0]) from None
+        raise_if_exhausted(error)  # JAX reports it when the array is first used
         raise InvalidArgumentError(f"the tensor cannot be shared by DLPack: {error}") from error
 
 

@@ -8,9 +8,8 @@ import numpy as np
 from tensorex.dtypes import DType, is_numpys_alone
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.frameworks.base import Framework
-from tensorex.frameworks.dlpack import DLPack
+from tensorex.frameworks.dlpack import DLPack, raise_if_exhausted
 from tensorex.frameworks.numpy import NumPy, as_array
-from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
 
 
@@ -56,9 +55,8 @@ class Jax(Framework):
             with jax.default_device(device):
                 return jax.device_put(jax.numpy.zeros(shape, dtype), device)
         except (RuntimeError, ValueError) as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise out_of_memory(str(error).splitlines()[0]) from None
+            raise_if_exhausted(error)
+            raise
 
     def check(self, dtype: DType) -> None:
         if is_numpys_alone(dtype):
