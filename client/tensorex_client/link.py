@@ -26,6 +26,7 @@ from tensorex.memory.layouts import region_of
 from tensorex.names import DeviceName
 from tensorex.transports.base import RemoteMemoryManager, pack
 from tensorex.transports.inline import GrpcManager
+from tensorex.transports.wire import Wire
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import Payload
 from tensorex_client.endpoint import Endpoint
@@ -54,6 +55,9 @@ class _Line:
 
     def tell(self, notice: Message) -> None:
         self.session.tell(lazy=True, transport=self._wrap(notice))
+
+    def accept_wire(self, wire: Wire) -> None:
+        self.session.on_close.append(wire.close)
 
     def _wrap(self, body: Message) -> pb.TransportMessage:
         return pb.TransportMessage(transport=self.transport, body=pack(body))

@@ -44,15 +44,15 @@ class Space:
 
     async def _allocate_on(self, gpu: int | None, sizes: list[int]) -> list[Region]:
         if gpu is not None:  # never handed to a user, so it comes and goes as one
-            return _lay_out((await self.devices.allocate(gpu, _padded(sizes))).region(), sizes)
+            return lay_out((await self.devices.allocate(gpu, padded(sizes))).region(), sizes)
         if sum(sizes) <= SMALL_BYTES:
-            raw = region_of(np.empty(_padded(sizes) + ALIGNMENT, np.uint8))
+            raw = region_of(np.empty(padded(sizes) + ALIGNMENT, np.uint8))
             skip = -raw.address % ALIGNMENT
-            return _lay_out(raw.slice(skip, raw.nbytes - skip), sizes)
+            return lay_out(raw.slice(skip, raw.nbytes - skip), sizes)
         regions: list[Region] = []
         for group in _neighbours(sizes):
-            block = await self.pool.allocate(_padded(group))
-            regions += _lay_out(block.region(), group)
+            block = await self.pool.allocate(padded(group))
+            regions += lay_out(block.region(), group)
         return regions
 
     async def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
@@ -88,11 +88,12 @@ class Space:
             part.close()
 
 
-def _padded(sizes: Sequence[int]) -> int:
+def padded(sizes: Sequence[int]) -> int:
     return sum(round_up(size, ALIGNMENT) for size in sizes)
 
 
-def _lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:
+def lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:
+    """Aligned slices of a region that holds `padded(sizes)` bytes."""
     regions, offset = [], 0
     for size in sizes:
         regions.append(region.slice(offset, size))

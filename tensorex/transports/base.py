@@ -15,6 +15,7 @@ from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Region
 from tensorex.memory.space import Space
 from tensorex.memory.staging import BUFFER_BYTES
+from tensorex.transports.wire import Wire
 
 M = TypeVar("M", bound=Message)
 
@@ -40,6 +41,9 @@ class Line(Protocol):
 
     def tell(self, notice: Message) -> None:
         """Have the twin `answer`, in order with questions, and do not wait."""
+
+    def accept_wire(self, wire: Wire) -> None:
+        """Hand over this end of the wire that the twin is opening. The session closes it."""
 
 
 class Transport(ABC):
@@ -104,6 +108,13 @@ class RemoteMemoryManager(ABC):
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
         """Fill the targets from an offer. However it ends, nothing writes to them afterwards."""
+
+    async def open_wire(self) -> Wire:
+        """A wire to the twin, which has passed its end to `accept_wire` by now.
+
+        Only the end that dialled calls this, whether or not either end has called `start`.
+        """
+        raise TransportError("this transport has no wire")
 
     async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
         """Keep the offered pool memory itself, with no copy. Called only if `can_adopt`."""

@@ -1,0 +1,51 @@
+"""The data link that a busy session moves to, since a gRPC message costs ten of its own."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Protocol
+
+from tensorex.memory.regions import Region
+
+
+class Cargo(NamedTuple):
+    """The regions that were pushed with a frame, at the offsets that `lay_out` gives them."""
+
+    region: Region  # on the host; the wire does not reuse it while it is referenced
+    keepable: bool  # it is pool memory of the receiver's own, which a user may keep
+
+
+class Sink(Protocol):
+    def on_frame(self, frame: bytes, cargo: Cargo | None) -> None: ...
+
+    def close(self) -> None:
+        """The wire broke."""
+
+
+class Wire(ABC):
+    """Carries frames both ways, whole and in order. Every call is made on the event loop."""
+
+    # False if `send` may read the cargo after it has returned. The receiver of lent memory must
+    # then claim it, as after any one-sided read.
+    copies_cargo: ClassVar[bool] = True
+
+    @abstractmethod
+    def start(self, sink: Sink) -> None:
+        """Deliver frames from now on, beginning with those that came before."""
+
+    def takes(self, regions: Sequence[Region]) -> bool:
+        """Whether a value of over SMALL_BYTES can be the cargo of the next frame."""
+        return False
+
+    @abstractmethod
+    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+        """Send a frame of any size now, or queue it. This neither raises nor calls the sink."""
+
+    @abstractmethod
+    async def drain(self) -> None:
+        """Wait until nothing is queued, or the wire has closed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop what is queued, and deliver no more. Cargo that was delivered stays valid."""
