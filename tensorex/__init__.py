@@ -9,6 +9,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from tensorex.errors import (
     AbortedError,
+    ChannelClosedError,
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -25,6 +26,7 @@ from tensorex.trees import DEAD
 
 if TYPE_CHECKING:
     from tensorex import blocking
+    from tensorex_client.channels import Receiver, Sender
     from tensorex_client.client import Client, connect
     from tensorex_client.node import Node, Rendezvous
     from tensorex_server.worker import Worker
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DEAD",
     "AbortedError",
+    "ChannelClosedError",
     "Client",
     "DeadlineExceededError",
     "FailedPreconditionError",
@@ -41,8 +44,10 @@ __all__ = [
     "NotFoundError",
     "PeerRestartedError",
     "PeerStats",
+    "Receiver",
     "Rendezvous",
     "ResourceExhaustedError",
+    "Sender",
     "Stats",
     "TensorexError",
     "UnauthenticatedError",
@@ -59,6 +64,8 @@ _HOMES = {
     "Client": "tensorex_client.client",
     "connect": "tensorex_client.client",
     "Node": "tensorex_client.node",
+    "Receiver": "tensorex_client.channels",
+    "Sender": "tensorex_client.channels",
     "Rendezvous": "tensorex_client.node",
     "Worker": "tensorex_server.worker",
 }

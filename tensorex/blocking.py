@@ -4,13 +4,25 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from tensorex_client.blocking import BlockingNode, BlockingRendezvous
+from tensorex_client.blocking import (
+    BlockingNode,
+    BlockingReceiver,
+    BlockingRendezvous,
+    BlockingSender,
+)
 from tensorex_client.client import Client
 from tensorex_client.options import ClientOptions
 from tensorex_server.settings import WorkerOptions
 from tensorex_server.worker import Worker as AsyncWorker
 
-__all__ = ["BlockingNode", "BlockingRendezvous", "Worker", "connect"]
+__all__ = [
+    "BlockingNode",
+    "BlockingReceiver",
+    "BlockingRendezvous",
+    "BlockingSender",
+    "Worker",
+    "connect",
+]
 
 
 def connect(address: str, **options: Unpack[ClientOptions]) -> BlockingNode:

@@ -18,10 +18,9 @@ log = logging.getLogger("tensorex")
 class Scope:
     """A block that a timer or another task can end with an error, as `asyncio.timeout` does."""
 
-    def __init__(self) -> None:
-        self._task: asyncio.Task[Any] | None = None
-        self._error: TensorexError | None = None
-        self._timer: asyncio.TimerHandle | None = None
+    _task: asyncio.Task[Any] | None = None
+    _error: TensorexError | None = None
+    _timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
         self._task = asyncio.current_task()
@@ -30,7 +29,8 @@ class Scope:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.disarm()
+        if self._timer is not None:
+            self.disarm()
         task, self._task = self._task, None
         if task is None or self._error is None:
             return
@@ -65,6 +65,14 @@ def reject(future: asyncio.Future[Any], error: BaseException) -> None:
         # A copy has no traceback, whose frames would keep tensors alive in a cycle.
         future.set_exception(error.reworded() if isinstance(error, TensorexError) else error)
         future.exception()  # its waiter may go before it looks, which is nothing to log
+
+
+async def paced(count: int, size: int) -> AsyncIterator[slice]:
+    """Cut work on many items into slices, between which the loop serves others."""
+    for start in range(0, count, size):
+        if start:
+            await asyncio.sleep(0)
+        yield slice(start, min(count, start + size))
 
 
 async def outlast(futures: Iterable[asyncio.Future[Any]]) -> None:
@@ -165,8 +173,8 @@ class Turns:
     def __init__(self) -> None:
         self._locks: dict[Hashable, tuple[asyncio.Lock, int]] = {}
 
-    def users(self, key: Hashable) -> int:
-        return self._locks[key][1] if key in self._locks else 0
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._locks
 
     @asynccontextmanager
     async def take(self, key: Hashable) -> AsyncIterator[None]:

@@ -35,6 +35,10 @@ class UnavailableError(TensorexError, ConnectionError):
     code = StatusCode.UNAVAILABLE
 
 
+class NeverCameError(UnavailableError):
+    """The other end was not up within `connect_timeout`."""
+
+
 class AbortedError(TensorexError):
     """The step was aborted or cleaned up."""
 
@@ -49,6 +53,12 @@ class NotFoundError(TensorexError):
     """The value was dropped when its `ttl` ran out."""
 
     code = StatusCode.NOT_FOUND
+
+
+class ChannelClosedError(TensorexError, EOFError):
+    """The channel's sender has closed it, and every value has been received."""
+
+    code = StatusCode.OUT_OF_RANGE
 
 
 class ResourceExhaustedError(TensorexError):

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from tensorex.errors import FailedPreconditionError
 
-_pid = 0
+_claimed = _forked = False
 _sockets: WeakSet[socket.socket] = WeakSet()
 # gRPC does not reveal its descriptors, so they are known by the address that they serve or call.
 _endpoints: WeakKeyDictionary[object, tuple[str, int, bool]] = WeakKeyDictionary()
@@ -22,14 +22,14 @@ _endpoints: WeakKeyDictionary[object, tuple[str, int, bool]] = WeakKeyDictionary
 
 def is_forked() -> bool:
     """Whether tensorex ran in a process that forked this one."""
-    return _pid not in (0, os.getpid())
+    return _forked
 
 
 def claim_process() -> None:
     """Note that tensorex runs in this process, unless it ran in one that forked it."""
-    global _pid
-    _pid = _pid or os.getpid()
-    if is_forked():
+    global _claimed
+    _claimed = True
+    if _forked:
         raise FailedPreconditionError(
             "tensorex was in use in the process that forked this one, and gRPC does not survive "
             "a fork: use it in a process that was started with 'spawn'"
@@ -64,6 +64,8 @@ def _is_guarded(sock: socket.socket) -> bool:
 
 
 def _disown() -> None:
+    global _forked
+    _forked = _claimed
     if not _sockets and not _endpoints:
         return
     descriptors = {sock.fileno() for sock in _sockets} - {-1}

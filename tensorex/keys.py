@@ -65,7 +65,7 @@ def slot_of(key: Key, step: Step) -> Slot:
 def check_text(what: str, text: object) -> None:
     if not isinstance(text, str):
         raise InvalidArgumentError(f"{what} must be a str, not {type(text).__name__}")
-    if len(text) > MAX_TEXT or _SURROGATE.search(text):
+    if len(text) > MAX_TEXT or (not text.isascii() and _SURROGATE.search(text)):
         raise InvalidArgumentError(f"{what} must be valid Unicode of at most {MAX_TEXT} characters")
 
 

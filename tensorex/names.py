@@ -46,6 +46,7 @@ class DeviceName(NamedTuple):
     def gpu(self) -> int | None:
         return self.number if self.kind == "GPU" else None
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def __str__(self) -> str:
         job, replica, task = self.worker
         return f"/job:{job}/replica:{replica}/task:{task}/device:{self.kind}:{self.number}"

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+from itertools import islice
+from operator import attrgetter, itemgetter
+from typing import Any
 
-from tensorex.dtypes import dtype_named
+import numpy as np
+
 from tensorex.errors import InvalidArgumentError
-from tensorex.frameworks.base import Framework
-from tensorex.memory.layouts import Layout
-from tensorex.trees import DEAD, Part, Path, children, format_path, leaves
-from tensorex.v1.tensor_pb2 import PartSpec
-from tensorex.values import Survey
+from tensorex.forms import Contents
+from tensorex.frameworks import framework_of
+from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey
+from tensorex.trees import DEAD, SCALAR, TENSOR, Flat, Path, build, format_path, walk
+
+NOWHERE = -1
+_CONTAINERS = (dict, list, tuple)
 
 
-class Spot(NamedTuple):
-    """A tensor of `out`."""
+class Fit:
+    """Which leaves of `out` each tensor of a value fills."""
 
-    path: Path
-    tensor: Any
-    layout: Layout
+    def __init__(self, first: Sequence[int]) -> None:
+        self.first = first  # NOWHERE for a long str or bytes
+        self.more: dict[int, list[int]] = {}  # tied leaves may fill separate tensors
+        self.blobs: list[tuple[Path, int]] = []
 
 
 def _misfit(path: Path, problem: str) -> InvalidArgumentError:
@@ -29,105 +35,165 @@ def _misfit(path: Path, problem: str) -> InvalidArgumentError:
 
 class Out:
     def __init__(self, tree: Any) -> None:
-        self._tree = tree
-        self.spots: dict[Path, Spot] = {}
-        self._frameworks: dict[Path, Framework] = {}
-        survey = Survey()
-        for path, leaf in leaves(tree):
-            if described := survey.describe(leaf):
-                self._frameworks[path], layout = described
-                if not layout.writable:
-                    raise _misfit(path, "is read-only")
-                if layout.overlaps_itself():
-                    raise _misfit(path, "has elements that share memory, as a broadcast does")
-                self.spots[path] = Spot(path, leaf, layout)
-        survey.finish(writing=True)
-        layouts = [spot.layout for spot in self.spots.values()]
-        self.gpus = list(dict.fromkeys(each.gpu for each in layouts if each.gpu is not None))
-        self.pinned = [each for each in layouts if each.gpu is None and each.ready is not None]
+        self._tree, self._flat = tree, Flat(tree)
+        self.survey = Survey(self._flat, "out", writing=True)
+        self._apart: bool | None = None
 
-    def fit(self, value: Any, specs: Sequence[PartSpec]) -> list[list[Spot]]:
-        """For each part, the distinct tensors that it must fill."""
-        found: list[dict[Hashable, Spot]] = [{} for _ in specs]
-        for index, spot in self._match(value, self._tree, (), specs):
-            found[index][spot.layout.identity()] = spot
-        spots = [list(distinct.values()) for distinct in found]
-        _check_apart([spot for each in spots for spot in each if spot.layout.nbytes])
-        return spots
+    @property
+    def gpus(self) -> list[int]:
+        layouts = self.survey.layouts.values()
+        return list(dict.fromkeys(each.gpu for each in layouts if each.gpu is not None))
+
+    async def prepare(self) -> None:
+        """Do what needs no value, while waiting for one."""
+        if self._apart is None:
+            await self.survey.complete()
+            self._fits = list(map(attrgetter("fit"), self.survey.specs))
+            self._apart = self._is_plainly_apart()
+
+    def _is_plainly_apart(self) -> bool:
+        survey = self.survey
+        if len(survey.specs) < 2:
+            return True
+        if any(layout.strides is not None for layout in survey.layouts.values()):
+            return False
+        starts = np.array(survey.addresses, np.uint64)
+        ends = starts + np.array(list(map(attrgetter("nbytes"), survey.specs)), np.uint64)
+        order = np.argsort(starts)
+        return bool((ends[order[:-1]] <= starts[order[1:]]).all())
+
+    async def fit(self, sent: Contents) -> Fit:
+        await self.prepare()
+        alike = sent.nodes == tuple(self._flat.nodes) and sent.fits == self._fits
+        if alike and not sent.ties and () not in sent.fits:
+            fit = Fit(range(len(sent.specs)))
+        else:
+            fit = await self._fit_by_path(sent)
+        if not self._apart:
+            filled = [*fit.first, *(leaf for more in fit.more.values() for leaf in more)]
+            self._check_apart([leaf for leaf in filled if leaf != NOWHERE])
+        return fit
+
+    async def _fit_by_path(self, sent: Contents) -> Fit:
+        first = [NOWHERE] * len(sent.specs)
+        fit, seen = Fit(first), set[Hashable]()
+        # In both trees a tensor is its number, and a scalar is in a `_Scalar`.
+        theirs = build(sent.nodes, sent.ties or range(len(first)), iter(_Scalar, None))
+        mine = build(self._flat.nodes, range(len(self._fits)), map(_Scalar, self._flat.scalars))
+        pairs = self._match(theirs, mine, (), sent, fit)
+        while some := list(islice(pairs, LEAVES_PER_TURN)):
+            for tensor, leaf in some:
+                if first[tensor] == NOWHERE:
+                    first[tensor] = leaf
+                    continue
+                seen.add((tensor, self.survey.identity(first[tensor])))
+                if (identity := (tensor, self.survey.identity(leaf))) not in seen:
+                    seen.add(identity)
+                    fit.more.setdefault(tensor, []).append(leaf)
+            if len(some) == LEAVES_PER_TURN:
+                await asyncio.sleep(0)
+        return fit
 
     def _match(
-        self, sent: Any, mine: Any, path: Path, specs: Sequence[PartSpec]
-    ) -> Iterator[tuple[int, Spot]]:
-        spot = self.spots.get(path)
-        if isinstance(sent, Part) and specs[sent.index].dtype:
-            yield sent.index, _check_tensor(specs[sent.index], spot, mine, path)
-        elif (below := children(sent, path)) is not None:
-            _check_container(sent, mine, path)
-            for key, child in below:
-                yield from self._match(child, mine[key], (*path, key), specs)
-        elif sent is not DEAD and (spot is not None or children(mine, path) is not None):
-            raise _misfit(path, f"is a {type(mine).__name__}, but a scalar was sent")
+        self, theirs: Any, mine: Any, path: Path, sent: Contents, fit: Fit
+    ) -> Iterator[tuple[int, int]]:
+        is_tensor = isinstance(mine, int) and self.survey.specs[mine] is not NO_TENSOR
+        if isinstance(theirs, int) and (spec := sent.specs[theirs]).dtype is not None:
+            if not is_tensor:
+                raise _misfit(path, f"is a {self._type_of(mine)}, but a tensor was sent")
+            if (own := self.survey.specs[mine]).fit != spec.fit:
+                raise _misfit(
+                    path,
+                    f"has dtype {own.dtype} and shape {own.shape}, "
+                    f"but dtype {spec.dtype} and shape {spec.shape} were sent",
+                )
+            yield theirs, mine
+        elif isinstance(theirs, _CONTAINERS):
+            self._check_container(theirs, mine, path)
+            for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
+                yield from self._match(theirs[key], mine[key], (*path, key), sent, fit)
+        elif theirs is not DEAD and (is_tensor or isinstance(mine, _CONTAINERS)):
+            raise _misfit(path, f"is a {self._type_of(mine)}, but a scalar was sent")
+        elif isinstance(theirs, int):
+            fit.blobs.append((path, theirs))
 
-    def merge(self, value: Any) -> Any:
+    def _type_of(self, mine: Any) -> str:
+        if isinstance(mine, int):
+            mine = self._flat.tensors[mine]
+        return type(mine.value if isinstance(mine, _Scalar) else mine).__name__
+
+    def _check_container(self, theirs: Any, mine: Any, path: Path) -> None:
+        if not isinstance(mine, dict if isinstance(theirs, dict) else list | tuple):
+            kinds = self._type_of(mine), type(theirs).__name__
+            raise _misfit(path, f"is a {kinds[0]}, but a {kinds[1]} was sent")
+        if isinstance(theirs, dict):
+            if missing := [key for key in theirs if key not in mine]:
+                raise _misfit(path, f"lacks the key {missing[0]!r}")
+            if extra := [key for key in mine if key not in theirs]:
+                raise _misfit(path, f"has the key {extra[0]!r}, which was not sent")
+        elif len(mine) != len(theirs):
+            raise _misfit(path, f"has {len(mine)} items, but {len(theirs)} were sent")
+
+    def _check_apart(self, leaves: list[int]) -> None:
+        """Two different tensors cannot both be right in one piece of memory."""
+        survey = self.survey
+        spans = [(*survey.bounds(leaf), leaf) for leaf in leaves if survey.specs[leaf].nbytes]
+        reaching: list[tuple[int, int]] = []  # addresses are unique across the host and its GPUs
+        for start, end, leaf in sorted(spans, key=itemgetter(0)):
+            reaching = [(its_end, other) for its_end, other in reaching if its_end > start]
+            for _, other in reaching:
+                if survey.layout(leaf).overlaps(survey.layout(other)):
+                    raise InvalidArgumentError(
+                        f"{survey.where(leaf)} shares memory with {survey.where(other)}, but they "
+                        "were not sent tied: tie them at the sender, or give each its own memory"
+                    )
+            reaching.append((end, leaf))
+
+    def merge(
+        self, sent: Contents, fit: Fit, tensors: Mapping[int, Any], scalars: list[Any]
+    ) -> Any:
         """`out` itself with the value's scalars put in, or a like tree where it cannot be changed.
 
         `DEAD` shows in the result and leaves `out` alone, so its containers are new ones too.
         """
-        return self._merge(value, self._tree, ())[0]
+        values = iter(scalars)
+        changes = [
+            *self._renewed(),
+            *((path, tensors[tensor]) for path, tensor in fit.blobs),
+            *((path, next(values) if node == SCALAR else DEAD) for path, node in sent.other_leaves),
+        ]
+        return _merge(self._tree, changes, 0)[0] if changes else self._tree
 
-    def _merge(self, sent: Any, mine: Any, path: Path) -> tuple[Any, bool]:
-        below = children(sent, path)
-        if below is None:
-            filled = path in self.spots and sent is not DEAD
-            return (self._frameworks[path].written(mine) if filled else sent), sent is DEAD
-        merged = {key: self._merge(child, mine[key], (*path, key)) for key, child in below}
-        changes = {key: new for key, (new, _) in merged.items() if new is not mine[key]}
-        if isinstance(mine, MutableMapping | list):
-            for key in [key for key in changes if not merged[key][1]]:
-                mine[key] = changes.pop(key)
-        if not changes:
-            return mine, False
-        items = {key: new for key, (new, _) in merged.items()}
-        rebuilt = items if isinstance(sent, dict) else type(sent)(items.values())
-        return rebuilt, any(dead for _, dead in merged.values())
+    def _renewed(self) -> Iterator[tuple[Path, Any]]:
+        """Tensors whose library must be told that they were filled, which only happens on GPUs."""
+        if self.gpus:
+            paths = (path for path, node in walk(self._flat.nodes) if node == TENSOR)
+            for path, tensor in zip(paths, self._flat.tensors, strict=True):
+                if (framework := framework_of(tensor)) is not None:
+                    yield path, framework.written(tensor)
 
 
-def _check_tensor(spec: PartSpec, spot: Spot | None, mine: Any, path: Path) -> Spot:
-    dtype, shape = dtype_named(spec.dtype), tuple(spec.shape)
-    if spot is None:
-        raise _misfit(path, f"is a {type(mine).__name__}, but a tensor was sent")
-    if (spot.layout.dtype, spot.layout.shape) != (dtype, shape):
-        raise _misfit(
-            path,
-            f"has dtype {spot.layout.dtype} and shape {spot.layout.shape}, "
-            f"but dtype {dtype} and shape {shape} were sent",
-        )
-    return spot
+class _Scalar:
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
 
 
-def _check_container(sent: Any, mine: Any, path: Path) -> None:
-    if not isinstance(mine, Mapping if isinstance(sent, dict) else list | tuple):
-        raise _misfit(path, f"is a {type(mine).__name__}, but a {type(sent).__name__} was sent")
-    if isinstance(sent, dict):
-        if missing := [key for key in sent if key not in mine]:
-            raise _misfit(path, f"lacks the key {missing[0]!r}")
-        if extra := [key for key in mine if key not in sent]:
-            raise _misfit(path, f"has the key {extra[0]!r}, which was not sent")
-    elif len(mine) != len(sent):
-        raise _misfit(path, f"has {len(mine)} items, but {len(sent)} were sent")
-
-
-def _check_apart(spots: list[Spot]) -> None:
-    """Two different tensors cannot both be right in one piece of memory."""
-    spans = sorted(((spot.layout.bounds(), spot) for spot in spots), key=itemgetter(0))
-    reaching: list[tuple[int, Spot]] = []  # addresses are unique across the host and its GPUs
-    for (start, end), spot in spans:
-        reaching = [(its_end, other) for its_end, other in reaching if its_end > start]
-        for _, other in reaching:
-            if spot.layout.overlaps(other.layout):
-                raise _misfit(
-                    spot.path,
-                    f"shares memory with {format_path('out', other.path)}, but they were not "
-                    "sent tied: tie them at the sender, or give each its own memory",
-                )
-        reaching.append((end, spot))
+def _merge(mine: Any, changes: list[tuple[Path, Any]], depth: int) -> tuple[Any, bool]:
+    """Put in the changes below a node. Also says whether the result holds a `DEAD`."""
+    if whole := [value for path, value in changes if len(path) == depth]:
+        return whole[-1], whole[-1] is DEAD
+    below: dict[Any, list[tuple[Path, Any]]] = {}
+    for change in changes:
+        below.setdefault(change[0][depth], []).append(change)
+    merged = {key: _merge(mine[key], some, depth + 1) for key, some in below.items()}
+    news = {key: new for key, (new, _) in merged.items() if new is not mine[key]}
+    if isinstance(mine, MutableMapping | list):
+        for key in [key for key in news if not merged[key][1]]:
+            mine[key] = news.pop(key)
+    if not news:
+        return mine, False
+    holds_dead = any(dead for _, dead in merged.values())
+    if isinstance(mine, Mapping):
+        return {**mine, **news}, holds_dead
+    items = [news.get(index, item) for index, item in enumerate(mine)]
+    return (items if isinstance(mine, list) else tuple(items)), holds_dead

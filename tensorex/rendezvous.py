@@ -1,149 +1,196 @@
 """The table in which sends meet receives. It does no I/O and knows no clock.
 
-A value stays in the table until it is acknowledged. Only the oldest on a key is ever leased, so
-a transfer that fails cannot be overtaken by the next value.
+A value stays in the table until it is acknowledged. Only the first waiter on a key holds leases,
+and those are of the oldest values, so a transfer that fails cannot be overtaken.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Generic, TypeAlias, TypeVar
+from collections.abc import Iterator
+from typing import Generic, Protocol, TypeVar
 
 from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
 from tensorex.keys import Slot, Step
 
-V = TypeVar("V")
 MAX_NOTICES = 65_536
 
 
-@dataclass(eq=False)
-class Entry(Generic[V]):
+class Entry:
     slot: Slot
-    sequence: int  # rises along a key, and is never used twice in a table
-    value: V | None  # None once it has expired: the entry stays, to tell its receiver
-    on_end: Callable[[TensorexError | None], None] | None  # told once: None if it was received
-    lease: Lease[V] | None = None
-    overdue: bool = False
-    claimed: bool = False  # some receiver got all of it, and may have returned it
+    sequence = 0  # rises along a key, and is never used twice in a table
+    is_leased = False
+    is_notice = False  # it holds no value, and only has something to tell its receiver
+    ends_channel = False  # a notice that only a channel's receiver hears
+    overdue = False
+
+    def end(self, outcome: TensorexError | None) -> None:
+        """The value has left the table: None if it was received. It is told once."""
 
 
-@dataclass(eq=False)
-class Lease(Generic[V]):
-    entry: Entry[V]
-    lost: TensorexError | None = None
-    on_lost: Callable[[TensorexError], None] | None = None
-
-    def claim(self) -> None:
-        """Vouch that the value was held, unchanged, from the lease's start until now."""
-        if self.lost is not None:
-            raise self.lost.reworded()
-        self.entry.claimed = True
+E = TypeVar("E", bound=Entry)
+E_contra = TypeVar("E_contra", bound=Entry, contravariant=True)
 
 
-Waiter: TypeAlias = Callable[[Lease[V]], None]
+class Waiter(Protocol[E_contra]):
+    """It keeps its place until it leaves. Its methods may call the table."""
+
+    standing: bool  # a channel's receiver
+    room: int  # how many leases it may hold
+
+    def grant(self, entry: E_contra) -> None: ...
+
+    def revoke(self, entry: E_contra, error: TensorexError) -> None: ...
 
 
-@dataclass(eq=False)
-class _Queue(Generic[V]):
-    entries: OrderedDict[int, Entry[V]] = field(default_factory=OrderedDict)
-    waiters: OrderedDict[Waiter[V], None] = field(default_factory=OrderedDict)
+class _Queue(Generic[E]):
+    __slots__ = ("deserted", "free", "leased", "senders", "waiters")
 
-
-class Table(Generic[V]):
     def __init__(self) -> None:
-        self._queues: dict[Slot, _Queue[V]] = {}
-        self._entries: dict[int, Entry[V]] = {}
-        self._notices: OrderedDict[int, Entry[V]] = OrderedDict()
+        self.leased: dict[int, E] = {}
+        self.free: OrderedDict[int, E] = OrderedDict()
+        self.waiters: OrderedDict[Waiter[E], None] = OrderedDict()
+        self.senders = 0  # open channels
+        self.deserted = False  # its last receiver left of its own accord
+
+
+class Table(Generic[E]):
+    def __init__(self) -> None:
+        self._queues: dict[Slot, _Queue[E]] = {}
+        self._entries: dict[int, E] = {}
+        self._steps: dict[Step, dict[int, E]] = {}
+        self._notices: OrderedDict[int, None] = OrderedDict()
         self._sequences = itertools.count(1)
         self.leases = 0
 
-    def __iter__(self) -> Iterator[Entry[V]]:
+    def __iter__(self) -> Iterator[E]:
         return iter(list(self._entries.values()))
 
-    def put(self, slot: Slot, value: V, on_end: Callable[[TensorexError | None], None]) -> Entry[V]:
-        entry = Entry(slot, next(self._sequences), value, on_end)
-        self._entries[entry.sequence] = entry
-        self._queues.setdefault(slot, _Queue()).entries[entry.sequence] = entry
-        self._match(slot)
-        return entry
+    def in_step(self, step: Step) -> list[E]:
+        return list(self._steps.get(step, {}).values())
 
-    def wait(self, slot: Slot, waiter: Waiter[V]) -> None:
-        """Call `waiter` with a lease once it is first in line and a value is free, maybe now."""
-        self._queues.setdefault(slot, _Queue()).waiters[waiter] = None
-        self._match(slot)
+    def waiters(self, slot: Slot) -> int:
+        return len(self._queues[slot].waiters) if slot in self._queues else 0
 
-    def stop_waiting(self, slot: Slot, waiter: Waiter[V]) -> None:
-        if slot in self._queues:
-            self._queues[slot].waiters.pop(waiter, None)
-            self._match(slot)
+    def put(self, entry: E) -> None:
+        sequence = entry.sequence = next(self._sequences)
+        slot = entry.slot
+        queue = self._queue(slot)
+        self._entries[sequence] = queue.free[sequence] = entry
+        self._steps.setdefault(slot[0], {})[sequence] = entry
+        if entry.is_notice:
+            self._note(entry)
+        self._match(slot, queue)
 
-    def release(self, lease: Lease[V]) -> None:
-        """End a lease without consuming its value, which is offered again."""
-        entry = lease.entry
-        if entry.lease is lease:
-            self._unlease(entry)
+    def join(self, slot: Slot, waiter: Waiter[E]) -> None:
+        """Grant the waiter leases once it is first in line, maybe now."""
+        queue = self._queue(slot)
+        queue.waiters[waiter], queue.deserted = None, False
+        self._match(slot, queue)
+
+    def leave(self, slot: Slot, waiter: Waiter[E], *, for_good: bool) -> None:
+        """End a waiter's leases without consuming their values, which are offered again."""
+        queue = self._queues[slot]
+        released = list(queue.leased.values()) if next(iter(queue.waiters)) is waiter else []
+        del queue.waiters[waiter]
+        queue.deserted = for_good and not queue.waiters
+        for entry in reversed(released):
+            self._unlease(queue, entry)
+            queue.free[entry.sequence] = entry
+            queue.free.move_to_end(entry.sequence, last=False)
+        for entry in released:
             if entry.overdue:
                 self.expire(entry)
-            self._match(entry.slot)
+        self._match(slot, queue)
+
+    def open_channel(self, slot: Slot) -> None:
+        self._queue(slot).senders += 1
+
+    def close_channel(self, end: E) -> None:
+        """Put the notice of a channel's end. It is dropped if the receiver has been and gone."""
+        self._queues[end.slot].senders -= 1
+        self.put(end)
 
     def acknowledge(self, sequence: int) -> None:
         """Consume a value. It may come twice, or after its lease has ended."""
         if entry := self._entries.get(sequence):
-            self._remove(entry, None, LeaseLostError("the value was already received"))
+            self._remove(entry, None, _ALREADY_RECEIVED)
 
-    def withdraw(self, entry: Entry[V], error: TensorexError) -> None:
+    def consume(self, entry: E) -> None:
+        """Acknowledge a value for the waiter that holds its lease."""
+        self._remove(entry, None, None)
+
+    def withdraw(self, entry: E, error: TensorexError) -> None:
         """Take a value back. A reader that has it leased waits for the next one."""
-        if entry.value is not None:
-            self._remove(entry, error, LeaseLostError("the sender withdrew the value"))
+        if not entry.is_notice:
+            self._remove(entry, error, _WITHDRAWN)
 
     def drop_step(self, step: Step, error: TensorexError) -> None:
-        for entry in self:
-            if entry.slot[0] == step:
-                self._remove(entry, error, error)
+        for entry in reversed(self.in_step(step)):  # so that no lease is granted on the way
+            self._remove(entry, error, error)
 
-    def expire(self, entry: Entry[V]) -> None:
+    def expire(self, entry: E) -> None:
         """Drop a value whose ttl ran out. One that is being read gets to finish."""
         entry.overdue = True
-        if entry.lease is not None or entry.value is None:
-            return
-        self._end(entry, NotFoundError("its ttl ran out before it was received"))
-        self._notices[entry.sequence] = entry
+        if not (entry.is_leased or entry.is_notice) and entry.sequence in self._entries:
+            entry.is_notice = True
+            entry.end(NotFoundError("its ttl ran out before it was received"))
+            self._note(entry)
+
+    def _note(self, notice: E) -> None:
+        self._notices[notice.sequence] = None
         if len(self._notices) > MAX_NOTICES:
             self.acknowledge(next(iter(self._notices)))
 
-    def _remove(self, entry: Entry[V], outcome: TensorexError | None, lost: TensorexError) -> None:
-        if self._entries.pop(entry.sequence, None) is None:
+    def _queue(self, slot: Slot) -> _Queue[E]:
+        return self._queues.get(slot) or self._queues.setdefault(slot, _Queue())
+
+    def _remove(self, entry: E, outcome: TensorexError | None, lost: TensorexError | None) -> None:
+        if entry.sequence not in self._entries:
             return
-        self._notices.pop(entry.sequence, None)
-        del self._queues[entry.slot].entries[entry.sequence]
-        if lease := entry.lease:
-            self._unlease(entry)
-            lease.lost = lost
-            if lease.on_lost is not None:
-                lease.on_lost(lost)
-        self._end(entry, outcome)
-        self._match(entry.slot)
+        queue, was_leased = self._queues[entry.slot], entry.is_leased
+        self._forget(queue, entry)
+        if was_leased and lost is not None:
+            next(iter(queue.waiters)).revoke(entry, lost)
+        if entry.ends_channel or not entry.is_notice:
+            entry.end(outcome)
+        self._match(entry.slot, queue)
 
-    def _end(self, entry: Entry[V], outcome: TensorexError | None) -> None:
-        on_end, entry.on_end, entry.value = entry.on_end, None, None
-        if on_end is not None:
-            on_end(outcome)
+    def _forget(self, queue: _Queue[E], entry: E) -> None:
+        sequence, step = entry.sequence, self._steps[entry.slot[0]]
+        del self._entries[sequence], step[sequence]
+        if not step:
+            del self._steps[entry.slot[0]]
+        if entry.is_notice:
+            del self._notices[sequence]
+        if entry.is_leased:
+            self._unlease(queue, entry)
+        else:
+            del queue.free[sequence]
 
-    def _unlease(self, entry: Entry[V]) -> None:
-        entry.lease = None
+    def _unlease(self, queue: _Queue[E], entry: E) -> None:
+        del queue.leased[entry.sequence]
+        entry.is_leased = False
         self.leases -= 1
 
-    def _match(self, slot: Slot) -> None:
-        queue = self._queues.get(slot)
-        if queue is None:
-            return
-        oldest = next(iter(queue.entries.values()), None)
-        if oldest is None and not queue.waiters:
+    def _match(self, slot: Slot, queue: _Queue[E]) -> None:
+        free, leased, waiters = queue.free, queue.leased, queue.waiters
+        while free:
+            entry, waiter = next(iter(free.values())), next(iter(waiters), None)
+            if entry.ends_channel and (queue.deserted if waiter is None else not waiter.standing):
+                self._forget(queue, entry)
+                entry.end(None)
+            elif waiter is None or len(leased) >= waiter.room:
+                return
+            else:
+                leased[entry.sequence] = free.pop(entry.sequence)
+                entry.is_leased = True
+                self.leases += 1
+                waiter.grant(entry)
+        if not (waiters or queue.senders) and self._queues.get(slot) is queue:
             del self._queues[slot]
-        elif oldest is not None and oldest.lease is None and queue.waiters:
-            oldest.lease = Lease(oldest)
-            self.leases += 1
-            queue.waiters.popitem(last=False)[0](oldest.lease)
+
+
+_ALREADY_RECEIVED = LeaseLostError("the value was already received")
+_WITHDRAWN = LeaseLostError("the sender withdrew the value")

@@ -1,21 +1,20 @@
-"""Trees of dicts, lists and tuples, to and from the manifest's flat list of nodes."""
+"""Trees of dicts, lists and tuples, to and from flat lists of nodes, tensors and scalars."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.strings import decode_text, encode_text
-from tensorex.v1.tensor_pb2 import Node
 
 MAX_DEPTH = 100
-MAX_INLINE_LEAF = 1024  # a longer str or bytes is a part, and takes the bulk path
+MAX_SCALAR_LENGTH = 1024  # a longer str or bytes takes the bulk path, as a tensor does
 
-Path: TypeAlias = tuple[str | int, ...]
+Path: TypeAlias = tuple[Any, ...]
 
 
 class Dead(enum.Enum):
@@ -30,115 +29,120 @@ class Dead(enum.Enum):
 DEAD: Final = Dead.DEAD
 
 
-class Part:
-    """Stands in a decoded tree for a leaf whose bytes travel apart from it."""
-
-    __slots__ = ("index",)
-
-    def __init__(self, index: int) -> None:
-        self.index = index
+class Branch(NamedTuple):
+    kind: type[Any]  # dict, list or tuple
+    keys: Sequence[Any]  # a range, unless it is a dict
+    flat: bool  # every child is a tensor, and has no node of its own
 
 
-class Leaf(NamedTuple):
-    path: Path
-    value: Any
+Node: TypeAlias = int | Branch
+TENSOR, SCALAR, NOTHING = range(3)
+LONE: Final = (TENSOR,)
+_KEY_TYPES = {str, int}
+_tensor_types: set[type] = {np.ndarray}  # those met so far that are no container or scalar
+
+
+class Flat:
+    """A tree taken apart in pre-order. Whatever is no container or scalar counts as a tensor."""
+
+    __slots__ = ("nodes", "odd_keys", "scalars", "tensors")
+
+    def __init__(self, tree: Any) -> None:
+        self.nodes: list[Node] = []
+        self.tensors: list[Any] = []
+        self.scalars: list[Any] = []
+        self.odd_keys = False  # some key is not exactly a str or an int
+        self._add(tree, 0)
+
+    def _add(self, node: Any, depth: int) -> None:
+        if type(node) in _tensor_types:
+            self.nodes.append(TENSOR)
+            self.tensors.append(node)
+        elif isinstance(node, list | tuple):
+            self._add_branch(
+                list if isinstance(node, list) else tuple, range(len(node)), node, depth
+            )
+        elif isinstance(node, Mapping):
+            self.odd_keys |= not _KEY_TYPES.issuperset(map(type, node))
+            self._add_branch(dict, tuple(node), list(node.values()), depth)
+        elif node is DEAD:
+            self.nodes.append(NOTHING)
+        elif _is_scalar(node):
+            self.nodes.append(SCALAR)
+            self.scalars.append(node)
+        else:
+            if not isinstance(node, str | bytes):
+                _tensor_types.add(type(node))
+            self.nodes.append(TENSOR)
+            self.tensors.append(node)
+
+    def _add_branch(
+        self, kind: type[Any], keys: Sequence[Any], below: Sequence[Any], depth: int
+    ) -> None:
+        if depth >= MAX_DEPTH and below:
+            raise InvalidArgumentError(f"the tree holds itself, or is over {MAX_DEPTH} levels deep")
+        nodes, place = self.nodes, len(self.nodes)
+        nodes.append(NOTHING)
+        if _tensor_types.issuperset(map(type, below)):
+            self.tensors += below
+        else:
+            for child in below:
+                self._add(child, depth + 1)
+        flat = not any(islice(reversed(nodes), len(nodes) - place - 1))
+        if flat:
+            del nodes[place + 1 :]
+        nodes[place] = Branch(kind, keys, flat)
+
+
+def _is_scalar(leaf: Any) -> bool:
+    if isinstance(leaf, str | bytes):
+        return len(leaf) <= MAX_SCALAR_LENGTH
+    # np.float64 is also a float.
+    return leaf is None or (isinstance(leaf, int | float) and not isinstance(leaf, np.number))
+
+
+def build(nodes: Iterable[Node], tensors: Iterable[Any], scalars: Iterable[Any]) -> Any:
+    """Put a tree together again."""
+    return _build(iter(nodes), iter(tensors), iter(scalars))
+
+
+def _build(nodes: Iterator[Node], tensors: Iterator[Any], scalars: Iterator[Any]) -> Any:
+    node = next(nodes)
+    if isinstance(node, int):
+        return DEAD if node == NOTHING else next(scalars if node == SCALAR else tensors)
+    kind, keys, flat = node
+    below = islice(tensors, len(keys)) if flat else [_build(nodes, tensors, scalars) for _ in keys]
+    return dict(zip(keys, below, strict=True)) if kind is dict else kind(below)
+
+
+def walk(nodes: Iterable[Node], *, into_flat: bool = True) -> Iterator[tuple[Path, Node]]:
+    """Every node with its path, and if `into_flat` the tensors that have no node too."""
+    return _walk(iter(nodes), (), into_flat)
+
+
+def _walk(nodes: Iterator[Node], path: Path, into_flat: bool) -> Iterator[tuple[Path, Node]]:
+    node = next(nodes)
+    yield path, node
+    if isinstance(node, Branch) and (into_flat or not node.flat):
+        for key in node.keys:
+            if node.flat:
+                yield (*path, key), TENSOR
+            else:
+                yield from _walk(nodes, (*path, key), into_flat)
+
+
+def path_of_tensor(nodes: Iterable[Node], index: int) -> Path:
+    return next(islice((path for path, node in walk(nodes) if node == TENSOR), index, None))
+
+
+def check_keys(nodes: Iterable[Node]) -> None:
+    for path, node in walk(nodes):
+        for key in node.keys if isinstance(node, Branch) else ():
+            if isinstance(key, bool) or not isinstance(key, str | int):
+                raise InvalidArgumentError(
+                    f"{format_path('value', path)} has the key {key!r}, but keys must be str or int"
+                )
 
 
 def format_path(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
-
-
-def children(node: Any, path: Path) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and values of a container, or None for a leaf."""
-    if len(path) > MAX_DEPTH:
-        raise InvalidArgumentError(f"the tree holds itself, or is over {MAX_DEPTH} levels deep")
-    if isinstance(node, list | tuple):
-        return enumerate(node)
-    return node.items() if isinstance(node, Mapping) else None
-
-
-def leaves(node: Any, path: Path = ()) -> Iterator[Leaf]:
-    below = children(node, path)
-    if below is None:
-        yield Leaf(path, node)
-    for key, child in below or ():
-        yield from leaves(child, (*path, key))
-
-
-def encode_tree(
-    node: Any, add: Callable[..., object], add_part: Callable[[Any], int], path: Path = ()
-) -> None:
-    """Call `add` with each node's fields. `add_part` takes each leaf but small scalars."""
-    below = children(node, path)
-    if below is None:
-        try:
-            add(**(_scalar_fields(node, MAX_INLINE_LEAF) or {"part": add_part(node)}))
-        except InvalidArgumentError as error:
-            raise error.reworded(f"{format_path('value', path)}: {error}") from None
-        return
-    keyed = not isinstance(node, list | tuple)
-    kind = "dict_size" if keyed else "list_size" if isinstance(node, list) else "tuple_size"
-    add(**{kind: len(node)})
-    for key, child in below:
-        if keyed:
-            add(**_key_fields(key, path))
-        encode_tree(child, add, add_part, (*path, key))
-
-
-def _key_fields(key: Any, path: Path) -> dict[str, Any]:
-    if isinstance(key, str):
-        return {"text": encode_text(key)}
-    if isinstance(key, int) and not isinstance(key, bool):
-        return _scalar_fields(key, 0)
-    where = format_path("value", path)
-    raise InvalidArgumentError(f"{where} has the key {key!r}, but keys must be str or int")
-
-
-def _scalar_fields(leaf: Any, max_length: int) -> dict[str, Any]:
-    if isinstance(leaf, np.ndarray | np.number):  # np.float64 is also a float
-        return {}
-    if leaf is None or leaf is DEAD:
-        return {"none" if leaf is None else "dead": True}
-    if isinstance(leaf, bool):
-        return {"boolean": leaf}
-    if isinstance(leaf, int):
-        return {"integer": leaf.to_bytes(leaf.bit_length() // 8 + 1, "little", signed=True)}
-    if isinstance(leaf, float):
-        return {"real": leaf}
-    if isinstance(leaf, str | bytes) and len(leaf) <= max_length:
-        return {"text": encode_text(leaf)} if isinstance(leaf, str) else {"data": bytes(leaf)}
-    return {}
-
-
-def decode_tree(nodes: Iterator[Node]) -> Any:
-    """The tree, with a `Part` for each leaf that travels apart."""
-    node = next(nodes)
-    match kind := node.WhichOneof("kind"):
-        case "part":
-            return Part(node.part)
-        case "text":
-            return decode_text(node.text)
-        case "dict_size":
-            return {decode_tree(nodes): decode_tree(nodes) for _ in range(node.dict_size)}
-        case "list_size":
-            return [decode_tree(nodes) for _ in range(node.list_size)]
-        case "tuple_size":
-            return tuple([decode_tree(nodes) for _ in range(node.tuple_size)])
-        case "integer":
-            return int.from_bytes(node.integer, "little", signed=True)
-        case "none":
-            return None
-        case "dead":
-            return DEAD
-    return getattr(node, kind)
-
-
-def substitute(tree: Any, parts: list[Any]) -> Any:
-    """Put each part in the place of its `Part`."""
-    if isinstance(tree, Part):
-        return parts[tree.index]
-    if isinstance(tree, dict):
-        return {key: substitute(child, parts) for key, child in tree.items()}
-    if isinstance(tree, list | tuple):
-        return type(tree)([substitute(child, parts) for child in tree])
-    return tree

@@ -1,127 +1,230 @@
-"""A value on its way out: from the caller's tree to a manifest and runs of bytes."""
+"""A value on its way out: from the caller's tree to a form and runs of bytes."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tensorex.dtypes import dtype_name, is_string
+from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError
-from tensorex.frameworks import FRAMEWORKS, framework_of
-from tensorex.frameworks.base import Framework
+from tensorex.forms import Contents, Form, Spec, arrange, spec_of
+from tensorex.frameworks import FRAMEWORKS
 from tensorex.memory.gpu import driver
-from tensorex.memory.layouts import Layout
+from tensorex.memory.layouts import Layout, address_of
 from tensorex.memory.markers import wait_until_ready
-from tensorex.memory.regions import Region
-from tensorex.memory.slabs import block_at
-from tensorex.memory.space import Space
+from tensorex.memory.regions import MEMORY, Region
+from tensorex.memory.space import SMALL_BYTES, Space
+from tensorex.payloads import Payload
 from tensorex.quantities import MIB, format_size
+from tensorex.scalars import encode_scalars
 from tensorex.strings import encode_strings, encode_text
-from tensorex.trees import encode_tree
-from tensorex.v1.tensor_pb2 import Manifest
+from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey, lone_layout
+from tensorex.trees import LONE, Flat, check_keys
 
-MAX_MANIFEST_BYTES = 64 * MIB
-
-
-@dataclass(frozen=True, slots=True)
-class Payload:
-    """A value as workers hold it and pass it on."""
-
-    manifest: bytes
-    regions: list[Region] = field(default_factory=list)
-    exclusive: bool = False  # nobody else wants the memory, so a receiver may keep it
+MAX_DESCRIPTION_BYTES = 64 * MIB
+MAX_CACHED_LEAVES = 1 << 18
 
 
-EXPIRED = Payload(Manifest(expired=True).SerializeToString())
-
-
-class Survey:
-    """Describes the tensors of one tree, then ties them to the caller's CUDA streams."""
-
-    def __init__(self) -> None:
-        self._layouts: dict[Framework, list[Layout]] = defaultdict(list)
-
-    def describe(self, tensor: Any) -> tuple[Framework, Layout] | None:
-        """A tensor's framework and layout, or None for anything else."""
-        framework = framework_of(tensor)
-        if framework is None:
-            return None
-        self._layouts[framework].append(layout := framework.describe(tensor))
-        return framework, layout
-
-    def finish(self, *, writing: bool = False) -> None:
-        for framework, layouts in self._layouts.items():
-            if writing:
-                framework.follow_readers(layouts)
-            framework.mark(layouts)
-            for layout in layouts:
-                if layout.gpu is None and layout.strides is None:
-                    layout.keeper = block_at(layout.address, layout.nbytes) or layout.keeper
-
-
-class Outgoing:
+class Outgoing(ABC):
     """The caller's value, checked and taken apart at the call. Tensors are not yet copied."""
 
+    form: Form
+    scalars = b""
+    is_described = True
+    gpu_bytes = 0
+
+    async def describe(self) -> None:  # noqa: B027
+        """Finish what was too much work for the call itself."""
+
+    @abstractmethod
+    def pack_now(self, *, snapshot: bool) -> Payload | None:
+        """The payload, if that takes no waiting and next to no copying."""
+
+    @abstractmethod
+    async def pack(self, space: Space, *, snapshot: bool) -> Payload:
+        """Make every part one run of bytes: all in new memory, or only those that need it."""
+
+
+def take_apart(value: Any) -> Outgoing:
+    lone = lone_layout(value)
+    return _Tree(value) if lone is None else _Tensor(*lone)
+
+
+class Ready(Outgoing):
+    def __init__(self, payload: Payload) -> None:
+        self._payload, self.form, self.scalars = payload, payload.form, payload.scalars
+
+    def pack_now(self, *, snapshot: bool) -> Payload:
+        return self._payload
+
+    async def pack(self, space: Space, *, snapshot: bool) -> Payload:
+        return self._payload
+
+
+class _Tensor(Outgoing):
+    """One packed tensor on the host, which is the commonest value and needs no survey."""
+
+    def __init__(self, spec: Spec, layout: Layout) -> None:
+        self.form, self._layout = _lone_form(spec), layout
+
+    def pack_now(self, *, snapshot: bool) -> Payload | None:
+        form, start = self.form, self._layout.address
+        if form.nbytes <= SMALL_BYTES:
+            return Payload(form, b"", MEMORY[start : start + form.nbytes].tobytes())
+        return None if snapshot else Payload(form, b"", [self._layout.region()])
+
+    async def pack(self, space: Space, *, snapshot: bool) -> Payload:
+        if payload := self.pack_now(snapshot=snapshot):
+            return payload
+        regions = await space.allocate(self.form.sizes)
+        await space.copy([self._layout.region()], regions)
+        return Payload(self.form, b"", regions)
+
+
+@lru_cache(maxsize=4096)
+def _lone_form(spec: Spec) -> Form:
+    return Form(Contents(LONE, [spec], (), [0], [0]).serialise(), (spec.nbytes,))
+
+
+class _Tree(Outgoing):
     def __init__(self, value: Any) -> None:
-        self.layouts: list[Layout] = []
-        self._manifest = Manifest()
-        self._tied: dict[Hashable, int] = {}
-        self._survey = Survey()
-        encode_tree(value, self._manifest.nodes.add, self._add_part)
-        self._survey.finish()
-        self.manifest = self._manifest.SerializeToString()
-        if len(self.manifest) > MAX_MANIFEST_BYTES:
+        tree = Flat(value)
+        if tree.odd_keys:
+            check_keys(tree.nodes)
+        self.scalars = encode_scalars(tree.scalars) if tree.scalars else b""
+        self._survey = Survey(tree, "value", writing=False)
+        self.is_described = self._survey.is_complete
+        if self.is_described:
+            self._find_tensors()
+            self._find_form()
+
+    async def describe(self) -> None:
+        if not self.is_described:
+            await self._survey.complete()
+            self._find_tensors()
+            await asyncio.sleep(0)
+            self._find_form()
+            self.is_described = True
+
+    def _find_tensors(self) -> None:
+        """Keep one of each set of tied leaves, and encode those that are not raw bytes."""
+        survey, count = self._survey, len(self._survey.specs)
+        specs, layouts, addresses = survey.specs.copy(), survey.layouts.copy(), survey.addresses
+        kinds = set(specs)
+        if not all(spec.is_raw for spec in kinds):
+            for index in range(count):
+                if not specs[index].is_raw:
+                    specs[index], layouts[index] = self._encode(index)
+        self._ties: Sequence[int] = ()
+        if len(set(addresses)) < count or not all(spec.nbytes for spec in kinds):
+            numbers: dict[Hashable, int] = {}
+            ties = [numbers.setdefault(survey.identity(i), len(numbers)) for i in range(count)]
+            if len(numbers) < count:
+                self._ties, kept = ties, dict(zip(ties, range(count), strict=True)).values()
+                specs, addresses = [specs[i] for i in kept], [addresses[i] for i in kept]
+                layouts = {ties[i]: layouts[i] for i in kept if i in layouts}
+        self._specs, self._addresses = specs, addresses
+        self._layouts = dict(sorted(layouts.items()))
+        self.gpu_bytes = sum(each.nbytes for each in layouts.values() if each.gpu is not None)
+
+    def _encode(self, index: int) -> tuple[Spec, Layout]:
+        leaf, spec = self._survey.tree.tensors[index], self._survey.specs[index]
+        if spec is not NO_TENSOR:
+            data = encode_strings(np.asarray(leaf))
+        elif isinstance(leaf, str | bytes):
+            spec = spec_of("str" if isinstance(leaf, str) else "bytes", None, ())
+            data = encode_text(leaf) if isinstance(leaf, str) else leaf
+        else:
             raise InvalidArgumentError(
-                f"the tree's keys and scalars take over {format_size(MAX_MANIFEST_BYTES)}: "
+                f"{self._survey.where(index)}: a {type(leaf).__name__} cannot be sent: leaves are "
+                "tensors, None, bool, int, float, str, bytes or DEAD"
+            )
+        return spec, FRAMEWORKS["numpy"].describe(np.frombuffer(data, np.uint8))
+
+    def _find_form(self) -> None:
+        loose = tuple((index, layout.nbytes) for index, layout in self._layouts.items())
+        nodes = tuple(self._survey.tree.nodes)
+        self.form = _forms.find((nodes, tuple(self._specs), tuple(self._ties), loose))
+        if len(self.form.manifest) + len(self.scalars) > MAX_DESCRIPTION_BYTES:
+            raise InvalidArgumentError(
+                f"the tree's keys and scalars take over {format_size(MAX_DESCRIPTION_BYTES)}: "
                 "put long lists of numbers in arrays"
             )
 
-    def _add_part(self, leaf: Any) -> int:
-        if isinstance(leaf, str):
-            return self._add(_bytes_layout(encode_text(leaf)), "str", "", ())
-        if isinstance(leaf, bytes):
-            return self._add(_bytes_layout(leaf), "bytes", "", ())
-        described = self._survey.describe(leaf)
-        if described is None:
-            raise InvalidArgumentError(
-                f"a {type(leaf).__name__} cannot be sent: leaves are tensors, None, bool, int, "
-                "float, str, bytes or DEAD"
-            )
-        framework, layout = described
-        dtype, shape = dtype_name(layout.dtype), layout.shape
-        # Empty tensors have no address to tell them apart.
-        identity = (framework, layout.identity() if layout.nbytes else id(leaf))
-        if identity not in self._tied:
-            content = _bytes_layout(encode_strings(leaf)) if is_string(layout.dtype) else layout
-            self._tied[identity] = self._add(content, framework.name, dtype, shape)
-        return self._tied[identity]
+    def pack_now(self, *, snapshot: bool) -> Payload | None:
+        if self._layouts or self.form.nbytes > SMALL_BYTES:
+            return None
+        content = np.empty(self.form.nbytes, np.uint8)
+        self._bundle([address_of(content)], slice(None))
+        return Payload(self.form, self.scalars, content.tobytes())
 
-    def _add(self, layout: Layout, framework: str, dtype: str, shape: tuple[int, ...]) -> int:
-        self._manifest.parts.add(dtype=dtype, shape=shape, framework=framework)
-        self.layouts.append(layout)
-        return len(self.layouts) - 1
-
-    async def pack(self, space: Space, *, snapshot: bool, exclusive: bool) -> Payload:
-        """Make every part one run of bytes: all in new memory, or only those with gaps."""
-        if any(each.gpu is not None for each in self.layouts):
+    async def pack(self, space: Space, *, snapshot: bool) -> Payload:
+        if payload := self.pack_now(snapshot=snapshot):
+            return payload
+        layouts, form = list(self._layouts.values()), self.form
+        if any(each.gpu is not None for each in layouts):
             await driver.load()
         # On a GPU the marker travels with the memory, and whoever reads it waits.
-        await wait_until_ready(each for each in self.layouts if each.gpu is None)
-        moved = [each for each in self.layouts if snapshot or each.strides is not None]
-        fresh = await space.allocate([each.nbytes for each in moved], [each.gpu for each in moved])
-        places = dict(zip(moved, fresh, strict=True))
+        await wait_until_ready(each for each in layouts if each.gpu is None)
+        moved = [each for each in layouts if snapshot or each.strides is not None]
+        bundles = form.sizes[len(layouts) :]
+        fresh = await space.allocate(
+            [*(each.nbytes for each in moved), *bundles],
+            [*(each.gpu for each in moved), *[None] * len(bundles)],
+            bulk=form.nbytes > SMALL_BYTES,
+        )
+        places = dict(zip(moved, fresh, strict=False))
         packed = [each for each in moved if each.strides is None]
         await space.copy([each.region() for each in packed], [places[each] for each in packed])
         for each in moved:
             if each.strides is not None:
                 await space.rearrange(each, each.packed_in(places[each]))
-        regions = [places.get(each) or each.region() for each in self.layouts]
-        return Payload(self.manifest, regions, exclusive)
+        regions: list[Region] = [places.get(each) or each.region() for each in layouts]
+        regions += fresh[len(moved) :]
+        if bundles:
+            starts = [region.address for region in regions]
+            async for some in paced(len(self._specs), LEAVES_PER_TURN):
+                self._bundle(starts, some)
+        return Payload(form, self.scalars, regions)
+
+    def _bundle(self, starts: list[int], some: slice) -> None:
+        """Copy plain tensors into their parts, which begin at `starts`."""
+        contents, first = self.form.contents, len(self._layouts)
+        columns = self._addresses, self._specs, contents.parts, contents.offsets
+        for source, spec, part, offset in zip(*(each[some] for each in columns), strict=True):
+            if part >= first:
+                target, size = starts[part] + offset, spec.nbytes
+                MEMORY[target : target + size] = MEMORY[source : source + size]
 
 
-def _bytes_layout(data: bytes) -> Layout:
-    return FRAMEWORKS["numpy"].describe(np.frombuffer(data, np.uint8))
+class _Forms:
+    """The forms of recent trees, by all that goes into one."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Form] = {}
+        self._leaves = 0
+
+    def find(self, signature: Any) -> Form:
+        if form := self._known.get(signature):
+            return form
+        nodes, specs, ties, loose = signature
+        sizes = [spec.nbytes for spec in specs]
+        for index, size in loose:
+            sizes[index] = size
+        parts, offsets, part_sizes = arrange(sizes, [index for index, _ in loose])
+        contents = Contents(nodes, specs, ties, parts, offsets)
+        form = Form(contents.serialise(), part_sizes)
+        form.contents = contents
+        self._leaves += 64 + len(nodes) + len(specs) + len(form.manifest) // 64
+        if self._leaves > MAX_CACHED_LEAVES:
+            self._known, self._leaves = {}, 0
+        self._known[signature] = form
+        return form
+
+
+_forms = _Forms()

@@ -112,17 +112,17 @@ async def test_a_result_that_was_handed_over_survives_the_cut_of_its_connection(
 
 @pytest.mark.parametrize("returns", [True, False], ids=["receiver returns", "successor asks"])
 async def test_a_long_outage_just_after_a_handover_was_claimed(monkeypatch, returns):
-    async def claim_then_cut(export, *, adopted):
-        await claim(export, adopted=adopted)
+    def claim_then_cut(export, *, adopted):
+        claim(export, adopted=adopted)
         monkeypatch.undo()
         cable.cut()
         cable.silent = True
 
-    claim = Export.claim
+    claim = Export.vouch
     async with workers("a") as (a,), Proxy(a.address) as cable, tx.connect(cable.address) as client:
         for seed in range(2):
             await a.send("x", noise(seed=seed), to="a")
-        monkeypatch.setattr(Export, "claim", claim_then_cut)
+        monkeypatch.setattr(Export, "vouch", claim_then_cut)
         with pytest.raises(tx.UnavailableError):
             await client.recv("x", src="a")
         await asyncio.sleep(GRACE_SECONDS)

@@ -12,7 +12,7 @@ import pytest
 import tensorex as tx
 from tensorex.memory import pool as pool_module
 from tensorex.memory.pool import Pool
-from tensorex.memory.slabs import SharedSlab
+from tensorex.memory.slabs import SharedSlab, block_at
 from tests.harness import BULK, Daemon, Program, assert_same, eventually, noise, until_stat, workers
 
 pytestmark = pytest.mark.anyio
@@ -120,12 +120,12 @@ async def test_passing_one_block_to_and_fro_builds_no_chain():
         with Program(echo, a.address) as program:
             array = await a.empty(MIB, "u1")
             array[...] = 0
-            block = array.base.base.keeper
+            block = block_at(array.ctypes.data, MIB)
             for _ in range(50):
                 await a.send("x", array, to="b", mode="give")
                 array = await a.recv("x", src="b")
             assert (array == 50).all()
-            assert array.base.base.keeper is block
+            assert block_at(array.ctypes.data, MIB) is block is not None
             await program.succeeds()
 
 

@@ -1,69 +1,113 @@
 """The rendezvous table, with no I/O."""
 
-import pytest
-
 from tensorex import rendezvous
 from tensorex.errors import AbortedError, LeaseLostError, NotFoundError
-from tensorex.rendezvous import Table
+from tensorex.rendezvous import Entry, Table
 
 SLOT = (1, "a", "b", "x", 0, 0)
 
 
-def lease_from(table, slot=SLOT):
-    leases = []
-    table.wait(slot, lambda lease: leases.append(lease))
-    return leases
+class Value(Entry):
+    def __init__(self, table, slot=SLOT):
+        self.slot, self.ends = slot, []
+        table.put(self)
+
+    def end(self, outcome):
+        self.ends.append(outcome and type(outcome))
+
+
+class End(Entry):
+    slot, is_notice, ends_channel = SLOT, True, True
+
+
+class Reader:
+    def __init__(self, table, window=0):
+        self.standing, self.room = bool(window), window or 1
+        self.leased, self.lost = [], []
+        table.join(SLOT, self)
+
+    def grant(self, entry):
+        self.leased.append(entry)
+
+    def revoke(self, entry, error):
+        self.lost.append((entry, type(error)))
 
 
 def test_a_released_value_is_not_overtaken():
-    table, ends = Table(), []
-    table.put(SLOT, "first", ends.append)
-    table.put(SLOT, "second", ends.append)
-    one, two, three = (lease_from(table) for _ in range(3))
-    assert (len(one), two, table.leases) == (1, [], 1)
-    table.release(one[0])
-    assert two[0].entry.value == "first"
-    table.acknowledge(two[0].entry.sequence)
-    assert (three[0].entry.value, ends) == ("second", [None])
+    table = Table()
+    first, second = Value(table), Value(table)
+    one, two, three = (Reader(table) for _ in range(3))
+    assert (one.leased, two.leased, table.leases) == ([first], [], 1)
+    table.leave(SLOT, one, for_good=True)
+    assert two.leased == [first]
+    two.room = 0
+    table.consume(first)
+    table.leave(SLOT, two, for_good=True)
+    assert (three.leased, first.ends, second.ends) == ([second], [None], [])
+
+
+def test_a_window_of_leases_slides_and_goes_back_in_order():
+    table = Table()
+    values = [Value(table) for _ in range(5)]
+    reader, successor = Reader(table, window=3), Reader(table, window=9)
+    assert (reader.leased, successor.leased) == (values[:3], [])
+    table.consume(values[0])
+    table.withdraw(values[2], AbortedError("why"))
+    assert (reader.leased, reader.lost) == (values, [(values[2], LeaseLostError)])
+    table.leave(SLOT, reader, for_good=False)
+    assert successor.leased == [values[1], *values[3:]]
 
 
 def test_an_acknowledgement_may_come_late_and_twice():
-    table, ends = Table(), []
-    entry = table.put(SLOT, "value", ends.append)
-    table.release(lease_from(table)[0])
-    (second,) = lease_from(table)
-    table.acknowledge(entry.sequence)
-    table.acknowledge(entry.sequence)
-    with pytest.raises(LeaseLostError):
-        second.claim()
-    assert (ends, table.leases, list(table)) == ([None], 0, [])
+    table = Table()
+    value = Value(table)
+    table.leave(SLOT, Reader(table), for_good=False)
+    second = Reader(table)
+    table.acknowledge(value.sequence)
+    table.acknowledge(value.sequence)
+    assert second.lost == [(value, LeaseLostError)]
+    assert (value.ends, table.leases, list(table)) == ([None], 0, [])
 
 
 def test_a_value_that_is_being_read_expires_only_if_the_read_fails():
-    table, ends = Table(), []
-    entry = table.put(SLOT, "value", ends.append)
-    (lease,) = lease_from(table)
-    table.expire(entry)
-    lease.claim()
-    table.release(lease)
-    assert [type(end) for end in ends] == [NotFoundError]
-    assert lease_from(table)[0].entry.value is None
+    table = Table()
+    value, reader = Value(table), Reader(table)
+    table.expire(value)
+    assert (value.ends, reader.lost) == ([], [])
+    table.leave(SLOT, reader, for_good=True)
+    assert value.ends == [NotFoundError]
+    assert Reader(table).leased[0].is_notice
 
 
 def test_dropping_a_step_spares_the_others():
-    table, ends = Table(), []
-    table.put(SLOT, "doomed", ends.append)
-    table.put((2, *SLOT[1:]), "spared", ends.append)
-    (lease,) = lease_from(table)
+    table = Table()
+    doomed, behind, spared = Value(table), Value(table), Value(table, (2, *SLOT[1:]))
+    reader = Reader(table)
     table.drop_step(1, AbortedError("why"))
-    with pytest.raises(AbortedError, match="why"):
-        lease.claim()
-    assert [entry.value for entry in table] == ["spared"]
+    assert (reader.leased, reader.lost) == ([doomed], [(doomed, AbortedError)])
+    assert (behind.ends, list(table)) == ([AbortedError], [spared])
 
 
 def test_notices_of_expiry_are_bounded(monkeypatch):
     monkeypatch.setattr(rendezvous, "MAX_NOTICES", 3)
     table = Table()
     for index in range(10):
-        table.expire(table.put((index, *SLOT[1:]), "value", lambda _: None))
+        table.expire(Value(table, (index, *SLOT[1:])))
     assert [entry.slot[0] for entry in table] == [7, 8, 9]
+
+
+def test_a_channels_end_waits_for_a_receiver_unless_one_has_been_and_gone():
+    for for_good in (False, True):
+        table = Table()
+        table.open_channel(SLOT)
+        table.leave(SLOT, Reader(table, window=2), for_good=for_good)
+        table.close_channel(end := End())
+        assert Reader(table, window=2).leased == ([] if for_good else [end])
+
+
+def test_a_plain_receive_passes_over_a_channels_end():
+    table = Table()
+    table.open_channel(SLOT)
+    table.close_channel(End())
+    value = Value(table)
+    assert Reader(table).leased == list(table) == [value]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
+from tensorex.errors import ChannelClosedError
 from tensorex.forks import is_forked
 from tensorex.keys import Step
 from tensorex_client.background import CallFuture, run
+from tensorex_client.channels import Receiver, Sender
 from tensorex_client.node import Node, Rendezvous
 
 _open: set[BlockingNode] = set()
@@ -76,6 +79,12 @@ class BlockingNode:
     def rendezvous(self, step: Step = None) -> BlockingRendezvous:
         return BlockingRendezvous(self._inner.rendezvous(step))
 
+    def sender(self, name: str, *, to: str | Sequence[str]) -> BlockingSender:
+        return BlockingSender(self._inner.sender(name, to=to))
+
+    def receiver(self, name: str, *, src: str) -> BlockingReceiver:
+        return BlockingReceiver(self._inner.receiver(name, src=src))
+
     def close(self) -> None:
         """Flush for up to `linger`, then stop. A node left open does this at exit."""
         self.__exit__(None)
@@ -95,3 +104,29 @@ class BlockingRendezvous:
 
     send = _blocking(Rendezvous.send)
     recv = _blocking(Rendezvous.recv)
+
+
+class _BlockingEnd:
+    def __init__(self, end: Sender | Receiver) -> None:
+        self._inner = end
+
+    def __enter__(self) -> Self:
+        run(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not is_forked():
+            run(self._inner.__aexit__(kind))
+
+
+class BlockingSender(_BlockingEnd):
+    send = _blocking(Sender.send)
+
+
+class BlockingReceiver(_BlockingEnd):
+    recv = _blocking(Receiver.recv)
+
+    def __iter__(self) -> Iterator[Any]:
+        with suppress(ChannelClosedError):
+            while True:
+                yield self.recv()

@@ -1,90 +1,177 @@
-"""gRPC as tensorex uses it: the options, and opening the stream to a worker."""
+"""The two ends of a channel: a key that is used again and again, under a standing request."""
 
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self
 
-import grpc
+from tensorex.errors import (
+    AbortedError,
+    ChannelClosedError,
+    FailedPreconditionError,
+    NeverCameError,
+    TensorexError,
+)
+from tensorex.forks import is_forked
+from tensorex.landing import Landing
+from tensorex.payloads import error_in, notice
+from tensorex.v1.worker_pb2 import PARTING_LEAVES
+from tensorex.values import Ready
+from tensorex_client.calls import Call, Dispatch, Mode, eager
+from tensorex_client.delivery import Delivery
+from tensorex_client.feed import Feed
+from tensorex_client.lifecycle import about
+from tensorex_client.routes import Route
 
-from tensorex.errors import UnauthenticatedError, UnavailableError
-from tensorex.forks import guard_endpoint
-from tensorex.quantities import MIB
-from tensorex.v1 import worker_pb2 as pb
-from tensorex_client.addresses import Address
-from tensorex_client.endpoint import Endpoint
-from tensorex_client.session import Session, raise_if_error
-from tensorex_client.tokens import authorization
+if TYPE_CHECKING:
+    from tensorex_client.node import Node
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
-
-# gRPC's own threads answer pings, so these tell a frozen peer (seen within 7 s) from one whose
-# event loop is busy. Heartbeats written in Python cannot. Each option is needed for that.
-_KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 2000),
-    ("grpc.keepalive_timeout_ms", 5000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.ping_timeout_ms", 5000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-_MESSAGES = [("grpc.max_receive_message_length", 256 * MIB)]
-SERVER_OPTIONS = [
-    *_KEEPALIVE,
-    *_MESSAGES,
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-    ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.so_reuseport", 0),  # else two workers would silently share a port
-]
-CHANNEL_OPTIONS = [
-    *_KEEPALIVE,
-    *_MESSAGES,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    # Each attempt has a channel of its own, which must not inherit another's back-off.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.min_reconnect_backoff_ms", 5000),  # in fact the time allowed for connecting
-    ("grpc.max_reconnect_backoff_ms", 5000),
-]
+WINDOW = 64  # values that may be on their way to a receiver, or wait there
+RUN = 64  # receives that may end without a wait before the loop serves others
 
 
-@asynccontextmanager
-async def open_session(
-    address: Address, endpoint: Endpoint, expects: str
-) -> AsyncIterator[Session]:
-    """Call a worker at an IP address and exchange hellos."""
-    async with grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS) as channel:
-        guard_endpoint(channel, *address, listening=False)
-        exchange: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
-        exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
-        others = asyncio.all_tasks()
-        call = exchange(metadata=[authorization(endpoint.token)] if endpoint.token else [])
+class _End:
+    def __init__(self, node: Node, route: Route) -> None:
+        self._node, self._route = node, route
+        self._entered = self._open = False
+
+    async def __aenter__(self) -> Self:
+        with self._node._call(self._route):
+            if self._entered:
+                raise FailedPreconditionError("this end of the channel was already entered")
+            self._entered = True
+            await self._enter()
+            self._open = True
+        return self
+
+    async def _enter(self) -> None:
+        raise NotImplementedError
+
+    def _refusal(self) -> TensorexError:
+        state = "closed" if self._entered else "not open: use `async with`"
+        return FailedPreconditionError(f"{self._route}: this end of the channel is {state}")
+
+
+class Sender(_End):
+    """Leaving the block closes the channel, after the values that are still buffered."""
+
+    async def _enter(self) -> None:
+        await self._node._open_channel(self._route)
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        was_open, self._open = self._open, False
+        if not was_open or is_forked() or not self._node._is_open:
+            return
+        end: TensorexError = ChannelClosedError("its sender has closed the channel")
+        if kind is not None:
+            end = AbortedError(f"its sender left the channel with {kind.__name__}")
+        dispatch = Dispatch(self._route, Ready(notice(end)), "copy", None)
+        # In a task, so that neither a cancellation nor an absent daemon keeps the news back.
+        closing = self._node._endpoint.tasks.spawn(self._node._send(dispatch, None))
+        await (asyncio.shield(closing) if kind is None else asyncio.sleep(0))
+
+    @eager
+    def send(self, value: Any, *, mode: Mode = "copy", timeout: float | None = None) -> Call[None]:
+        """As `Node.send`."""
+        if not self._open:
+            raise self._refusal()
+        return self._node._prepare_send(self._route, value, mode, None, timeout)
+
+
+class Receiver(_End):
+    """`async for` ends when the sender closes the channel, and raises if the sender crashes."""
+
+    def __init__(self, node: Node, route: Route) -> None:
+        super().__init__(node, route)
+        self._feed: Feed | None = None
+        self._end: TensorexError | None = None
+        self._turns = asyncio.Lock()
+        self._run = 0
+
+    async def _enter(self) -> None:
+        self._ask()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        if self._feed is not None and not is_forked():
+            closed = FailedPreconditionError("this end of the channel was closed")
+            self._feed.fail(closed, PARTING_LEAVES)
+
+    @eager
+    def recv(
+        self,
+        *,
+        out: Any = None,
+        device: Any = None,
+        framework: str | None = None,
+        timeout: float | None = None,
+    ) -> Call[Any]:
+        """As `Node.recv`. Raises ChannelClosedError after the last value."""
+        if not self._open:
+            raise self._refusal()
         try:
-            await asyncio.sleep(0)
-            endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
-            greeted = time.monotonic()
-            yield Session(call, await _greet(call, endpoint, expects), address.host, greeted)
-        finally:
-            call.cancel()
+            landing = Landing(out, device, framework, self._route.keys[0].dst.gpu, False)
+        except TensorexError as error:
+            raise about(self._route, error) from None
+        return self._recv(landing, timeout)
 
+    def __aiter__(self) -> Self:
+        return self
 
-def _is_grpcs(task: asyncio.Task[Any]) -> bool:
-    return getattr(task.get_coro(), "__qualname__", "").startswith("_AioCall.")
+    async def __anext__(self) -> Any:
+        with suppress(ChannelClosedError):
+            return await self.recv()
+        raise StopAsyncIteration
 
+    async def _recv(self, landing: Landing, timeout: float | None) -> Any:
+        with self._node._call(self._route, timeout):
+            async with self._turns:
+                feed = self._current_feed()
+                self._run = self._run + 1 if feed.arrived else 0
+                if self._run % RUN == RUN - 1:
+                    await asyncio.sleep(0)
+                try:
+                    return await feed.take(landing)
+                except TensorexError as error:
+                    if feed.error is not None:
+                        self._feed = None  # it has been told, and the next call asks again
+                    elif isinstance(error, ChannelClosedError):
+                        self._finish(error)
+                    raise
+                finally:
+                    if feed.arrived:
+                        self._look_for_end(None)
 
-async def _greet(
-    call: grpc.aio.StreamStreamCall[bytes, bytes], endpoint: Endpoint, expects: str
-) -> pb.Hello:
-    first: object = None
-    with suppress(Exception):  # gRPC has several for a call that has ended; its status says why
-        await call.wait_for_connection()
-        hello = endpoint.hello(expects)
-        await call.write(pb.Frame(messages=[{"hello": hello}]).SerializeToString())
-        first = await call.read()
-    if isinstance(first, bytes):
-        return raise_if_error(pb.Frame.FromString(first).messages[0]).hello
-    if await call.code() == grpc.StatusCode.UNAUTHENTICATED:
-        raise UnauthenticatedError(await call.details())
-    raise UnavailableError((await call.details()).rpartition("last error: ")[2])
+    def _current_feed(self) -> Feed:
+        if self._end is not None:
+            raise self._end.reworded()
+        if not self._open:
+            raise FailedPreconditionError("this end of the channel was closed")
+        feed = self._feed
+        # A sender that was late, while nobody was waiting for it, is no news.
+        if feed is None or isinstance(feed.error, NeverCameError):
+            return self._ask()
+        return feed
+
+    def _ask(self) -> Feed:
+        feed = self._feed = self._node._feed(self._route, WINDOW)
+        feed.listener = self._look_for_end
+        feed.start()
+        return feed
+
+    def _look_for_end(self, arrived: Delivery | None) -> None:
+        """Take the end as soon as it is next, so that the sender need not wait for a call."""
+        if (arrived is not None and arrived.form.manifest) or self._feed is None:
+            return
+        first = next(iter(self._feed.arrived.values()), None)
+        if first is not None and first.payload is not None and not first.form.manifest:
+            end = error_in(first.payload)
+            if isinstance(end, ChannelClosedError):
+                self._feed.consume(first)
+                self._finish(end)
+
+    def _finish(self, end: TensorexError) -> None:
+        self._end = end.reworded()
+        if self._feed is not None:
+            self._feed.fail(self._end, PARTING_LEAVES)

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import Counter
-from typing import Any, TypeVar, Unpack
+from functools import partial
+from typing import Any, Unpack
 
-from tensorex.concurrency import Scope, Turns
+from tensorex.concurrency import Turns, resolve
 from tensorex.errors import (
-    AbortedError,
     FailedPreconditionError,
-    LeaseLostError,
     PeerRestartedError,
     SessionLostError,
-    UnavailableError,
 )
-from tensorex.keys import Key, Step, slot_of, step_to_wire
+from tensorex.keys import Step, step_to_wire
 from tensorex.memory.space import Space
 from tensorex.names import DeviceName, WorkerName
+from tensorex.payloads import Payload
 from tensorex.quantities import GIB
 from tensorex.stats import add_waiters
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import Payload
 from tensorex_client.addresses import Address
-from tensorex_client.delivery import Use
+from tensorex_client.calls import Dispatch
 from tensorex_client.endpoint import Endpoint
-from tensorex_client.export import Export
+from tensorex_client.feed import Feed
 from tensorex_client.link import Link
-from tensorex_client.node import Dispatch, Node
+from tensorex_client.node import Node
 from tensorex_client.options import ClientOptions, ConnectionSettings
+from tensorex_client.outbound import ANNOUNCEMENT
+from tensorex_client.records import CLAIMED, SEND
 from tensorex_client.remote import Remote
+from tensorex_client.remote_feed import RemoteFeed
+from tensorex_client.routes import Route
 from tensorex_client.session import Session
 
-T = TypeVar("T")
 WITHDRAWAL_SECONDS = 1.0
 IDLE_POOL_BYTES = 4 * GIB
 
@@ -51,7 +51,6 @@ class Client(Node):
         self._endpoint = Endpoint(Space(IDLE_POOL_BYTES), transports, connect_timeout)
         self._daemon = Remote(self._endpoint, "", self._serve)
         self._order = Turns()
-        self._queued: dict[Scope, tuple[Key, Step, float]] = {}  # receives that await their turn
         self._unflushed: set[int] = set()  # incarnations of the daemon that may hold our sends
 
     @property
@@ -82,73 +81,75 @@ class Client(Node):
         await self._sends_settled()
 
     async def _farewell(self) -> None:
+        for line in list(self._daemon.feeds.values()):  # those of receivers that were left open
+            for feed in reversed(list(line)):
+                feed.fail(FailedPreconditionError("this client was closed"))
         await self._daemon.farewell()
 
     async def _stop(self) -> None:
         await self._endpoint.stop()
 
     async def _dispatch(self, dispatch: Dispatch) -> None:
-        request_id = next(self._endpoint.request_ids)
+        request_id, settlements = next(self._endpoint.request_ids), self._daemon.settlements
         try:
             with self._daemon.attend():
-                async with self._order.take((dispatch.step, dispatch.keys[0].name)):
+                async with self._order.take(dispatch.turn):
+                    await dispatch.value.describe()
                     # The daemon's copy is the snapshot.
-                    payload = await dispatch.value.pack(
-                        self._endpoint.space, snapshot=False, exclusive=dispatch.mode == "give"
-                    )
+                    payload = await dispatch.value.pack(self._endpoint.space, snapshot=False)
+                    payload.exclusive = payload.given = dispatch.mode == "give"
+                    payload.lent = not payload.given
                     while not await self._hand_over(request_id, dispatch, payload):
                         pass
                 if dispatch.mode == "lend":
                     await self._daemon.call(flush=pb.Flush(request_id=request_id))
-                else:
+                elif payload.form.manifest:
                     self._unflushed.add(self.incarnation)
         except BaseException:
-            withdrawn = self._daemon.settle(pb.Settle(request_id=request_id, done=False))
-            if dispatch.in_doubt and self._daemon.links:
-                await asyncio.wait([withdrawn], timeout=WITHDRAWAL_SECONDS)
-                dispatch.in_doubt = not withdrawn.done() or withdrawn.result()
+            answer: asyncio.Future[pb.Message | None] = asyncio.get_running_loop().create_future()
+            settlements.settle(pb.Settle(request_id=request_id), on_reply=partial(resolve, answer))
+            if dispatch.in_doubt:
+                await asyncio.wait([answer], timeout=WITHDRAWAL_SECONDS)
+                reply = answer.result() if answer.done() else None
+                dispatch.in_doubt = reply is None or reply.settle.done
             raise
-        self._daemon.settle(pb.Settle(request_id=request_id, done=True), lazy=True)
+        settlements.settle(pb.Settle(request_id=request_id, done=True), lazy=True)
 
     async def _hand_over(self, request_id: int, dispatch: Dispatch, payload: Payload) -> bool:
         """Have the daemon read and buffer a value. False if the connection broke."""
         link = await self._daemon.link()
-        export = link.exports[request_id] = Export(link, payload)
+        outbound, lease, route = link.outbound, (request_id, 0), dispatch.route
         try:
-            send = pb.Send(
-                request_id=request_id,
-                keys=map(str, dispatch.keys),
-                step=step_to_wire(dispatch.step),
+            presented = outbound.present(lease, payload, None)
+            if presented is ANNOUNCEMENT:
+                presented = 0, await outbound.export(lease, payload, None).describe(), b"", ()
+            body = pb.Send(
+                keys=map(str, route.keys),
+                step=step_to_wire(route.step),
                 ttl=dispatch.ttl,
                 lend=dispatch.mode == "lend",
-                value=await export.describe(link.read_by, to_gpu=True),
-            )
-            await link.session.call(send=send)
+                value=presented[1],
+                on_channel=route.on_channel,
+            ).SerializeToString()
+            number = outbound.describe(payload.form, 0, None)
+            dispatch.in_doubt |= bool(presented[0] & CLAIMED)
+            post = partial(outbound.post, SEND, number, request_id, body=body, of=presented)
+            await link.session.call_by(post)
         except SessionLostError:
             return False
         finally:
-            dispatch.in_doubt |= export.claimed
-            del link.exports[request_id]
-            export.revoke(LeaseLostError("the send has ended"))
+            dispatch.in_doubt |= lease in outbound.exports and outbound.exports[lease].claimed
+            outbound.end(lease)
         return True
 
-    async def _receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T:
-        slot = slot_of(key, step)
-        with self._daemon.attend(), Scope() as scope:
-            self._queued[scope] = key, step, time.monotonic()
-            try:
-                # One at a time, so that a retry keeps its place.
-                async with self._order.take(slot):
-                    del self._queued[scope]
-                    return await self._daemon.receive(key, step, use, gpu)
-            except (AbortedError, UnavailableError) as error:
-                # The daemon does not know those behind this one, or it would fail them too.
-                for other, (other_key, other_step, _) in self._queued.items():
-                    if other is not scope and (other_key, other_step) == (key, step):
-                        other.fail(error)
-                raise
-            finally:
-                self._queued.pop(scope, None)
+    def _feed(self, route: Route, window: int) -> Feed:
+        return RemoteFeed(self._daemon, route.keys[0], route.step, route.slots[0], window)
+
+    async def _open_channel(self, route: Route) -> None:
+        for key in route.keys:
+            await self._ask(open_channel=str(key))
+        for link in self._daemon.links:
+            link.seek_wire()
 
     async def _ask(self, **body: Any) -> pb.Message:
         with self._daemon.attend():
@@ -175,7 +176,8 @@ class Client(Node):
 
     async def _stats(self) -> pb.Stats:
         stats = (await self._ask(get_stats=pb.Nothing())).stats
-        add_waiters(stats, self._queued.values())
+        unasked = (feed for line in self._daemon.feeds.values() for feed in list(line)[1:])
+        add_waiters(stats, ((feed.key, feed.step, feed.since) for feed in unasked))
         return stats
 
 

@@ -2,67 +2,120 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias, TypeVar
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from tensorex.errors import TensorexError
+from tensorex.forms import Form
 from tensorex.memory.regions import Region
+from tensorex.memory.slabs import shared_block
 from tensorex.memory.space import SMALL_BYTES, Space
+from tensorex.payloads import Arrival, Payload
 from tensorex.v1 import worker_pb2 as pb
 
-T = TypeVar("T")
+# Whether a user may have a value that was taken back. A future, while its receiver is asked.
+Doubt: TypeAlias = bool | asyncio.Future[bool]
 
 
-class Delivery(ABC):
-    """Fill, then claim, then consume. Unless it is consumed, the value is offered again."""
+def memory_of(region: Region) -> pb.Memory:
+    if region.gpu is not None:
+        return pb.MEMORY_GPU
+    return pb.MEMORY_POOL if shared_block(region) else pb.MEMORY_HOST
 
-    manifest: bytes
-    sizes: Sequence[int]
-    memories: Sequence[int]
-    destination_gpu: int | None  # the GPU in the sender's key
-    receipt: pb.Receipt
+
+class Delivery:
+    """Open, fill, then claim, and have its feed consume it. Else the value is offered again.
+
+    This one has its bytes at hand. A `Pull` must read them.
+    """
+
+    form: Form
+    scalars = b""
+    sequence = 0
+    incarnation = 0  # of the worker that it comes from
+    destination_gpu: int | None = None  # the GPU in the sender's key
     space: Space
+    payload: Payload | None = None
+    claimed = True  # what is at hand is known to be the value
     adopted = False  # `fill` returned some of the holder's own memory
-    consumed = False
+    kept = False  # and the holder now counts that as the receiver's
+    exposed = False  # a receiver further on has all that it needs to return the value
+    lost: TensorexError | None = None
+    on_lost: Callable[[TensorexError], Doubt | None] | None = None
 
-    @abstractmethod
+    @property
+    def memories(self) -> Sequence[int]:
+        assert self.payload is not None
+        return [memory_of(region) for region in self.payload.regions]
+
+    async def open(self, gpu: bytes) -> None:
+        """Learn where the bytes are. `gpu` is the UUID of the one that they are bound for."""
+
     async def fill(self, targets: Sequence[Region | None]) -> list[Region]:
         """Fill a region for each part: the one given, else one that is the receiver's to keep."""
+        regions = await self.place(targets)
+        await self.move(regions)
+        return regions
 
-    @abstractmethod
+    async def place(self, targets: Sequence[Region | None]) -> list[Region]:
+        """The first half of `fill`, which finds the regions."""
+        payload = self._at_hand()
+        if payload.exclusive:
+            pairs = zip(payload.regions, targets, strict=True)
+            targets = [t or (source if shared_block(source) else None) for source, t in pairs]
+        return await self._complete(targets)
+
+    async def move(self, regions: Sequence[Region], arrival: Arrival | None = None) -> None:
+        """The second half, which may report its progress."""
+        payload = self._at_hand()
+        if payload.arrival is not None:
+            await payload.arrival.until()
+        sources = payload.regions
+        moved = [index for index, region in enumerate(regions) if region is not sources[index]]
+        await self.space.copy([sources[i] for i in moved], [regions[i] for i in moved])
+
     async def claim(self, *, kept: bool = True) -> None:
         """Raise unless what was read is the value. `kept` says that a user gets those regions."""
+        if (arrival := self._at_hand().arrival) is not None:
+            await arrival.until()
+            self._at_hand()
 
-    async def consume(self) -> None:
-        """The last await of a `recv`. The acknowledgement leaves as the delivery ends."""
-        self.consumed = True
+    def expose(self, *, adopted: bool) -> None:
+        """A receiver further on has claimed it."""
+        self.exposed = True
 
-    def on_lost(self, callback: Callable[[TensorexError], None]) -> None:  # noqa: B027
-        """Hear at once if the holder takes the value back, where that can be known."""
+    def lose(self, error: TensorexError) -> Doubt:
+        """The holder has taken the value back."""
+        on_lost, self.on_lost, self.lost, self.payload = self.on_lost, None, error, None
+        return (on_lost is not None and on_lost(error)) or False
 
     async def buffers_on(self, gpu: int | None) -> list[Region | None]:
         """Targets for a daemon, which keeps what lies on a GPU on one of its own, if given one."""
-        parts = [] if gpu is None else self._gpu_parts()
-        made = await self.space.allocate([self.sizes[i] for i in parts], [gpu] * len(parts))
+        sizes, parts = self.form.sizes, [] if gpu is None else self._gpu_parts()
+        made = await self.space.allocate([sizes[i] for i in parts], [gpu] * len(parts))
         placed = dict(zip(parts, made, strict=True))
-        return [placed.get(index) for index in range(len(self.sizes))]
+        return [placed.get(index) for index in range(len(sizes))]
 
     @property
     def gpu_bytes(self) -> int:
-        return sum(self.sizes[index] for index in self._gpu_parts())
+        return sum(self.form.sizes[index] for index in self._gpu_parts())
 
     def _gpu_parts(self) -> list[int]:
         """The parts that are worth keeping on a GPU on their way."""
-        if sum(self.sizes) <= SMALL_BYTES:
+        if self.form.nbytes <= SMALL_BYTES:
             return []
         return [index for index, memory in enumerate(self.memories) if memory == pb.MEMORY_GPU]
 
+    def _at_hand(self) -> Payload:
+        if self.payload is None:
+            assert self.lost is not None
+            raise self.lost.reworded()
+        return self.payload
+
     async def _complete(self, targets: Sequence[Region | None]) -> list[Region]:
         """The targets, with new memory for those that are missing."""
-        missing = [size for size, t in zip(self.sizes, targets, strict=True) if t is None]
-        fresh = iter(await self.space.allocate(missing) if missing else ())
+        missing = [size for size, t in zip(self.form.sizes, targets, strict=True) if t is None]
+        bulk = self.form.nbytes > SMALL_BYTES
+        fresh = iter(await self.space.allocate(missing, bulk=bulk) if missing else ())
         return [target or next(fresh) for target in targets]
-
-
-Use: TypeAlias = Callable[[Delivery], Awaitable[T]]

@@ -14,6 +14,7 @@ from weakref import WeakSet
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TransportError
 from tensorex.memory.space import Space
+from tensorex.polling import Poller
 from tensorex.transports import TRANSPORTS
 from tensorex.transports.base import Site, Transport
 from tensorex.v1 import worker_pb2 as pb
@@ -42,6 +43,7 @@ class Endpoint:
 
     async def start(self, listen_ip: str | None = None, data_port: int = 0) -> None:
         self._born = time.monotonic()
+        self.poller = Poller()
         site = Site(self.space, listen_ip, data_port)
         for name, kind in TRANSPORTS.items():
             if self.demanded is not None and name not in self.demanded:

@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
+import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import reject, resolve
 from tensorex.errors import NeedsStagingError, ResourceExhaustedError, TensorexError, TransportError
 from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.layouts import region_of
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Region, carve, select, total_size
-from tensorex.memory.slabs import shared_block
 from tensorex.memory.space import SMALL_BYTES, Space
+from tensorex.payloads import NOTICE, Payload
 from tensorex.transports import preference
-from tensorex.transports.base import RemoteMemoryManager, pack
+from tensorex.transports.base import PromptManager, RemoteMemoryManager, pack
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import Payload
+from tensorex.v1.transport_pb2 import GrpcOptions
+from tensorex_client.delivery import Delivery, memory_of
 
 if TYPE_CHECKING:
     from tensorex_client.link import Link
 
 _WHOLE = 0  # the window that goes with the first reply
-
-
-def memory_of(region: Region) -> pb.Memory:
-    if region.gpu is not None:
-        return pb.MEMORY_GPU
-    return pb.MEMORY_POOL if shared_block(region) else pb.MEMORY_HOST
+_NOTHING = Payload(NOTICE, b"", b"")
 
 
 def outline(payload: Payload) -> pb.RecvTensorResponse:
@@ -39,12 +36,11 @@ def outline(payload: Payload) -> pb.RecvTensorResponse:
     gpu = next((r.gpu for r in payload.regions if r.gpu is not None and r.nbytes), None)
     return pb.RecvTensorResponse(
         gpu=b"" if gpu is None else cuda().uuids[gpu],
-        send_start_micros=time.time_ns() // 1000,
         require_ack=True,
-        manifest=payload.manifest,
-        sizes=[region.nbytes for region in payload.regions],
-        memories=[memory_of(region) for region in payload.regions],
+        scalars=payload.scalars,
+        memories=map(memory_of, payload.regions),
         exclusive=payload.exclusive,
+        arriving=payload.arrival is not None and not payload.arrival.is_complete,
     )
 
 
@@ -75,79 +71,101 @@ async def offer(
 
 
 class Export:
-    def __init__(
-        self, link: Link, payload: Payload, vouch: Callable[..., Awaitable[None]] | None = None
-    ) -> None:
-        """`vouch` is the `claim` of the delivery that the payload came from."""
-        self._link, self._payload, self._vouch = link, payload, vouch
-        self._windows: dict[int, tuple[asyncio.Task[None], asyncio.Future[Packed]]] = {}
+    def __init__(self, link: Link, payload: Payload, source: Delivery | None) -> None:
+        """`source` is the delivery that the payload came from."""
+        self._link, self._payload, self._source = link, payload, source
+        self._windows: dict[int, Callable[[], object]] = {}  # each with what closes it
         self._lost: TensorexError | None = None
-        self.claimed = self.adopted = False
+        self.claimed = False
 
-    async def describe(self, accepted: Container[str], *, to_gpu: bool) -> pb.RecvTensorResponse:
-        """The reply, with the bytes if they are few, else with an offer if one is to hand."""
+    def outline(self) -> pb.RecvTensorResponse:
+        """The reply, with an offer if one is to hand."""
         reply = outline(self._payload)
         filled = [region for region in self._payload.regions if region.nbytes]
-        if total_size(filled) <= SMALL_BYTES:
-            space = self._link.space
-            async with offer(self._link.inline, filled, space, may_stage=True) as options:
-                reply.transport_options.CopyFrom(options)
-            await self.claim(adopted=False)
-            reply.transport, reply.claimed = "grpc", True
-        elif len(kinds := {memory_of(region) for region in filled}) == 1:
-            ranked = preference(kinds.pop(), to_gpu=to_gpu)
-            name = next((name for name in ranked if name in accepted), None)
-            if name is not None:
-                reply.transport = name
-                with suppress(TransportError):  # the reader will ask for windows
-                    options = await self._open(_WHOLE, name, filled, may_stage=False)
-                    reply.transport_options.CopyFrom(options)
+        kinds, accepted = set(map(memory_of, filled)), self._link.outbound.read_by
+        if pb.MEMORY_GPU in kinds or reply.arriving:
+            return reply
+        name = next((n for n in preference(min(kinds), to_gpu=False) if n in accepted), None)
+        if name is not None and isinstance(manager := self._link.manager(name), PromptManager):
+            reply.transport = name
+            with suppress(TransportError):  # the reader will ask for windows
+                options, self._windows[_WHOLE] = manager.offer(filled)
+                reply.transport_options.Pack(options)
+        return reply
+
+    async def describe(self) -> pb.RecvTensorResponse:
+        """The same, but with the bytes if they are few, wherever they lie."""
+        payload = self._payload
+        if payload.form.nbytes > SMALL_BYTES:
+            return self.outline()
+        reply, content = outline(payload), await gather(payload, self._link.space)
+        await self.claim(adopted=False)
+        reply.transport, reply.claimed = "grpc", True
+        reply.transport_options.Pack(GrpcOptions(content=content))
         return reply
 
     def open_window(self, window: pb.Window) -> asyncio.Future[Packed]:
         self._check()
-        pieces = zip(window.parts, window.offsets, window.sizes, strict=True)
-        regions = select(self._payload.regions, pieces)
-        return self._open(window.window, window.transport, regions, window.may_stage)
-
-    def _open(
-        self, number: int, transport: str, regions: Sequence[Region], may_stage: bool
-    ) -> asyncio.Future[Packed]:
-        manager = self._link.manager(transport)
+        pieces = list(zip(window.parts, window.offsets, window.sizes, strict=True))
+        regions, arrival = select(self._payload.regions, pieces), self._payload.arrival
+        manager, space = self._link.manager(window.transport), self._link.space
         ready: asyncio.Future[Packed] = asyncio.get_running_loop().create_future()
 
         async def hold() -> None:
             try:
-                async with offer(manager, regions, self._link.space, may_stage=may_stage) as made:
+                if arrival is not None:
+                    await arrival.until(pieces)
+                async with offer(manager, regions, space, may_stage=window.may_stage) as made:
                     resolve(ready, made)
                     await asyncio.Future()
             except Exception as error:
                 reject(ready, error)
 
-        self._check()
-        self._windows[number] = self._link.session.tasks.spawn(hold()), ready
-        return ready
-
-    def close_window(self, number: int) -> None:
-        if number in self._windows:
-            holding, ready = self._windows.pop(number)
+        def close() -> None:
             holding.cancel()
             reject(ready, self._lost or TransportError("the window was closed"))
 
+        holding = self._link.session.tasks.spawn(hold())
+        self._windows[window.window] = close
+        return ready
+
+    def close_window(self, number: int) -> None:
+        if close := self._windows.pop(number, None):
+            close()
+
+    @property
+    def can_vouch(self) -> bool:
+        """Whether a claim needs no one else's word."""
+        return self._source is None or self._source.claimed
+
     async def claim(self, *, adopted: bool) -> None:
         self._check()
-        if self._vouch is not None:
-            await self._vouch(kept=adopted)
+        if (arrival := self._payload.arrival) is not None:
+            await arrival.until()
+        if self._source is not None:
+            await self._source.claim(kept=adopted)
+        self.vouch(adopted=adopted)
+
+    def vouch(self, *, adopted: bool) -> None:
         self._check()
-        self.claimed, self.adopted = True, adopted
+        self.claimed = True
+        if self._source is not None:
+            self._source.expose(adopted=adopted)
 
     def revoke(self, error: TensorexError) -> None:
         """Let go of the memory. The reader gets this error at its next step."""
         if self._lost is None:
-            self._lost, self._payload, self._vouch = error, Payload(b""), None
+            self._lost, self._payload, self._source = error, _NOTHING, None
             for number in list(self._windows):
                 self.close_window(number)
 
     def _check(self) -> None:
         if self._lost is not None:
             raise self._lost.reworded()
+
+
+async def gather(payload: Payload, space: Space) -> bytes:
+    """A value's parts, back to back."""
+    content = np.empty(payload.form.nbytes, np.uint8)
+    await space.copy(payload.regions, carve(region_of(content), payload.form.sizes))
+    return content.tobytes()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator
+from contextlib import suppress
 from typing import Any, Self
 
 from tensorex.concurrency import Scope, outlast
@@ -18,13 +18,41 @@ FAREWELL_SECONDS = 2.0
 HOUSEKEEPING_SECONDS = 1.0
 
 
-@contextmanager
-def about(what: str) -> Iterator[None]:
+def about(what: object, error: TensorexError) -> TensorexError:
     """Put the call's subject in front of its error."""
-    try:
-        yield
-    except TensorexError as error:
-        raise error.reworded(f"{what}: {error}") from error.__cause__
+    return error.reworded(f"{what}: {error}")
+
+
+class _Call(Scope):
+    """The checks and the deadline around a call."""
+
+    def __init__(self, node: Lifecycle, what: object, timeout: object, lingers: bool) -> None:
+        self._node, self._what, self._timeout, self.lingers = node, what, timeout, lingers
+
+    def __enter__(self) -> Self:
+        try:
+            seconds = self._node._check_call(self._timeout)
+        except TensorexError as error:
+            raise about(self._what, error) from None
+        super().__enter__()
+        if seconds is not None:
+            self.fail_after(
+                seconds, lambda: DeadlineExceededError(f"timed out after {seconds:g} s")
+            )
+        self._node._calls[self] = None
+        return self
+
+    def __exit__(self, kind: Any, error: Any = None, *_: object) -> None:
+        calls = self._node._calls
+        del calls[self]
+        if self._node._closing is not None and not calls:
+            self._node._quiet.set()
+        try:
+            super().__exit__(kind)
+        except TensorexError as own:
+            raise about(self._what, own) from None
+        if isinstance(error, TensorexError):
+            raise about(self._what, error) from error.__cause__
 
 
 class Lifecycle(ABC):
@@ -34,7 +62,7 @@ class Lifecycle(ABC):
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._started = False
-        self._calls: dict[Scope, bool] = {}  # true for those that may finish while lingering
+        self._calls: dict[_Call, None] = {}
         self._quiet = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
         self._hurry = asyncio.Event()
@@ -104,9 +132,9 @@ class Lifecycle(ABC):
             await self._stop()
 
     def _fail_calls(self, *, all_of_them: bool) -> None:
-        for scope, lingers in self._calls.items():
-            if all_of_them or not lingers:
-                scope.fail(FailedPreconditionError(f"this {self._kind} was closed"))
+        for call in self._calls:
+            if all_of_them or not call.lingers:
+                call.fail(FailedPreconditionError(f"this {self._kind} was closed"))
 
     @property
     def _kind(self) -> str:
@@ -119,27 +147,22 @@ class Lifecycle(ABC):
             raise FailedPreconditionError(f"this {self._kind} is not started: use `async with`")
         claim_process()
 
-    @contextmanager
-    def _call(self, what: str, timeout: object = None, *, lingers: bool = False) -> Iterator[None]:
-        with about(what):
-            self._check_open()
-            if asyncio.get_running_loop() is not self._loop:
-                raise FailedPreconditionError(
-                    f"this {self._kind} belongs to another event loop: use tensorex.blocking to "
-                    "share one between threads"
-                )
-            seconds = check_seconds("timeout", timeout)
-            with Scope() as scope:
-                scope.fail_after(
-                    seconds, lambda: DeadlineExceededError(f"timed out after {seconds:g} s")
-                )
-                self._calls[scope] = lingers
-                try:
-                    yield
-                finally:
-                    del self._calls[scope]
-                    if not self._calls:
-                        self._quiet.set()
+    @property
+    def _is_open(self) -> bool:
+        return self._started and self._closing is None
+
+    def _check_call(self, timeout: object) -> float | None:
+        self._check_open()
+        if asyncio.get_running_loop() is not self._loop:
+            raise FailedPreconditionError(
+                f"this {self._kind} belongs to another event loop: use tensorex.blocking to "
+                "share one between threads"
+            )
+        return None if timeout is None else check_seconds("timeout", timeout)
+
+    def _call(self, what: object, timeout: object = None, *, lingers: bool = False) -> _Call:
+        """`lingers` lets it finish while the node flushes."""
+        return _Call(self, what, timeout, lingers)
 
     async def _keep_house(self) -> None:
         try:

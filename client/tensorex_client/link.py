@@ -7,37 +7,38 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
 
-from tensorex.concurrency import Scope, outlast
+from tensorex.concurrency import outlast
 from tensorex.errors import (
-    LeaseLostError,
-    SessionLostError,
     TensorexError,
     TransportError,
-    error_named,
 )
+from tensorex.forms import Form
 from tensorex.memory.layouts import region_of
 from tensorex.names import DeviceName
+from tensorex.payloads import Payload
+from tensorex.polling import Poller
+from tensorex.transports import WIRES
 from tensorex.transports.base import RemoteMemoryManager, pack
-from tensorex.transports.inline import GrpcManager
 from tensorex.transports.wire import Wire
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import Payload
 from tensorex_client.endpoint import Endpoint
-from tensorex_client.export import Export
+from tensorex_client.inbound import Inbound
+from tensorex_client.outbound import Outbound
 from tensorex_client.reader import Reader
+from tensorex_client.records import PROBE_LEASE
 from tensorex_client.session import Reply, Session
 
 log = logging.getLogger("tensorex")
 
-PROBE_LEASE = 0
 PROBE = np.arange(4096).astype(np.uint8)
+_PROBE_FORM = Form(b"", [PROBE.nbytes])
 RETRY_REFUSED_SECONDS = 60.0
 
 
@@ -45,6 +46,7 @@ RETRY_REFUSED_SECONDS = 60.0
 class _Line:
     session: Session
     transport: str
+    poller: Poller
 
     @property
     def dialed_ip(self) -> str | None:
@@ -57,7 +59,7 @@ class _Line:
         self.session.tell(lazy=True, transport=self._wrap(notice))
 
     def accept_wire(self, wire: Wire) -> None:
-        self.session.on_close.append(wire.close)
+        self.session.accept_wire(self.transport, wire, self.poller)
 
     def _wrap(self, body: Message) -> pb.TransportMessage:
         return pb.TransportMessage(transport=self.transport, body=pack(body))
@@ -65,27 +67,20 @@ class _Line:
 
 class Link:
     def __init__(self, endpoint: Endpoint, session: Session, received: Counter[str]) -> None:
-        self.endpoint, self.session, self.received = endpoint, session, received
-        self.space = endpoint.space
+        self.endpoint, self.session, self.space = endpoint, session, endpoint.space
         self.label = str(DeviceName.parse(name).worker) if (name := session.peer.name) else "client"
-        self.inline = GrpcManager(_Line(session, "grpc"))  # small values need no permission
         self.window_numbers = itertools.count(1)
-        self.exports = {PROBE_LEASE: Export(self, Payload(b"", [region_of(PROBE)]))}
-        self.reading: dict[int, Scope] = {}  # by lease
         self.proven: list[str] = []  # by this end, for reading
-        self.read_by: set[str] = set()  # what the peer has proven, as far as can be seen
         self.refused: dict[str, str] = {}
+        self.inbound, self.outbound = Inbound(self, received), Outbound(self)
+        self.outbound.export(PROBE_LEASE, Payload(_PROBE_FORM, b"", [region_of(PROBE)]), None)
         self._managers: dict[str, RemoteMemoryManager] = {}
         self._trials: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._stopping: asyncio.Task[None] | None = None
-        session.handlers |= {
-            "window": self._open_window,
-            "close_window": self._close_window,
-            "claim": self._claim,
-            "revoked": self._revoked,
-            "transport": self._answer,
-        }
+        self._seeks_wire = session.dialed_ip is not None
+        session.handlers["transport"] = self._answer
         session.on_close.append(self._on_close)
+        session.on_busy = self.seek_wire
 
     async def run(self) -> None:
         try:
@@ -98,8 +93,6 @@ class Link:
             for manager in self._managers.values():
                 await manager.stop()
 
-        for export in self.exports.values():
-            export.revoke(SessionLostError("the connection broke"))
         self._stopping = asyncio.create_task(stop())
 
     def manager(self, name: str) -> RemoteMemoryManager:
@@ -108,7 +101,9 @@ class Link:
             transport = self.endpoint.transports.get(name)
             if transport is None:
                 raise TransportError(self.endpoint.unavailable.get(name, "it is unknown here"))
-            self._managers[name] = transport.manager(_Line(self.session, name))
+            self._managers[name] = transport.manager(
+                _Line(self.session, name, self.endpoint.poller)
+            )
         return self._managers[name]
 
     async def works(self, name: str) -> bool:
@@ -141,7 +136,9 @@ class Link:
             await manager.start()
             if not manager.gpu_only:
                 arrived = np.zeros_like(PROBE)
-                await Reader(self, PROBE_LEASE, name).read({0: region_of(arrived)})
+                await Reader(self, PROBE_LEASE, name).read(
+                    [(0, 0, PROBE.nbytes)], [region_of(arrived)]
+                )
                 if not np.array_equal(arrived, PROBE):
                     raise TransportError("a trial transfer brought the wrong bytes")
         except (TransportError, OSError) as error:
@@ -160,32 +157,23 @@ class Link:
         if name in self._trials:
             self._trials[name] = self._trials[name][0], time.monotonic()
 
-    def _export(self, lease: int) -> Export:
-        if lease not in self.exports:
-            raise LeaseLostError("the lease has ended")
-        return self.exports[lease]
+    def seek_wire(self) -> None:
+        """Move the session off gRPC if some transport can take it. The end that dialled does so."""
+        if self._seeks_wire:
+            self._seeks_wire = False
+            self.session.tasks.spawn(self._open_wire())
 
-    def _open_window(self, window: pb.Window) -> Awaitable[Reply]:
-        # Opened now and not in a task, or the message that closes it could overtake it.
-        ready = self._export(window.lease).open_window(window)
-        if window.lease != PROBE_LEASE:
-            self.read_by.add(window.transport)
-
-        async def reply() -> Reply:
-            return {"transport": pb.TransportMessage(body=await ready)}
-
-        return reply()
-
-    def _close_window(self, window: pb.Window) -> None:
-        if export := self.exports.get(window.lease):
-            export.close_window(window.window)
-
-    async def _claim(self, claim: pb.Claim) -> None:
-        await self._export(claim.lease).claim(adopted=claim.adopted)
-
-    def _revoked(self, notice: pb.Revoked) -> None:
-        if scope := self.reading.get(notice.lease):
-            scope.fail(error_named(notice.error.type, notice.error.message))
+    async def _open_wire(self) -> None:
+        for name in WIRES:
+            if name in self.session.peer.transports and await self.works(name):
+                try:
+                    wire = await self.manager(name).open_wire()
+                except (TensorexError, OSError) as error:
+                    self.session.check_open()
+                    log.info("%s has no wire to %s: %s", name, self.label, error)
+                else:
+                    self.session.accept_wire(name, wire, self.endpoint.poller)
+                    return self.session.switch()
 
     async def _answer(self, message: pb.TransportMessage) -> Reply:
         try:

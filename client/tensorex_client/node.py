@@ -5,17 +5,14 @@ from __future__ import annotations
 import asyncio
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial, wraps
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args
+from collections.abc import Sequence
+from typing import Any, get_args
 
 import numpy as np
 
 from tensorex.dtypes import is_string, parse_dtype
 from tensorex.errors import (
     InvalidArgumentError,
-    NotFoundError,
     TensorexError,
 )
 from tensorex.frameworks import FRAMEWORKS
@@ -27,50 +24,15 @@ from tensorex.names import DeviceName, WorkerName
 from tensorex.quantities import check_seconds
 from tensorex.stats import Stats, stats_from_wire
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.v1.tensor_pb2 import Manifest
-from tensorex.values import Outgoing
+from tensorex.values import take_apart
 from tensorex_client.addresses import Address
-from tensorex_client.delivery import Delivery, Use
+from tensorex_client.calls import Call, Dispatch, Mode, eager
+from tensorex_client.channels import Receiver, Sender
+from tensorex_client.feed import ONCE, Feed
 from tensorex_client.lifecycle import Lifecycle, about
+from tensorex_client.routes import Route
 
-T = TypeVar("T")
-P = ParamSpec("P")
-Mode: TypeAlias = Literal["copy", "lend", "give"]
-Call: TypeAlias = Coroutine[Any, Any, T]
-
-
-@dataclass(eq=False)
-class Dispatch:
-    """One `send`, checked."""
-
-    keys: list[Key]
-    step: Step
-    value: Outgoing
-    mode: Mode
-    ttl: float | None
-    in_doubt: bool = False  # it failed, but a receiver may have the value
-
-
-def _eager(prepare: Callable[P, Call[T]]) -> Callable[P, Call[T]]:
-    """Read the arguments at the call, on the caller's thread, but raise only at the await."""
-
-    async def fail(error: TensorexError) -> T:
-        raise error
-
-    @wraps(prepare)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Call[T]:
-        try:
-            return prepare(*args, **kwargs)
-        except TensorexError as error:
-            return fail(error)
-
-    return call
-
-
-def _label(verb: str, name: str, peers: Iterable[DeviceName], step: Step) -> str:
-    whom = ", ".join(str(peer.worker) for peer in peers)
-    when = "" if step is None else f" in step {step!r}"
-    return f"{verb} {name!r} {'to' if verb == 'send' else 'from'} {whom}{when}"
+MODES = get_args(Mode)
 
 
 class Node(Lifecycle):
@@ -80,7 +42,7 @@ class Node(Lifecycle):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sends: dict[asyncio.Future[None], Step] = {}
+        self._sends: dict[Dispatch, asyncio.Event | None] = {}  # with what waits for its end
 
     @property
     def name(self) -> str:
@@ -99,7 +61,7 @@ class Node(Lifecycle):
     def incarnation(self) -> int:
         """The number that the worker drew when it started."""
 
-    @_eager
+    @eager
     def send(
         self,
         name: str,
@@ -117,15 +79,10 @@ class Node(Lifecycle):
         value has been received. `give` takes none either, and the caller never touches the value
         again. A value that is unclaimed after `ttl` seconds is dropped.
         """
-        self._check_open()
-        names: list[Any] = list(to) if isinstance(to, list | tuple | set | frozenset) else [to]
-        devices = [DeviceName.parse(each) for each in names]
-        if not devices or len({device.worker for device in devices}) < len(devices):
-            raise InvalidArgumentError(f"`to` must name one or more different workers, not {to!r}")
-        keys = [Key(self._device, ANY_INCARNATION, device, name) for device in devices]
-        return self._prepare_send(keys, value, step, mode, ttl, timeout)
+        route = Route("send", self._keys_to(name, to), check_step(step))
+        return self._prepare_send(route, value, mode, ttl, timeout)
 
-    @_eager
+    @eager
     def recv(
         self,
         name: str,
@@ -138,10 +95,16 @@ class Node(Lifecycle):
         timeout: float | None = None,
     ) -> Call[Any]:
         """Wait for the next value under a name, and return it, or fill `out` and return that."""
-        self._check_open()
-        key = Key(DeviceName.parse(src), ANY_INCARNATION, self._device, name)
-        landing = partial(Landing, out, device, framework, key.dst.gpu, full_key=False)
-        return self._prepare_recv(key, step, landing, timeout)
+        route = Route("recv", [self._key_from(name, src)], check_step(step))
+        return self._prepare_recv(route, out, device, framework, timeout, full_key=False)
+
+    def sender(self, name: str, *, to: str | Sequence[str]) -> Sender:
+        """The sending end of a channel, for `async with`. It does not wait for the other end."""
+        return Sender(self, Route("send", self._keys_to(name, to), None, on_channel=True))
+
+    def receiver(self, name: str, *, src: str) -> Receiver:
+        """The receiving end of a channel, for `async with`. Values travel ahead of its calls."""
+        return Receiver(self, Route("recv", [self._key_from(name, src)], None, on_channel=True))
 
     async def empty(self, shape: int | Sequence[int], dtype: Any, *, device: Any = None) -> Any:
         """An uninitialised array in pool memory: NumPy's on the host, CuPy's on a GPU."""
@@ -198,23 +161,42 @@ class Node(Lifecycle):
         """The layer below `send` and `recv`, which takes full keys."""
         return Rendezvous(self, check_step(step))
 
-    def _prepare_send(
-        self, keys: list[Key], value: Any, step: Step, mode: Mode, ttl: Any, timeout: Any
-    ) -> Call[None]:
-        what = _label("send", keys[0].name, (key.dst for key in keys), step)
-        with about(what):
-            if mode not in get_args(Mode):
-                raise InvalidArgumentError(f"mode must be 'copy', 'lend' or 'give', not {mode!r}")
-            seconds = check_seconds("ttl", ttl)
-            dispatch = Dispatch(keys, check_step(step), Outgoing(value), mode, seconds)
-        return self._send(what, dispatch, timeout)
+    def _keys_to(self, name: str, to: Any) -> list[Key]:
+        self._check_open()
+        if not isinstance(to, list | tuple | set | frozenset):
+            return [Key(self._device, ANY_INCARNATION, DeviceName.parse(to), name)]
+        devices = [DeviceName.parse(each) for each in to]
+        if not devices or len({device.worker for device in devices}) < len(devices):
+            raise InvalidArgumentError(f"`to` must name one or more different workers, not {to!r}")
+        return [Key(self._device, ANY_INCARNATION, device, name) for device in devices]
 
-    async def _send(self, what: str, dispatch: Dispatch, timeout: float | None) -> None:
-        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._sends[ended] = dispatch.step
+    def _key_from(self, name: str, src: str) -> Key:
+        self._check_open()
+        return Key(DeviceName.parse(src), ANY_INCARNATION, self._device, name)
+
+    def _prepare_send(
+        self, route: Route, value: Any, mode: Mode, ttl: Any, timeout: Any
+    ) -> Call[None]:
         try:
-            with self._call(what, timeout, lingers=True):
-                await self._dispatch(dispatch)
+            if mode not in MODES:
+                raise InvalidArgumentError(f"mode must be 'copy', 'lend' or 'give', not {mode!r}")
+            seconds = None if ttl is None else check_seconds("ttl", ttl)
+            return self._send(Dispatch(route, take_apart(value), mode, seconds), timeout)
+        except TensorexError as error:
+            raise about(route, error) from error.__cause__
+
+    async def _send(self, dispatch: Dispatch, timeout: float | None) -> None:
+        try:
+            self._check_call(timeout)
+            waiting = self._dispatch(dispatch)
+        except TensorexError as error:
+            raise about(dispatch.route, error) from None
+        if waiting is None:
+            return
+        self._sends[dispatch] = None
+        try:
+            with self._call(dispatch.route, timeout, lingers=True):
+                await waiting
         except TensorexError as error:
             if dispatch.in_doubt:
                 doubt = "whether it was delivered cannot be known"
@@ -223,43 +205,43 @@ class Node(Lifecycle):
                 raise error.reworded(f"{error}; {doubt}") from None
             raise
         finally:
-            del self._sends[ended]
-            ended.set_result(None)
+            if ended := self._sends.pop(dispatch):
+                ended.set()
 
     async def _sends_settled(self, step: Step = None) -> None:
-        if running := [ended for ended, its in self._sends.items() if step in (None, its)]:
-            await asyncio.wait(running)
+        for dispatch in [each for each in self._sends if step in (None, each.route.step)]:
+            if dispatch in self._sends:
+                ended = self._sends[dispatch] = self._sends[dispatch] or asyncio.Event()
+                await ended.wait()
 
     def _prepare_recv(
-        self, key: Key, step: Step, landing: Callable[[], Landing], timeout: Any
+        self, route: Route, out: Any, device: Any, framework: Any, timeout: Any, *, full_key: bool
     ) -> Call[Any]:
-        what = _label("recv", key.name, [key.src], step)
-        with about(what):
-            return self._recv(what, key, check_step(step), landing(), timeout)
+        try:
+            landing = Landing(out, device, framework, route.keys[0].dst.gpu, full_key)
+        except TensorexError as error:
+            raise about(route, error) from error.__cause__
+        return self._recv(route, landing, timeout)
 
-    async def _recv(
-        self, what: str, key: Key, step: Step, landing: Landing, timeout: float | None
-    ) -> Any:
-        async def land(delivery: Delivery) -> Any:
-            manifest = Manifest.FromString(delivery.manifest)
-            if manifest.expired:
-                await delivery.consume()
-                raise NotFoundError("the value expired: its ttl ran out before this call")
-            plan = await landing.plan(manifest, delivery.destination_gpu, delivery.space)
-            regions = await delivery.fill(plan.targets)
-            await delivery.claim()
-            value = await plan.finish(regions, delivery.space)
-            await delivery.consume()
-            return value
-
-        with self._call(what, timeout):
-            return await self._receive(key, step, land, await landing.gpu_uuid())
+    async def _recv(self, route: Route, landing: Landing, timeout: float | None) -> Any:
+        with self._call(route, timeout):
+            feed = self._feed(route, ONCE)
+            feed.start()
+            try:
+                return await feed.take(landing)
+            finally:
+                feed.close()
 
     @abstractmethod
-    async def _dispatch(self, dispatch: Dispatch) -> None: ...
+    def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
+        """Begin a send, and return what is left of it."""
 
     @abstractmethod
-    async def _receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T: ...
+    def _feed(self, route: Route, window: int) -> Feed:
+        """A request, yet to be started."""
+
+    @abstractmethod
+    async def _open_channel(self, route: Route) -> None: ...
 
     @abstractmethod
     async def _flush(self, step: Step) -> None: ...
@@ -283,7 +265,7 @@ class Rendezvous:
     def __init__(self, node: Node, step: Step) -> None:
         self._node, self.step = node, step
 
-    @_eager
+    @eager
     def send(
         self,
         key: Key | str,
@@ -294,10 +276,10 @@ class Rendezvous:
         timeout: float | None = None,
     ) -> Call[None]:
         """Send on a key whose source is this worker."""
-        keys = [self._own(key, "src")]
-        return self._node._prepare_send(keys, value, self.step, mode, ttl, timeout)
+        route = Route("send", [self._own(key, "src")], self.step)
+        return self._node._prepare_send(route, value, mode, ttl, timeout)
 
-    @_eager
+    @eager
     def recv(
         self,
         key: Key | str,
@@ -308,9 +290,8 @@ class Rendezvous:
         timeout: float | None = None,
     ) -> Call[Any]:
         """Receive on a key whose destination is this worker."""
-        own = self._own(key, "dst")
-        landing = partial(Landing, out, device, framework, own.dst.gpu, full_key=True)
-        return self._node._prepare_recv(own, self.step, landing, timeout)
+        route = Route("recv", [self._own(key, "dst")], self.step)
+        return self._node._prepare_recv(route, out, device, framework, timeout, full_key=True)
 
     def _own(self, key: Key | str, end: str) -> Key:
         self._node._check_open()

@@ -3,101 +3,112 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tensorex.concurrency import Scope
-from tensorex.errors import (
-    FailedPreconditionError,
-    LeaseLostError,
-    SessionLostError,
-    TensorexError,
-    TransportError,
-    UnavailableError,
-)
-from tensorex.memory.regions import Region
+from tensorex.errors import FailedPreconditionError, TensorexError, TransportError, UnavailableError
+from tensorex.memory.regions import Piece, Region, batches, select
+from tensorex.payloads import SLICE_BYTES, Arrival, Payload
 from tensorex.transports import preference
+from tensorex.transports.base import unpack
 from tensorex.v1 import worker_pb2 as pb
+from tensorex.v1.transport_pb2 import GrpcOptions
 from tensorex_client.delivery import Delivery
-from tensorex_client.link import Link
-from tensorex_client.reader import Reader, fill_from
+from tensorex_client.reader import Reader
+from tensorex_client.records import Lease
+
+if TYPE_CHECKING:
+    from tensorex_client.link import Link
 
 log = logging.getLogger("tensorex")
 ATTEMPTS = 2  # the second meets a mended connection
 
 
 class Pull(Delivery):
-    def __init__(
-        self,
-        link: Link,
-        lease: int,
-        reply: pb.RecvTensorResponse,
-        reconnect: Callable[[], Awaitable[None]] | None = None,
-    ) -> None:
-        """`reconnect` waits out a broken connection, or raises if the holder is gone."""
-        self._link, self._lease, self._reply, self._reconnect = link, lease, reply, reconnect
-        self.manifest, self.sizes, self.receipt = reply.manifest, list(reply.sizes), reply.receipt
-        self.memories, self.space = list(reply.memories), link.space
-        self.destination_gpu = reply.destination_gpu if reply.HasField("destination_gpu") else None
-        self._filled = [index for index, size in enumerate(self.sizes) if size]
-        self._carried: Counter[str] = Counter()
+    """A value that another process holds. Its bytes are at hand only if they were pushed."""
 
-    async def fill(self, targets: Sequence[Region | None]) -> list[Region]:
-        if self._reply.claimed:
-            regions = await self._complete(targets)
-            filled = [regions[index] for index in self._filled]
-            await fill_from(self._link.inline, self._reply.transport_options, filled, self.space)
-            self._carried["grpc"] = sum(self.sizes)
-            return regions
-        try:
-            with Scope() as self._link.reading[self._lease]:
-                return await self._fill_in_bulk(targets)
-        finally:
-            del self._link.reading[self._lease]
+    carried: Sequence[tuple[str, int]] = ()  # bytes by transport
+    _reply: pb.RecvTensorResponse
 
-    async def _fill_in_bulk(self, targets: Sequence[Region | None]) -> list[Region]:
-        memories = self.memories
-        spare = [i for i in self._filled if targets[i] is None and memories[i] == pb.MEMORY_POOL]
+    def __init__(self, link: Link, lease: Lease) -> None:
+        self._link, self._lease, self.sequence, self.space = link, lease, lease[1], link.space
+
+    def learn(self, reply: pb.RecvTensorResponse) -> None:
+        self._reply, self.scalars = reply, reply.scalars
+        if reply.claimed:
+            content = unpack(reply.transport_options, GrpcOptions).content
+            self.payload, self.claimed = Payload(self.form, self.scalars, content), True
+            self.carried = [(self._link.session.reads_by, len(content))]
+
+    @property
+    def memories(self) -> Sequence[int]:
+        return self._reply.memories[:] if self.payload is None else super().memories
+
+    async def open(self, gpu: bytes) -> None:
+        if self.payload is None and not hasattr(self, "_reply"):
+            fetch = pb.Fetch(request_id=self._lease[0], sequence=self.sequence, gpu=gpu)
+            self.learn((await self._link.session.call(fetch=fetch)).value)
+
+    async def place(self, targets: Sequence[Region | None]) -> list[Region]:
+        if self.payload is not None or self.lost is not None:
+            return await super().place(targets)
+        sizes, memories = self.form.sizes, self.memories
+        self.carried, self.adopted = [], False
+        self._unread = [index for index, size in enumerate(sizes) if size]
+        spare = [i for i in self._unread if targets[i] is None and memories[i] == pb.MEMORY_POOL]
         adopted = await self._adopt(spare) if spare and self._reply.exclusive else {}
-        regions = await self._complete([adopted.get(i, each) for i, each in enumerate(targets)])
-        groups: dict[tuple[int, bool], dict[int, Region]] = defaultdict(dict)
-        for index in self._filled:
-            if index not in adopted:
-                groups[memories[index], regions[index].gpu is not None][index] = regions[index]
-        for (memory, to_gpu), group in groups.items():
-            with_gpu = to_gpu or memory == pb.MEMORY_GPU
-            await self._read(preference(memory, to_gpu=to_gpu), group, with_gpu)
-        return regions
+        self._unread = [index for index in self._unread if index not in adopted]
+        return await self._complete([adopted.get(i, each) for i, each in enumerate(targets)])
+
+    async def move(self, regions: Sequence[Region], arrival: Arrival | None = None) -> None:
+        if self.payload is not None or self.lost is not None:
+            return await super().move(regions)
+        sizes, memories = self.form.sizes, self.memories
+        groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
+        for index in self._unread:
+            groups[memories[index] == pb.MEMORY_GPU, regions[index].gpu is not None].append(index)
+        for (from_gpu, to_gpu), parts in groups.items():
+            # What reaches any host memory reaches the pool too.
+            names = preference(min(memories[index] for index in parts), to_gpu=to_gpu)
+            slices = [[(index, 0, sizes[index]) for index in parts]]
+            if arrival is not None or self._reply.arriving:
+                slices = list(batches(((index, sizes[index]) for index in parts), SLICE_BYTES))
+            for pieces in slices:
+                await self._read(names, pieces, select(regions, pieces), from_gpu or to_gpu)
+                if arrival is not None:
+                    arrival.advance(pieces)
 
     async def _adopt(self, parts: list[int]) -> dict[int, Region]:
         name = preference(pb.MEMORY_POOL, to_gpu=False)[0]
         if not await self._link.works(name) or not self._link.manager(name).can_adopt:
             return {}
-        sizes = {index: self.sizes[index] for index in parts}
+        pieces = [(index, 0, self.form.sizes[index]) for index in parts]
         try:
-            regions = await self._reader(name, len(parts)).adopt(sizes)
+            regions = await self._reader(name, pieces, fresh=False).adopt(pieces)
         except (TransportError, OSError) as error:
             await self._note_failure(name, error)
             return {}
         self.adopted = True
-        self._carried[name] += sum(sizes.values())
+        self._note_carried(name, pieces)
         return dict(zip(parts, regions, strict=True))
 
-    async def _read(self, names: Sequence[str], targets: dict[int, Region], with_gpu: bool) -> None:
+    async def _read(
+        self, names: Sequence[str], pieces: list[Piece], targets: list[Region], with_gpu: bool
+    ) -> None:
         link, failures = self._link, {}
         for name in names:
             if not await link.works(name):
                 continue
             for attempt in range(ATTEMPTS):
                 try:
-                    reader = self._reader(name, 0 if attempt else len(targets))
-                    await reader.read(targets, with_gpu=with_gpu)
+                    reader = self._reader(name, pieces, fresh=attempt > 0)
+                    await reader.read(pieces, targets, with_gpu=with_gpu)
                 except (TransportError, OSError) as error:
                     await self._note_failure(name, error)
                     failures[name] = str(error)
                 else:
-                    self._carried[name] += sum(target.nbytes for target in targets.values())
-                    return
+                    return self._note_carried(name, pieces)
             link.refuse(name, failures[name], logging.WARNING)
         wanted = link.endpoint.demanded or names
         known = link.endpoint.unavailable | link.refused
@@ -108,11 +119,14 @@ class Pull(Delivery):
             f"no transport can read from {link.label} ({detail or 'none suits this memory'})"
         )
 
-    def _reader(self, name: str, parts: int) -> Reader:
-        offered = name == self._reply.transport and parts == len(self._filled)
-        return Reader(
-            self._link, self._lease, name, self._reply.transport_options if offered else None
-        )
+    def _reader(self, name: str, pieces: list[Piece], *, fresh: bool) -> Reader:
+        whole = sum(size for _, _, size in pieces) == self.form.nbytes
+        offered = whole and not fresh and name == self._reply.transport
+        first = self._reply.transport_options if offered else None
+        return Reader(self._link, self._lease, name, first)
+
+    def _note_carried(self, name: str, pieces: list[Piece]) -> None:
+        self.carried = [*self.carried, (name, sum(size for _, _, size in pieces))]
 
     async def _note_failure(self, name: str, error: Exception) -> None:
         """Blame the transport only if the holder is still there."""
@@ -122,20 +136,10 @@ class Pull(Delivery):
         log.info("a transfer from %s by %s failed: %s", self._link.label, name, error)
 
     async def claim(self, *, kept: bool = True) -> None:
-        if not self._reply.claimed:
-            claim = pb.Claim(lease=self._lease, adopted=kept and self.adopted)
-            try:
-                await self._link.session.call(claim=claim)
-            except SessionLostError:
-                if self._reconnect is None:
-                    raise
-                await self._reconnect()
-                raise LeaseLostError("the lease ended with its connection") from None
-        self._link.received.update(+self._carried)
-        self._carried.clear()
-
-    async def consume(self) -> None:
-        await self._link.session.writer.turn()
-        if not self.adopted:  # else the holder already counts it as ours
-            self._link.session.check_open()
-        self.consumed = True
+        if not self.claimed:
+            adopted = kept and self.adopted
+            claim = pb.Claim(request_id=self._lease[0], sequence=self.sequence, adopted=adopted)
+            await self._link.session.call(claim=claim)
+            self.kept = adopted
+        if self.lost is not None:
+            raise self.lost.reworded()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,11 @@ from google.protobuf.any_pb2 import Any as Packed
 from tensorex.concurrency import run_all
 from tensorex.errors import NeedsStagingError
 from tensorex.memory.markers import wait_until_ready
-from tensorex.memory.regions import Piece, Region, batches, carve, select
+from tensorex.memory.regions import Piece, Region, batches, carve, select, total_size
 from tensorex.memory.space import Space
 from tensorex.memory.staging import WINDOW_BYTES
 from tensorex.transports.base import RemoteMemoryManager
-from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.records import Lease
 
 if TYPE_CHECKING:
     from tensorex_client.link import Link
@@ -37,41 +37,44 @@ async def fill_from(
 
 
 class Reader:
-    def __init__(self, link: Link, lease: int, transport: str, first: Packed | None = None) -> None:
-        """`first` is the offer of exactly these parts that came with the reply, if one did.
+    def __init__(
+        self, link: Link, lease: Lease, transport: str, first: Packed | None = None
+    ) -> None:
+        """`first` is the offer of exactly these pieces that came with the reply, if one did.
 
         An empty one says that the holder must stage.
         """
         self._link, self._lease, self._transport, self._first = link, lease, transport, first
         self._manager = link.manager(transport)
 
-    async def read(self, targets: Mapping[int, Region], *, with_gpu: bool = False) -> None:
-        """Fill a region for each of some parts, given by index."""
-        sizes = {index: target.nbytes for index, target in targets.items()}
+    async def read(
+        self, pieces: list[Piece], targets: Sequence[Region], *, with_gpu: bool = False
+    ) -> None:
+        """Fill a region for each piece."""
         with suppress(NeedsStagingError):
-            async with self._whole(sizes) as options:
-                await self._manager.tensor_from_transport_options(options, list(targets.values()))
+            async with self._whole(pieces) as options:
+                await self._manager.tensor_from_transport_options(options, targets)
             return
-        await wait_until_ready(targets.values())  # nor one of the holder's
-        share = sum(sizes.values()) // (2 * WINDOWS_IN_FLIGHT) if with_gpu else 0
-        windows = batches(sizes.items(), min(self._manager.window_bytes, max(WINDOW_BYTES, share)))
+        await wait_until_ready(targets)  # nor one of the holder's
+        share = total_size(targets) // (2 * WINDOWS_IN_FLIGHT) if with_gpu else 0
+        window_bytes = min(self._manager.window_bytes, max(WINDOW_BYTES, share))
+        windows = batches(enumerate(size for _, _, size in pieces), window_bytes)
 
         async def work() -> None:
-            for pieces in windows:
-                async with self._window(pieces, may_stage=True) as options:
-                    regions = select(targets, pieces)
-                    await fill_from(self._manager, options, regions, self._link.space)
+            for cuts in windows:
+                wanted = [(pieces[i][0], pieces[i][1] + offset, size) for i, offset, size in cuts]
+                async with self._window(wanted, may_stage=True) as options:
+                    await fill_from(self._manager, options, select(targets, cuts), self._link.space)
 
         await run_all(work() for _ in range(WINDOWS_IN_FLIGHT))
 
-    async def adopt(self, sizes: Mapping[int, int]) -> list[Region]:
-        async with self._whole(sizes) as options:
-            return await self._manager.adopt(options, list(sizes.values()))
+    async def adopt(self, pieces: list[Piece]) -> list[Region]:
+        async with self._whole(pieces) as options:
+            return await self._manager.adopt(options, [size for _, _, size in pieces])
 
     @asynccontextmanager
-    async def _whole(self, sizes: Mapping[int, int]) -> AsyncIterator[Packed]:
+    async def _whole(self, pieces: list[Piece]) -> AsyncIterator[Packed]:
         if self._first is None:
-            pieces = [(index, 0, size) for index, size in sizes.items()]
             async with self._window(pieces, may_stage=False) as options:
                 yield options
         elif self._first.type_url:
@@ -81,18 +84,16 @@ class Reader:
 
     @asynccontextmanager
     async def _window(self, pieces: list[Piece], *, may_stage: bool) -> AsyncIterator[Packed]:
-        session, number = self._link.session, next(self._link.window_numbers)
+        session, (request_id, sequence) = self._link.session, self._lease
         parts, offsets, sizes = zip(*pieces, strict=True)
-        window = pb.Window(
-            lease=self._lease,
-            window=number,
-            transport=self._transport,
-            may_stage=may_stage,
-            parts=parts,
-            offsets=offsets,
-            sizes=sizes,
-        )
+        which = {
+            "request_id": request_id,
+            "sequence": sequence,
+            "window": next(self._link.window_numbers),
+        }
+        wanted = {"parts": parts, "offsets": offsets, "sizes": sizes}
+        window = {**which, **wanted, "transport": self._transport, "may_stage": may_stage}
         try:
             yield (await session.call(window=window)).transport.body
         finally:
-            session.tell(close_window=pb.Window(lease=self._lease, window=number))
+            session.tell(close_window=which)

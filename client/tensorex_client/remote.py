@@ -5,46 +5,33 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from tensorex.concurrency import Scope, resolve
 from tensorex.errors import (
-    LeaseLostError,
+    NeverCameError,
     PeerRestartedError,
     SessionLostError,
     TensorexError,
     UnavailableError,
 )
-from tensorex.keys import ANY_INCARNATION, Key, Step, step_to_wire
-from tensorex.transports.base import pack
+from tensorex.keys import ANY_INCARNATION, Slot
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.v1.transport_pb2 import Accepts
 from tensorex_client.addresses import Address
-from tensorex_client.channels import open_session
-from tensorex_client.delivery import Use
+from tensorex_client.attendance import Attendant, AttendingScope
+from tensorex_client.dialing import open_session
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.link import Link
-from tensorex_client.pull import Pull
+from tensorex_client.remote_feed import RemoteFeed
 from tensorex_client.session import Session
+from tensorex_client.settlements import Settlements
 
 log = logging.getLogger("tensorex")
-T = TypeVar("T")
 
 REDIAL_SECONDS = 0.5  # how long pending calls outlive their connection
 FIRST_PAUSE, PAUSE_WHILE_WANTED, LONGEST_PAUSE = 0.02, 0.2, 1.0
-MAX_UNCONFIRMED = 1 << 17
-
-
-@dataclass(eq=False)
-class _Call:
-    scope: Scope
-    began: float
-    incarnation: int
 
 
 class Remote:
@@ -59,11 +46,12 @@ class Remote:
         self.links: list[Link] = []  # two, when both ends dial at once; requests use the first
         self.problem: TensorexError | None = None  # why the last attempt to dial failed
         self.tried = asyncio.Event()
-        self._calls: set[_Call] = set()
+        self.feeds: dict[Slot, dict[RemoteFeed, None]] = {}  # only the first on a key has asked
+        self.settlements = Settlements(self.links)
+        self._calls: dict[Attendant, None] = {}
         self._up = asyncio.Event()
         self._stirred = asyncio.Event()
         self._dialer: asyncio.Task[None] | None = None
-        self._unconfirmed: OrderedDict[int, tuple[pb.Settle, asyncio.Future[bool]]] = OrderedDict()
 
     def __str__(self) -> str:
         where = f" at {self.address}" if self.address else ""
@@ -80,22 +68,32 @@ class Remote:
         self.address, self.configured = address, True
         self._stir()
 
+    def enrol(self, call: Attendant, incarnation: int = ANY_INCARNATION) -> None:
+        """Until `dismiss`, fail it if this worker never comes, refuses us, is lost or restarts."""
+        self._calls[call] = None
+        call.began = time.monotonic()
+        if self.links:
+            call.incarnation = self.incarnation
+            return
+        call.incarnation = incarnation
+        if incarnation == self.incarnation != ANY_INCARNATION:
+            call.give_up_after(REDIAL_SECONDS, self._lost)
+        else:
+            call.give_up_after(self._endpoint.connect_timeout, self._never_came)
+        self._stir()
+
+    def dismiss(self, call: Attendant) -> None:
+        del self._calls[call]
+        call.carry_on()
+
     @contextmanager
     def attend(self, incarnation: int = ANY_INCARNATION) -> Iterator[None]:
-        """Fail the block if this worker does not come up, refuses us, is lost or restarts."""
-        with Scope() as scope:
-            call = _Call(scope, time.monotonic(), self.incarnation if self.links else incarnation)
-            self._calls.add(call)
-            if not self.links:
-                if incarnation == self.incarnation != ANY_INCARNATION:
-                    scope.fail_after(REDIAL_SECONDS, self._lost)
-                else:
-                    scope.fail_after(self._endpoint.connect_timeout, self._never_came)
-                self._stir()
+        with AttendingScope() as scope:
+            self.enrol(scope, incarnation)
             try:
                 yield
             finally:
-                self._calls.discard(call)
+                self.dismiss(scope)
 
     async def link(self) -> Link:
         """The current link. Only `attend` bounds the wait."""
@@ -109,59 +107,13 @@ class Remote:
             with suppress(SessionLostError):
                 return await (await self.link()).session.call(**body)
 
-    async def receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T:
-        """Lease the next value on a key and `use` it, again if the lease is lost on the way."""
-        while True:
-            link = await self.link()
-            request = pb.RecvTensorRequest(
-                step=step_to_wire(step),
-                rendezvous_key=str(key),
-                dma_ok=True,
-                transport_options=pack(Accepts(transports=link.proven, gpu=gpu)),
-                request_id=next(self._endpoint.request_ids),
-            )
-            pull = None
-            try:
-                reply = (await link.session.call(recv=request)).value
-                pull = Pull(link, request.request_id, reply, partial(self._reconnect, link))
-                return await use(pull)
-            except (SessionLostError, LeaseLostError):
-                if pull is not None:
-                    key = replace(key, incarnation=pull.receipt.incarnation)
-            finally:
-                receipt = pull.receipt if pull is not None and pull.consumed else None
-                done = receipt is not None
-                self.settle(pb.Settle(request_id=request.request_id, done=done, receipt=receipt))
-
-    async def _reconnect(self, lost: Link) -> None:
-        with self.attend(lost.session.peer.incarnation):
-            await self.link()
-
-    def settle(self, settle: pb.Settle, *, lazy: bool = False) -> asyncio.Future[bool]:
-        """End a request for certain: this leads every new connection until it is confirmed."""
-        confirmed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        number = next(self._endpoint.request_ids)
-        self._unconfirmed[number] = settle, confirmed
-        if len(self._unconfirmed) > MAX_UNCONFIRMED:
-            self._unconfirmed.popitem(last=False)
-        if self.links:
-            session = self.links[0].session
-            session.ask(partial(self._confirm, number), lazy=lazy, settle=settle)
-            if not lazy:
-                session.writer.flush()
-        return confirmed
-
-    def _confirm(self, number: int, reply: pb.Message | None) -> None:
-        if reply is not None and number in self._unconfirmed:
-            resolve(self._unconfirmed.pop(number)[1], reply.settle.done)
-
     async def farewell(self) -> None:
         """See the last acknowledgements out. The caller bounds the wait."""
-        if self._unconfirmed and self.address is not None:
+        if self.settlements and self.address is not None:
             with suppress(TensorexError), self.attend(self.incarnation):
-                await asyncio.wait([confirmed for _, confirmed in self._unconfirmed.values()])
+                await self.settlements.confirmed()
         for link in list(self.links):
-            await link.session.writer.drain()
+            await link.session.drain()
 
     def adopt(self, link: Link) -> None:
         """Take on a link to the live incarnation."""
@@ -169,15 +121,17 @@ class Remote:
         self.links.append(link)
         self.incarnation, self.problem = peer.incarnation, None
         link.session.on_close.append(partial(self._drop, link))
+        if len(self.links) == 1:
+            self.settlements.resend()
         born = link.session.peer_born
-        for call in self._calls:
+        for call in reversed(list(self._calls)):
+            call.carry_on()
             # A call made after the restart, but before the news of it, belongs to the new one.
             if call.incarnation not in (ANY_INCARNATION, peer.incarnation) and call.began < born:
-                call.scope.fail(PeerRestartedError(f"{self} restarted; call again to reach it"))
-            call.scope.disarm()
+                call.fail(PeerRestartedError(f"{self} restarted; call again to reach it"))
             call.incarnation = peer.incarnation
-        if len(self.links) == 1:
-            self._resend()
+        for line in self.feeds.values():
+            next(iter(line)).request()
         self._up.set()
         self.tried.set()
 
@@ -188,14 +142,12 @@ class Remote:
             log.info("the connection to %s ended", self)
             self._up.clear()
             for call in self._calls:
-                call.scope.fail_after(REDIAL_SECONDS, self._lost)
+                call.give_up_after(REDIAL_SECONDS, self._lost)
             self._stir()
         elif was_current:
-            self._resend()
-
-    def _resend(self) -> None:
-        for number, (settle, _) in self._unconfirmed.items():
-            self.links[0].session.ask(partial(self._confirm, number), settle=settle)
+            self.settlements.resend()
+        for feed in list(link.inbound.feeds.values()):
+            feed.on_link_lost()
 
     def _lost(self) -> TensorexError:
         return UnavailableError(f"{self} was lost: it exited, froze or was cut off")
@@ -205,7 +157,7 @@ class Remote:
         if self.address is None:
             cause = "its address is unknown and it has not called; name it in `peers` or `add_peer`"
         seconds = self._endpoint.connect_timeout
-        return UnavailableError(f"{self} was not reached within {seconds:g} s: {cause}")
+        return NeverCameError(f"{self} was not reached within {seconds:g} s: {cause}")
 
     def _stir(self) -> None:
         self._stirred.set()
@@ -248,8 +200,8 @@ class Remote:
             if self.configured and not self.links:
                 if str(refusal) != str(self.problem) and self.name and not self._calls:
                     log.warning("%s", refusal)
-                for call in self._calls:
-                    call.scope.fail(refusal)
+                for call in list(self._calls):
+                    call.fail(refusal)
             self.problem = refusal
         finally:
             self.tried.set()

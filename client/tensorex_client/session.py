@@ -1,4 +1,4 @@
-"""Calls and replies in both directions over one gRPC stream."""
+"""Calls and replies in both directions: over one gRPC stream, and then over a faster wire."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
+from google.protobuf.message import DecodeError
+
 from tensorex.concurrency import Scope, Tasks, resolve
 from tensorex.errors import SessionLostError, TensorexError, error_named
+from tensorex.polling import Poller
+from tensorex.transports.wire import Cargo, Wire
 from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.grpc_wire import GrpcWire
+from tensorex_client.records import HEADER, MESSAGE, RecordHandler, record
 from tensorex_client.writer import Writer
 
 log = logging.getLogger("tensorex")
@@ -19,6 +25,8 @@ log = logging.getLogger("tensorex")
 Reply: TypeAlias = dict[str, Any] | None  # the body of a pb.Message
 # Handlers start in the order of their messages. One that need not wait returns its reply.
 Handler: TypeAlias = Callable[[Any], Reply | Awaitable[Reply]]
+OnReply: TypeAlias = Callable[[pb.Message | None], None]
+BUSY_RECORDS = 32  # a session that has read this many is worth a wire
 
 
 class Stream(Protocol):
@@ -36,22 +44,40 @@ def raise_if_error(message: pb.Message) -> pb.Message:
     return message
 
 
+def message_record(**body: Any) -> bytes:
+    return record(MESSAGE, pb.Message(**body).SerializeToString())
+
+
 class Session:
+    """The stream stays open after a switch: its keep-alive tells a frozen peer from a busy one."""
+
     def __init__(
         self, stream: Stream, peer: pb.Hello, dialed_ip: str | None, greeted: float
     ) -> None:
         """`greeted` is when the first of the two hellos passed this end."""
         self.peer, self.dialed_ip = peer, dialed_ip
         self.peer_born = greeted - peer.uptime
-        self.handlers: dict[str, Handler] = {"ping": lambda _: None, "cancel": self._cancel}
+        self.handlers: dict[str, Handler] = {
+            "ping": lambda _: None,
+            "cancel": self._cancel,
+            "switch": self._on_switch,
+        }
+        self.record_handlers: dict[int, RecordHandler] = {MESSAGE: self._on_message}
         self.on_close: list[Callable[[], None]] = []
+        self.on_busy: Callable[[], None] = lambda: None
         self.closed = False
         self.tasks = Tasks()  # these end with the session
-        self.writer = Writer(stream.write, self.close)
+        self.grpc = GrpcWire(stream.write)
+        self.grpc.start(self)
+        self.writer = Writer(self.grpc)
+        self.writes_by = self.reads_by = "grpc"
+        self.grpc_frames = 0  # read so far
         self._stream = stream
+        self._wire: tuple[str, Wire, Poller] | None = None
         self._reading = Scope()
         self._ids = itertools.count(1)
-        self._calls: dict[int, Callable[[pb.Message | None], None]] = {}
+        self._records = 0
+        self._calls: dict[int, OnReply] = {}
         self._handling: dict[int, asyncio.Future[Reply]] = {}
 
     async def run(self) -> None:
@@ -59,8 +85,12 @@ class Session:
         try:
             with self._reading:
                 while not self.closed and isinstance(frame := await self._read(), bytes):
-                    for message in pb.Frame.FromString(frame).messages:
-                        self._dispatch(message)
+                    self.grpc_frames += 1
+                    self.on_frame(pb.Frame.FromString(frame).records, None)
+                    if self._records >= BUSY_RECORDS:
+                        self.on_busy()
+                if self._wire is not None:
+                    self._wire[1].poll()  # the last words of an end that has just gone
         except SessionLostError:
             pass
         finally:
@@ -78,7 +108,10 @@ class Session:
         if self.closed:
             return
         self.closed = True
-        self.writer.close()
+        self.grpc.close()
+        if self._wire is not None:
+            self._wire[1].close()
+        self.writer.wire, self._wire = self.grpc, None
         asyncio.get_running_loop().call_soon(self._reading.fail, SessionLostError())
         for callback in self.on_close:
             callback()
@@ -88,23 +121,52 @@ class Session:
         for on_reply in calls.values():
             on_reply(None)
 
-    def tell(self, *, lazy: bool = False, **body: Any) -> None:
-        self.writer.post(pb.Frame(messages=[body]).SerializeToString(), lazy=lazy)
+    def accept_wire(self, name: str, wire: Wire, poller: Poller) -> None:
+        """Keep a wire for when the end that dialled switches to it."""
+        if self.closed or self.writes_by != "grpc":
+            return wire.close()
+        if self._wire is not None:
+            self._wire[1].close()
+        self._wire = name, wire, poller
 
-    def ask(
-        self, on_reply: Callable[[pb.Message | None], None], *, lazy: bool = False, **body: Any
-    ) -> int:
-        """Start a call. `on_reply` gets None if the session is lost first."""
+    def switch(self) -> None:
+        """Write on the accepted wire from now on. The other end reads it after this last word."""
+        if self._wire is not None and self.writes_by == "grpc":
+            self.writer.post_now(message_record(switch=pb.Nothing()))
+            self.writes_by, self.writer.wire, self.writer.poller = self._wire
+
+    def _on_switch(self, _: pb.Nothing) -> None:
+        if self._wire is None:
+            return self.close()
+        self.switch()
+        self.reads_by = self.writes_by
+        self._wire[1].start(self)
+
+    async def drain(self) -> None:
+        await self.writer.drain()
+        await self.grpc.drain()
+
+    def tell(self, *, lazy: bool = False, **body: Any) -> None:
+        (self.writer.post_lazily if lazy else self.writer.post)(message_record(**body))
+
+    def expect(self, on_reply: OnReply) -> int:
+        """The id for a call. `on_reply` gets None if the session is lost first."""
         call_id = next(self._ids)
         self._calls[call_id] = on_reply
-        self.tell(lazy=lazy, id=call_id, **body)
         return call_id
 
+    def ask(self, on_reply: OnReply, **body: Any) -> None:
+        self.tell(id=self.expect(on_reply), **body)
+
     async def call(self, **body: Any) -> pb.Message:
+        return await self.call_by(lambda call_id: self.tell(id=call_id, **body))
+
+    async def call_by(self, post: Callable[[int], None]) -> pb.Message:
         self.check_open()
         reply: asyncio.Future[pb.Message | None] = asyncio.get_running_loop().create_future()
-        call_id = self.ask(partial(resolve, reply), **body)
+        call_id = self.expect(partial(resolve, reply))
         try:
+            post(call_id)
             message = await reply
         finally:
             if self._calls.pop(call_id, None):
@@ -117,28 +179,51 @@ class Session:
         if self.closed:
             raise SessionLostError("the connection broke")
 
-    def _dispatch(self, message: pb.Message) -> None:
-        if self.closed:
-            return
+    def on_frame(self, frame: bytes, cargo: Cargo | None) -> None:
+        writer, at, end = self.writer, 0, len(frame)
+        writer.burst = 0
+        if writer.poller is not None:
+            writer.poller.heard()
+        try:
+            while at < end and not self.closed:
+                kind, flags, number, size, extra, request, sequence = HEADER.unpack_from(frame, at)
+                start = at + HEADER.size
+                middle = start + size
+                at = middle + extra
+                if at > end:
+                    raise DecodeError("a record is cut short")
+                self._records += 1
+                body, content = frame[start:middle], frame[middle:at]
+                self.record_handlers[kind](flags, number, request, sequence, body, content, cargo)
+        except Exception as error:
+            log.error("closing a connection whose frame could not be handled", exc_info=error)
+            self.close()
+
+    def _on_message(self, _: int, __: int, ___: int, ____: int, body: bytes, *rest: object) -> None:
+        message = pb.Message.FromString(body)
         if message.is_reply:
             if on_reply := self._calls.pop(message.id, None):
                 on_reply(message)
-            return
-        kind = message.WhichOneof("body")
+        elif (kind := message.WhichOneof("body")) in self.handlers:
+            self.serve(message.id, self.handlers[kind], getattr(message, kind))
+        else:
+            unknown = TensorexError(f"the other end does not know {kind!r}: is it older?")
+            self._reply(message.id, error_body(unknown))
+
+    def serve(self, call_id: int, handler: Handler, argument: Any) -> None:
+        """Run a handler, and reply with its result or its error."""
         try:
-            if kind not in self.handlers:
-                raise TensorexError(f"the other end does not know {kind!r}: is it older?")
-            result = self.handlers[kind](getattr(message, kind))
+            result = handler(argument)
         except Exception as error:
-            self._reply(message.id, self._failure(error))
-            return
-        if not isinstance(result, Awaitable):
-            self._reply(message.id, result, lazy=kind == "settle")
-            return
+            if not isinstance(error, TensorexError):
+                log.error("a message could not be handled", exc_info=error)
+            result = error_body(error)
+        if result is None or isinstance(result, dict):
+            return self._reply(call_id, result)
         work = result if isinstance(result, asyncio.Future) else self.tasks.spawn(result)  # type: ignore[arg-type]
-        if message.id:
-            self._handling[message.id] = work
-            work.add_done_callback(partial(self._finished, message.id))
+        if call_id:
+            self._handling[call_id] = work
+            work.add_done_callback(partial(self._finished, call_id))
 
     def _finished(self, call_id: int, work: asyncio.Future[Reply]) -> None:
         self._handling.pop(call_id, None)
@@ -146,14 +231,9 @@ class Session:
             error = work.exception()
             self._reply(call_id, work.result() if error is None else error_body(error))
 
-    def _reply(self, call_id: int, body: Reply, *, lazy: bool = False) -> None:
+    def _reply(self, call_id: int, body: Reply) -> None:
         if call_id:
-            self.tell(lazy=lazy, id=call_id, is_reply=True, **(body or {}))
-
-    def _failure(self, error: Exception) -> Reply:
-        if not isinstance(error, TensorexError):
-            log.error("a message could not be handled", exc_info=error)
-        return error_body(error)
+            self.tell(id=call_id, is_reply=True, **(body or {}))
 
     def _cancel(self, call_id: int) -> None:
         if work := self._handling.get(call_id):

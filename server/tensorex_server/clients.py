@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
 
-from tensorex.errors import AbortedError, FailedPreconditionError, ResourceExhaustedError
-from tensorex.keys import Key, step_from_wire
+from tensorex.errors import (
+    AbortedError,
+    FailedPreconditionError,
+    LeaseLostError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from tensorex.keys import Key, Slot, slot_of, step_from_wire
+from tensorex.payloads import Arrival, Payload, notice
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import Payload
 from tensorex_client.link import Link
 from tensorex_client.pull import Pull
+from tensorex_client.routes import Route
+from tensorex_client.session import Reply
 from tensorex_server.exchange import Exchange
 from tensorex_server.grants import GRACE_SECONDS
-from tensorex_server.outbox import Parcel, cost_of
+from tensorex_server.outbox import Consignment, cost_of
+from tensorex_server.receipts import received
+from tensorex_server.relays import is_worth_overlapping
 
 log = logging.getLogger("tensorex")
+_CLIENT_LOST = notice(UnavailableError("its sender was lost: it exited, froze or was cut off"))
 
 
 @dataclass
@@ -24,14 +36,15 @@ class _Send:
     """Kept until the client settles it, so that a retry buffers no second copy."""
 
     lend: bool
-    task: asyncio.Task[None] | None = None
-    parcel: Parcel | None = None
+    buffering: asyncio.Task[None] | None = None  # until all of it is here
+    consignments: list[Consignment] = field(default_factory=list)
 
 
 class ClientState:
     def __init__(self, exchange: Exchange, incarnation: int) -> None:
-        self._exchange, self._incarnation = exchange, incarnation
+        self._exchange, self._outbox, self._incarnation = exchange, exchange.outbox, incarnation
         self._sends: dict[int, _Send] = {}
+        self._channels: dict[Slot, Key] = {}
         self._grace: asyncio.TimerHandle | None = None
         self.link: Link | None = None
 
@@ -46,59 +59,111 @@ class ClientState:
     def _detach(self) -> None:
         self.link = None
         for request_id, send in list(self._sends.items()):
-            if send.parcel is None:
-                self.settle(pb.Settle(request_id=request_id))
-        self._grace = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._withdraw_loans)
+            if send.buffering is not None:
+                self._withdraw(self._sends.pop(request_id))
+        self._grace = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._give_up)
 
-    def _withdraw_loans(self) -> None:
-        """A `lend` ends with its caller, as it does in an embedded worker."""
+    def _give_up(self) -> None:
+        """A `lend` and a channel end with their caller, as they do in an embedded worker."""
         for send in self._sends.values():
-            if send.lend and send.parcel is not None:
-                self._exchange.outbox.withdraw(send.parcel)
+            if send.lend:
+                self._withdraw(send)
+        while self._channels:
+            self._outbox.close_channel(*self._channels.popitem(), _CLIENT_LOST)
 
-    def send(self, link: Link, request: pb.Send) -> asyncio.Task[None] | None:
-        if request.request_id in self._sends:
+    def open_channel(self, key: Key) -> None:
+        if (slot := slot_of(key, None)) not in self._channels:
+            self._channels[slot] = key
+            self._outbox.table.open_channel(slot)
+
+    def send(self, request_id: int, request: pb.Send, pull: Pull) -> asyncio.Task[None] | None:
+        if request_id in self._sends:
             return None
-        send = self._sends[request.request_id] = _Send(request.lend)
-        send.task = link.session.tasks.spawn(self._buffer(link, request, send))
-        return send.task
-
-    async def _buffer(self, link: Link, request: pb.Send, send: _Send) -> None:
-        pull = Pull(link, request.request_id, request.value)
-        keys, step = [Key.parse(key) for key in request.keys], step_from_wire(request.step)
+        assert self.link is not None
+        route = Route("send", list(map(Key.parse, request.keys)), step_from_wire(request.step))
+        self._exchange.admit(route)
+        for key in route.keys if request.on_channel else ():
+            self.open_channel(key)
         ttl = request.ttl if request.HasField("ttl") else None
+        send = self._sends[request_id] = _Send(request.lend)
+        payload, cost = pull.payload, cost_of(pull.form, pull.scalars, 0)
+        if payload is not None and not payload.form.manifest:
+            for slot in route.slots:
+                self._outbox.close_channel(slot, self._channels.pop(slot), payload)
+        elif payload is not None and payload.content is not None and self._outbox.try_reserve(cost):
+            send.consignments = self._outbox.hold(self._incarnation, route, payload, cost, ttl)
+            self.link.inbound.count(pull)
+        else:
+            buffering = self._buffer(self.link, route, ttl, pull, request.value.gpu, send)
+            send.buffering = self.link.session.tasks.spawn(buffering)
+        return send.buffering
 
-        async def post(gpu: int | None) -> None:
-            async def fetch() -> Payload:
-                regions = await pull.fill(await pull.buffers_on(gpu))
-                await pull.claim()
-                return Payload(pull.manifest, regions, exclusive=True)
+    async def _buffer(
+        self, link: Link, route: Route, ttl: float | None, pull: Pull, uuid: bytes, send: _Send
+    ) -> None:
+        with self._exchange.steps.guard(route.step):
+            gpu = await self._exchange.relays.gpu_for(pull, uuid)
+            if gpu is not None and await link.works("cuda_ipc"):
+                try:
+                    await self._read(route, ttl, pull, gpu, send)
+                except (ResourceExhaustedError, FailedPreconditionError) as error:
+                    log.info("buffering a value in host memory: %s", error)
+                    await self._read(route, ttl, pull, None, send)
+            else:
+                await self._read(route, ttl, pull, None, send)
+        link.inbound.count(pull)
+        send.buffering = None
 
-            on_gpu = 0 if gpu is None else pull.gpu_bytes
-            cost = cost_of(pull.manifest, sum(pull.sizes), on_gpu)
-            send.parcel = await self._exchange.post(self._incarnation, keys, step, ttl, cost, fetch)
+    async def _read(
+        self, route: Route, ttl: float | None, pull: Pull, gpu: int | None, send: _Send
+    ) -> None:
+        outbox = self._outbox
+        cost = cost_of(pull.form, pull.scalars, 0 if gpu is None else pull.gpu_bytes)
+        await outbox.reserve(cost, route)
+        arrival = None
+        try:
+            regions = await pull.place(await pull.buffers_on(gpu))
+            payload = Payload(pull.form, pull.scalars, regions)
+            payload.exclusive, payload.given = len(route.keys) == 1, pull.adopted
+            if is_worth_overlapping(pull):
+                arrival = payload.arrival = Arrival(pull.form)
+                send.consignments = outbox.hold(self._incarnation, route, payload, cost, None)
+            await pull.move(regions, arrival)
+            await pull.claim()
+        except BaseException:
+            if arrival is None:
+                outbox.unreserve(cost)
+            else:
+                outbox.withdraw(send.consignments)
+                arrival.end(LeaseLostError("the sender withdrew the value"))
+            raise
+        if arrival is None:
+            send.consignments = outbox.hold(self._incarnation, route, payload, cost, ttl)
+        else:
+            arrival.end()
+            outbox.limit_life(send.consignments, ttl)
 
-        gpu = await self._exchange.gpu_for(pull, request.value.gpu)
-        if gpu is not None and await link.works("cuda_ipc"):
-            try:
-                return await post(gpu)
-            except (ResourceExhaustedError, FailedPreconditionError) as error:
-                log.info("buffering a value in host memory: %s", error)
-        await post(None)
-
-    def settle(self, settle: pb.Settle) -> bool:
-        """Forget a send, or withdraw it. Says whether a receiver may have it all the same."""
+    def settle(self, settle: pb.Settle) -> Awaitable[Reply] | None:
+        """Forget a send, or withdraw it and say whether a receiver may have it all the same."""
         send = self._sends.pop(settle.request_id, None)
         if send is None or settle.done:
-            return False
-        if send.task is not None:
-            send.task.cancel()
-        return send.parcel is not None and self._exchange.outbox.withdraw(send.parcel)
+            return None
+        self._withdraw(send)
+
+        async def answer() -> Reply:
+            return {"settle": pb.Settle(done=await self._outbox.is_in_doubt(send.consignments))}
+
+        return answer()
+
+    def _withdraw(self, send: _Send) -> None:
+        if send.buffering is not None:
+            send.buffering.cancel()
+        self._outbox.withdraw(send.consignments)
 
     async def flush(self, flush: pb.Flush) -> None:
         if not flush.request_id:
             return await self._exchange.flush(self._incarnation, step_from_wire(flush.step))
         send = self._sends.get(flush.request_id)
-        if send is None or send.parcel is None:
+        if send is None or not send.consignments:
             raise AbortedError("the daemon no longer has this send")
-        await self._exchange.outbox.received([send.parcel])
+        await received(send.consignments, self._exchange.peers)

@@ -3,42 +3,35 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import secrets
-import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext, suppress
 
-from tensorex.concurrency import Budget, Turns, run_all
+from tensorex.concurrency import run_all
 from tensorex.errors import (
     AbortedError,
-    FailedPreconditionError,
     InvalidArgumentError,
     PeerRestartedError,
     ResourceExhaustedError,
     SessionLostError,
 )
-from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, slot_of, step_from_wire
-from tensorex.memory.gpu import driver
-from tensorex.memory.regions import Region
-from tensorex.memory.space import SMALL_BYTES
-from tensorex.names import DeviceName, WorkerName
+from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, step_from_wire
+from tensorex.names import WorkerName
 from tensorex.stats import add_waiters
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import Payload
-from tensorex_client.delivery import Delivery, Use
 from tensorex_client.endpoint import Endpoint
+from tensorex_client.feed import Feed
+from tensorex_client.remote_feed import RemoteFeed
+from tensorex_client.routes import Route
 from tensorex_client.session import Session
-from tensorex_server.local import LocalDelivery, receive_locally
-from tensorex_server.outbox import Footprint, Outbox, Parcel
+from tensorex_server.local import LocalFeed
+from tensorex_server.outbox import Footprint, Outbox
 from tensorex_server.peers import Peers
+from tensorex_server.receipts import received
+from tensorex_server.relays import Relays
 from tensorex_server.steps import Steps, abort_error
 
-log = logging.getLogger("tensorex")
-T = TypeVar("T")
 MAX_WAITERS = 65_536
 ABORT_SECONDS = 2.0  # how long an abort waits to hear that its peers have it
 
@@ -57,16 +50,11 @@ class Exchange:
         self.steps = Steps()
         self.from_peers: Counter[str] = Counter()
         self.from_clients: Counter[str] = Counter()
-        self._headroom = Budget(limits.memory)  # for values on their way to clients
-        self._device_headroom = Budget(limits.device_memory)
-        self._order = Turns()
-        self._waiters: dict[object, tuple[Key, Step, float]] = {}
-        self._relays = 0
+        self.relays = Relays(endpoint, limits)
+        self._feeds: dict[Feed, None] = {}
 
-    def _attend(
-        self, name: WorkerName, incarnation: int = ANY_INCARNATION
-    ) -> AbstractContextManager[None]:
-        return nullcontext() if name == self.name else self.peers[name].attend(incarnation)
+    def _attend(self, name: WorkerName) -> AbstractContextManager[None]:
+        return nullcontext() if name == self.name else self.peers[name].attend()
 
     def _check_source(self, key: Key) -> None:
         if key.src.worker != self.name:
@@ -77,95 +65,44 @@ class Exchange:
                 f"not {key.incarnation:016x}"
             )
 
-    async def post(
-        self,
-        sender: Hashable,
-        keys: Sequence[Key],
-        step: Step,
-        ttl: float | None,
-        cost: Footprint,
-        fetch: Callable[[], Awaitable[Payload]],
-    ) -> Parcel:
-        for key in keys:
+    def admit(self, route: Route) -> None:
+        """Raise unless a value may be sent on a route."""
+        for key in route.keys:
             self._check_source(key)
-        bound = [replace(key, incarnation=self.endpoint.incarnation) for key in keys]
-        with self.steps.guard(step):
-            return await self.outbox.post(sender, bound, step, ttl, cost, fetch)
+        self.steps.check(route.step)
 
     async def flush(self, sender: Hashable, step: Step) -> None:
         with nullcontext() if step is None else self.steps.guard(step):
-            await self.outbox.received(self.outbox.pending(sender, step))
+            await received(self.outbox.pending(sender, step), self.peers)
 
-    async def receive(self, key: Key, step: Step, use: Use[T], gpu: bytes = b"") -> T:
-        """Lease the next value on a key, from this worker's table or its source's, and `use` it."""
-        if len(self._waiters) >= MAX_WAITERS:
+    def feed(self, key: Key, step: Step, slot: Slot, window: int) -> Feed:
+        """A request to this worker's table, or to its source's. The caller starts it."""
+        if len(self._feeds) >= MAX_WAITERS:
             raise ResourceExhaustedError(f"{MAX_WAITERS} receives are already waiting here")
-        slot, token = slot_of(key, step), object()
-        self._waiters[token] = key, step, time.monotonic()
-        try:
-            is_local = key.src.worker == self.name or key.dst.worker != self.name
-            if is_local:
-                self._check_source(key)
-            with self.steps.guard(step), self._attend(key.src.worker, key.incarnation):
-                # One at a time, so that a retry keeps its place, and a request follows the
-                # acknowledgement before it.
-                async with self._order.take(slot):
-                    if is_local:
-                        return await receive_locally(self.outbox.table, slot, self.endpoint, use)
-                    return await self.peers[key.src.worker].receive(key, step, use, gpu)
-        finally:
-            del self._waiters[token]
+        feed: Feed
+        if key.src.worker == self.name or key.dst.worker != self.name:
+            self._check_source(key)
+            feed = LocalFeed(self.outbox.table, self.endpoint, key, step, slot, window)
+        else:
+            feed = RemoteFeed(self.peers[key.src.worker], key, step, slot, window)
+        self.steps.enrol(step, feed)
+        self._feeds[feed], feed.on_close = None, self._forget
+        return feed
 
-    def demand(self, slot: Slot) -> int:
-        """How many receives on a slot are in progress."""
-        return self._order.users(slot)
+    def _forget(self, feed: Feed) -> None:
+        del self._feeds[feed]
+        self.steps.dismiss(feed.step, feed)
 
-    @asynccontextmanager
-    async def hold(self, delivery: Delivery, uuid: bytes = b"") -> AsyncIterator[Payload]:
-        """A leased value in this worker's memory, to be passed on."""
-        if isinstance(delivery, LocalDelivery):
-            delivery.adopted = True
-            yield delivery.payload
-            return
-        # Its sender's `memory` admitted it, so a value above our headroom passes, but alone.
-        nbytes = sum(delivery.sizes)
-        room = 0 if nbytes <= SMALL_BYTES else min(nbytes, self._headroom.limit)  # already here
-        await self._headroom.take(room)
-        self._relays += 1
-        try:
-            with ExitStack() as stack:
-                regions = await delivery.fill(await self._relay_buffers(delivery, uuid, stack))
-                yield Payload(delivery.manifest, regions, exclusive=True)
-        finally:
-            self._relays -= 1
-            self._headroom.give(room)
+    def close(self) -> None:
+        for feed in reversed(list(self._feeds)):
+            feed.close(pb.PARTING_ABANDONS)
 
-    async def _relay_buffers(
-        self, delivery: Delivery, uuid: bytes, stack: ExitStack
-    ) -> list[Region | None]:
-        gpu = await self.gpu_for(delivery, uuid)
-        if gpu is not None and self._device_headroom.try_take(delivery.gpu_bytes):
-            stack.callback(self._device_headroom.give, delivery.gpu_bytes)
-            try:
-                return await delivery.buffers_on(gpu)
-            except (ResourceExhaustedError, FailedPreconditionError) as error:
-                log.info("passing a value on through host memory: %s", error)
-        return await delivery.buffers_on(None)
-
-    async def gpu_for(self, delivery: Delivery, uuid: bytes) -> int | None:
-        """The client's GPU, if this daemon can keep a value's device parts there."""
-        wanted = 0 < delivery.gpu_bytes <= self.outbox.limits.device_memory
-        return (
-            await driver.find(uuid) if wanted and "cuda_ipc" in self.endpoint.transports else None
-        )
-
-    def acknowledge(self, receipt: pb.Receipt) -> None:
+    def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
         """Consume a value whose lease has already ended."""
-        source = DeviceName.parse(receipt.source).worker
-        if source != self.name:
-            self.peers[source].settle(pb.Settle(done=True, receipt=receipt))
-        elif receipt.incarnation == self.endpoint.incarnation:
-            self.outbox.table.acknowledge(receipt.sequence)
+        if remote := self.peers.other(source):
+            remote.settlements.acknowledge((0, source, incarnation, sequence), None, now=True)
+        elif incarnation == self.endpoint.incarnation:
+            self.outbox.table.acknowledge(sequence)
 
     def abort(self, abort: pb.Abort) -> Awaitable[None] | None:
         """Apply an abort now. If it is news, the result passes it on to every peer."""
@@ -194,13 +131,13 @@ class Exchange:
 
     async def stats(self) -> pb.Stats:
         stats = pb.Stats(
-            leases=self._relays,
+            leases=self.relays.count,
             bytes_received=self.from_peers,
             client_bytes_received=self.from_clients,
             pool_bytes=self.endpoint.space.pool.nbytes,
             device_pool_bytes=self.endpoint.space.devices.pool_bytes,
         )
-        self.outbox.describe(stats)
+        self.outbox.describe(stats, self.endpoint.incarnation)
         self.peers.describe(stats)
-        add_waiters(stats, self._waiters.values())
+        add_waiters(stats, ((feed.key, feed.step, feed.since) for feed in self._feeds))
         return stats

@@ -1,23 +1,33 @@
-"""Serves RecvTensor on a stream: one task lives from each request to its settlement."""
+"""Serves RecvTensor on a session: passes a feed's values to the other end, and its word back."""
 
 from __future__ import annotations
 
 import asyncio
+from collections import deque
+from functools import partial
 
-from tensorex.concurrency import reject, resolve
-from tensorex.errors import LeaseLostError, TensorexError
+from tensorex.concurrency import resolve
+from tensorex.errors import LeaseLostError, SessionLostError, TensorexError
 from tensorex.keys import Key, Step, slot_of, step_from_wire
+from tensorex.names import DeviceName
+from tensorex.payloads import Payload
+from tensorex.quantities import MIB
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
-from tensorex_client.delivery import Delivery
-from tensorex_client.export import Export
+from tensorex_client.delivery import Delivery, Doubt
+from tensorex_client.feed import ONCE, Feed
 from tensorex_client.link import Link
+from tensorex_client.outbound import ANNOUNCEMENT
+from tensorex_client.records import ACK, CARGO, CLAIMED, CONTENT, REQUEST, VALUE
 from tensorex_client.remote import REDIAL_SECONDS
 from tensorex_client.session import Reply, error_body
 from tensorex_server.exchange import Exchange
 
-# A claimed lease outlives its connection by this much, for its receiver to redial and settle it.
+# A value that its receiver may have used stays leased for this long after its connection, for
+# the receiver to redial and settle it.
 GRACE_SECONDS = 1.5 * REDIAL_SECONDS
+MAX_WINDOW = 1024
+WINDOW_BYTES = 8 * MIB  # pushed to one receiver and not yet acknowledged
 
 
 def parse_request(request: pb.RecvTensorRequest) -> tuple[Key, Step]:
@@ -26,91 +36,133 @@ def parse_request(request: pb.RecvTensorRequest) -> tuple[Key, Step]:
 
 
 class Grant:
-    def __init__(self, exchange: Exchange, link: Link, request: pb.RecvTensorRequest) -> None:
-        self._exchange, self.link, self._lease = exchange, link, request.request_id
-        self._accepts = Accepts()
-        request.transport_options.Unpack(self._accepts)
-        loop = asyncio.get_running_loop()
-        self.reply: asyncio.Future[Reply] = loop.create_future()
-        self._consumed: asyncio.Future[bool] = loop.create_future()
-        self._export: Export | None = None
-        self._exposed = False  # the receiver may come to keep the only copy
-        key, step = parse_request(request)
-        self._slot = slot_of(key, step)
-        self.task = exchange.endpoint.tasks.spawn(self._run(key, step))
+    _incarnation = 0  # of the source
+    _pushed_bytes = 0
+    _held_back: deque[Delivery] | None = None
 
-    async def _run(self, key: Key, step: Step) -> None:
+    def __init__(self, exchange: Exchange, link: Link, request_id: int, feed: Feed) -> None:
+        self._exchange, self.link, self._request_id, self.feed = exchange, link, request_id, feed
+        self._sent: dict[int, int] = {}  # by sequence number, the bytes that were pushed
+        self._fetches: dict[int, tuple[asyncio.Task[None], asyncio.Future[Reply]]] = {}
+        feed.listener = self._on_change
+
+    def _on_change(self, delivery: Delivery | None) -> None:
+        if delivery is None:
+            if self.feed.error is not None:
+                refuse(self.link, self._request_id, self.feed.error)
+            self._send_held_back()
+        elif self._held_back or self._pushed_bytes >= WINDOW_BYTES:
+            self._held_back = self._held_back or deque()
+            self._held_back.append(delivery)
+        else:
+            self._send(delivery)
+
+    def _send_held_back(self) -> None:
+        while self._held_back and self._pushed_bytes < WINDOW_BYTES:
+            delivery = self._held_back.popleft()
+            if self.feed.arrived.get(delivery.sequence) is delivery:
+                self._send(delivery)
+
+    def _send(self, delivery: Delivery) -> None:
+        outbound, sequence, payload = self.link.outbound, delivery.sequence, delivery.payload
+        self._incarnation = delivery.incarnation
+        presented = ANNOUNCEMENT
+        if payload is not None:
+            presented = outbound.present((self._request_id, sequence), payload, delivery)
+        flags, reply = presented[:2]
+        number = outbound.describe(delivery.form, delivery.incarnation, delivery.destination_gpu)
+        body = b"" if reply is None else reply.SerializeToString()
+        outbound.post(VALUE, number, self._request_id, sequence, body, presented)
+        pushed = self._sent[sequence] = delivery.form.nbytes if flags & (CONTENT | CARGO) else 0
+        self._pushed_bytes += pushed
+        delivery.exposed = bool(flags & CLAIMED)
+        delivery.on_lost = partial(self._on_lost, delivery)
+
+    def fetch(self, sequence: int, gpu: bytes) -> asyncio.Future[Reply]:
+        """Bring in a value that was only announced, and keep it for as long as it is leased."""
+        if sequence not in self._sent:
+            raise LeaseLostError("the lease has ended")
+        if sequence not in self._fetches:
+            reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+            relaying = self._relay(self.feed.arrived[sequence], gpu, reply)
+            self._fetches[sequence] = self._exchange.endpoint.tasks.spawn(relaying), reply
+        return asyncio.shield(self._fetches[sequence][1])
+
+    async def _relay(self, delivery: Delivery, gpu: bytes, reply: asyncio.Future[Reply]) -> None:
+        lease = self._request_id, delivery.sequence
+
+        async def offer(payload: Payload) -> None:
+            export = self.link.outbound.export(lease, payload, delivery)
+            resolve(reply, {"value": await export.describe()})
+            await asyncio.Future()
+
         try:
-            await self._exchange.receive(key, step, self._pass_on, self._accepts.gpu)
+            await self._exchange.relays.hold(delivery, gpu, offer)
+        except (LeaseLostError, SessionLostError):
+            if delivery.lost is None:
+                self.feed.renew()
         except Exception as error:
-            reject(self.reply, error)
-            if not isinstance(error, TensorexError):
-                raise
-            self._revoke(error)
-        finally:
-            self._revoke(LeaseLostError("the lease has ended"))
+            self.feed.fail(
+                error if isinstance(error, TensorexError) else TensorexError(repr(error))
+            )
+            raise
 
-    async def _pass_on(self, delivery: Delivery) -> None:
-        accepts = self._accepts
-        async with self._exchange.hold(delivery, accepts.gpu) as payload:
-            export = self._export = Export(self.link, payload, delivery.claim)
-            self.link.exports[self._lease] = export
-            self._exposed = delivery.adopted
-            delivery.on_lost(self._on_lost)
-            try:
-                reply = await export.describe(accepts.transports, to_gpu=bool(accepts.gpu))
-            except BaseException:
-                export.revoke(LeaseLostError("the lease has ended"))
-                raise
-            reply.receipt.CopyFrom(delivery.receipt)
-            if delivery.destination_gpu is not None:
-                reply.destination_gpu = delivery.destination_gpu
-            resolve(self.reply, {"value": reply})
-            try:
-                await asyncio.shield(self._consumed)
-            finally:
-                # Memory that was handed over may have been written to since, so without word
-                # from its receiver it can never be offered again.
-                resolve(self._consumed, self._handed_over)
-                delivery.consumed = self._consumed.result()
+    def _on_lost(self, delivery: Delivery, error: TensorexError) -> Doubt:
+        self._end_lease(delivery.sequence)
+        session = self.link.session
+        if session.closed:
+            return delivery.exposed
+        revoked = {"request_id": self._request_id, "sequence": delivery.sequence}
+        if not delivery.exposed:
+            session.tell(revoked=revoked | error_body(error))
+            return False
+        doubt: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        session.ask(
+            lambda reply: resolve(doubt, reply is None or reply.settle.done),
+            revoked=revoked | error_body(error),
+        )
+        return doubt
+
+    def _end_lease(self, sequence: int) -> None:
+        self._pushed_bytes -= self._sent.pop(sequence, 0)
+        self.link.outbound.end((self._request_id, sequence))
+        if self._fetches and (fetch := self._fetches.pop(sequence, None)):
+            fetch[0].cancel()
+            fetch[1].cancel()  # its asker hears that the lease has ended
+
+    def acknowledge(self, sequence: int, incarnation: int = 0) -> None:
+        feed = self.feed
+        self._end_lease(sequence)
+        if (delivery := feed.arrived.get(sequence)) is not None:
+            feed.consume(delivery)
+        else:
+            source = feed.key.src.worker
+            self._exchange.acknowledge(source, incarnation or self._incarnation, sequence)
+        if self._held_back:
+            self._send_held_back()
+
+    def close(self, parting: pb.Parting) -> None:
+        for sequence, delivery in self.feed.arrived.items():
+            self._end_lease(sequence)
+            delivery.exposed &= parting == pb.PARTING_ABANDONS
+            delivery.on_lost = partial(_doubt_of, delivery.exposed)
+        self.feed.close(parting)
 
     @property
-    def _handed_over(self) -> bool:
-        return self._exposed and self._export is not None and self._export.adopted
+    def awaits_word(self) -> bool:
+        return any(delivery.exposed for delivery in self.feed.arrived.values())
 
-    def _on_lost(self, error: TensorexError) -> None:
-        self.link.session.tell(revoked=pb.Revoked(lease=self._lease, **error_body(error)))
-        self._revoke(error)
+    @property
+    def has_handed_over(self) -> bool:
+        return any(delivery.kept for delivery in self.feed.arrived.values())
 
-    def _revoke(self, error: TensorexError) -> None:
-        """The export stays, to tell the reader why, until the reader settles."""
-        if self._export is not None:
-            self._export.revoke(error)
-        if self.reply.done():
-            resolve(self._consumed, False)
 
-    def settle(self, consumed: bool) -> bool:
-        """The receiver's last word. False if it came too late to count."""
-        in_time = not self._consumed.done()
-        resolve(self._consumed, consumed)
-        if not consumed:
-            self.task.cancel()
-        return in_time
+def _doubt_of(exposed: bool, _: TensorexError) -> bool:
+    return exposed
 
-    def orphan(self) -> None:
-        """The connection is gone."""
-        if self._export is not None and self._export.claimed:
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_grace)
-        else:
-            self.task.cancel()
 
-    def _end_grace(self) -> None:
-        # Only its receiver knows whether it took what was handed over. So wait for its word,
-        # until a successor asks.
-        if self._handed_over and not self.task.done() and self._exchange.demand(self._slot) == 1:
-            self.orphan()
-        else:
-            self.task.cancel()
+def refuse(link: Link, request_id: int, error: TensorexError) -> None:
+    link.session.tell(revoked={"request_id": request_id} | error_body(error))
 
 
 class Grants:
@@ -120,21 +172,75 @@ class Grants:
         self._exchange = exchange
         self._grants: dict[tuple[int, int], Grant] = {}
 
-    def request(self, link: Link, request: pb.RecvTensorRequest) -> asyncio.Future[Reply]:
-        name = (link.session.peer.incarnation, request.request_id)
-        grant = self._grants[name] = Grant(self._exchange, link, request)
-        grant.task.add_done_callback(lambda _: self._grants.pop(name, None))
-        return grant.reply
+    def serve(self, link: Link) -> None:
+        session, receiver, grants = link.session, link.session.peer.incarnation, self._grants
+        accepts = b""
+
+        def on_request(
+            _: int, __: int, request_id: int, ___: int, body: bytes, *rest: object
+        ) -> None:
+            nonlocal accepts
+            request = pb.RecvTensorRequest.FromString(body)
+            if (said := request.transport_options.value) != accepts:
+                accepts, link.outbound.read_by = said, set(Accepts.FromString(said).transports)
+            try:
+                key, step = parse_request(request)
+                window = min(request.window, MAX_WINDOW)
+                feed = self._exchange.feed(key, step, slot_of(key, step), window)
+            except TensorexError as error:
+                return refuse(link, request_id, error)
+            grants[receiver, request_id] = Grant(self._exchange, link, request_id, feed)
+            feed.start()
+            if window:
+                link.seek_wire()
+
+        def on_ack(_: int, __: int, request_id: int, sequence: int, *rest: object) -> None:
+            self._acknowledge((receiver, request_id), sequence)
+
+        def on_fetch(fetch: pb.Fetch) -> asyncio.Future[Reply]:
+            if (receiver, fetch.request_id) not in grants:
+                raise LeaseLostError("the request has ended")
+            return grants[receiver, fetch.request_id].fetch(fetch.sequence, fetch.gpu)
+
+        session.record_handlers |= {REQUEST: on_request, ACK: on_ack}
+        session.handlers |= {"fetch": on_fetch, "settle": partial(self.settle, link)}
+        session.on_close.append(partial(self._orphan, link))
+
+    def _acknowledge(self, name: tuple[int, int], sequence: int, incarnation: int = 0) -> None:
+        grant = self._grants[name]
+        grant.acknowledge(sequence, incarnation)
+        if grant.feed.window == ONCE:
+            del self._grants[name]
+            grant.close(pb.PARTING_LEAVES)
 
     def settle(self, link: Link, settle: pb.Settle) -> None:
-        if settle.request_id:
-            link.exports.pop(settle.request_id, None)
-        grant = self._grants.get((link.session.peer.incarnation, settle.request_id))
-        in_time = grant is not None and grant.settle(settle.done)
-        if settle.HasField("receipt") and not in_time:
-            self._exchange.acknowledge(settle.receipt)
+        name, receipt = (link.session.peer.incarnation, settle.request_id), settle.receipt
+        if not settle.done:
+            if grant := self._grants.pop(name, None):
+                grant.close(settle.parting)
+        elif name in self._grants:
+            self._acknowledge(name, receipt.sequence, receipt.incarnation)
+        elif receipt.sequence:
+            source = DeviceName.parse(receipt.source).worker
+            self._exchange.acknowledge(source, receipt.incarnation, receipt.sequence)
 
-    def orphan(self, link: Link) -> None:
-        for grant in self._grants.values():
-            if grant.link is link:
-                grant.orphan()
+    def _orphan(self, link: Link) -> None:
+        orphans = [name for name, grant in self._grants.items() if grant.link is link]
+        for name in orphans:
+            self._grants[name].feed.listener = None
+        for name in orphans:
+            if self._grants[name].awaits_word:
+                asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_grace, name)
+            else:
+                self._grants.pop(name).close(pb.PARTING_ABANDONS)
+
+    def _end_grace(self, name: tuple[int, int]) -> None:
+        grant = self._grants.get(name)
+        if grant is None:
+            return
+        # Only its receiver knows whether it took what was handed over. So wait for its word,
+        # until a successor asks.
+        if grant.has_handed_over and not grant.feed.is_contested:
+            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_grace, name)
+        else:
+            self._grants.pop(name).close(pb.PARTING_ABANDONS)

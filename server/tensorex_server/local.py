@@ -1,85 +1,84 @@
-"""Receiving from this worker's own table, with no RPC."""
+"""A request to this worker's own table, with no RPC."""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable, Sequence
-from typing import TypeVar
-
-from tensorex.concurrency import resolve
-from tensorex.errors import LeaseLostError, TensorexError
-from tensorex.keys import Slot
-from tensorex.memory.regions import Region
-from tensorex.memory.slabs import shared_block
-from tensorex.rendezvous import Lease, Table
+from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
+from tensorex.keys import Key, Slot, Step
+from tensorex.payloads import notice
+from tensorex.rendezvous import Table
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import EXPIRED
-from tensorex_client.delivery import Delivery, Use
+from tensorex_client.delivery import Delivery, Doubt
 from tensorex_client.endpoint import Endpoint
-from tensorex_client.export import memory_of
-from tensorex_server.outbox import Held
+from tensorex_client.feed import Feed
+from tensorex_server.outbox import Consignment
 
-T = TypeVar("T")
+_EXPIRED = notice(NotFoundError("the value expired: its ttl ran out before this call"))
+_RELEASED = LeaseLostError("the lease has ended")
 
 
 class LocalDelivery(Delivery):
-    def __init__(self, lease: Lease[Held], endpoint: Endpoint) -> None:
-        self._lease, self.space = lease, endpoint.space
-        held = lease.entry.value
-        self.payload = held.payload if held else EXPIRED
-        self.manifest = self.payload.manifest
-        self.sizes = [region.nbytes for region in self.payload.regions]
-        self.memories = [memory_of(region) for region in self.payload.regions]
-        self.destination_gpu = held.key.dst.gpu if held else None
-        self.receipt = pb.Receipt(
-            source=endpoint.name, incarnation=endpoint.incarnation, sequence=lease.entry.sequence
-        )
+    def __init__(self, entry: Consignment, endpoint: Endpoint) -> None:
+        payload = self.payload = entry.payload or _EXPIRED
+        self.entry, self.sequence, self.form = entry, entry.sequence, payload.form
+        self.scalars, self.destination_gpu = payload.scalars, entry.key.dst.gpu
+        self.space, self.incarnation = endpoint.space, endpoint.incarnation
+        if payload.arrival is not None:
+            self.claimed = payload.arrival.is_complete
 
-    async def fill(self, targets: Sequence[Region | None]) -> list[Region]:
-        sources = self.payload.regions
-        if self.payload.exclusive:
-            pairs = zip(sources, targets, strict=True)
-            targets = [t or (source if shared_block(source) else None) for source, t in pairs]
-        regions = await self._complete(targets)
-        moved = [index for index, region in enumerate(regions) if region is not sources[index]]
-        await self.space.copy([sources[i] for i in moved], [regions[i] for i in moved])
-        return regions
+    def expose(self, *, adopted: bool) -> None:
+        self.exposed, self.kept = True, adopted
 
-    async def claim(self, *, kept: bool = True) -> None:
-        self._lease.claim()
-
-    def on_lost(self, callback: Callable[[TensorexError], None]) -> None:
-        self._lease.on_lost = callback
+    def lose(self, error: TensorexError) -> Doubt:
+        doubt = super().lose(error)
+        if doubt is not False:
+            self.entry.doubts += (doubt,)
+        return doubt
 
 
-class _Waiter:
-    """Keeps its lease beside the future, which is cancelled a moment before its task learns so."""
+class LocalFeed(Feed):
+    def __init__(
+        self,
+        table: Table[Consignment],
+        endpoint: Endpoint,
+        key: Key,
+        step: Step,
+        slot: Slot,
+        window: int,
+    ) -> None:
+        super().__init__(key, step, slot, window)
+        self._table, self._endpoint = table, endpoint
+        self.standing, self.room = bool(window), window or 1
 
-    def __init__(self) -> None:
-        self.lease: Lease[Held] | None = None
-        self.granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    def start(self) -> None:
+        self._table.join(self.slot, self)
 
-    def __call__(self, lease: Lease[Held]) -> None:
-        self.lease = lease
-        resolve(self.granted, None)
+    def grant(self, entry: Consignment) -> None:
+        self._arrive(LocalDelivery(entry, self._endpoint))
 
+    def revoke(self, entry: Consignment, error: TensorexError) -> None:
+        if entry.sequence in self.arrived:
+            self._revoke(entry.sequence, error)
 
-async def receive_locally(table: Table[Held], slot: Slot, endpoint: Endpoint, use: Use[T]) -> T:
-    """Lease the next value in a slot and `use` it, or the one after if it is withdrawn."""
-    while True:
-        waiter, delivery = _Waiter(), None
-        try:
-            table.wait(slot, waiter)
-            await waiter.granted
-            if waiter.lease is not None and waiter.lease.lost is None:
-                delivery = LocalDelivery(waiter.lease, endpoint)
-                return await use(delivery)
-        except LeaseLostError:
-            pass
-        finally:
-            table.stop_waiting(slot, waiter)
-            if lease := waiter.lease:
-                lease.on_lost = None
-                if delivery is not None and delivery.consumed:
-                    table.acknowledge(lease.entry.sequence)
-                table.release(lease)
+    def consume(self, delivery: Delivery) -> None:
+        assert isinstance(delivery, LocalDelivery)
+        del self.arrived[delivery.sequence]
+        delivery.payload = delivery.on_lost = None
+        if not self.standing:
+            self.room = 0
+        self._table.consume(delivery.entry)
+        if not self.standing:
+            self.close()
+
+    def renew(self) -> None:
+        if not self.closed:
+            self._stop(pb.PARTING_RETURNS)
+            self.start()
+
+    @property
+    def is_contested(self) -> bool:
+        return self._table.waiters(self.slot) > 1
+
+    def _stop(self, parting: pb.Parting) -> None:
+        if self.arrived:
+            self._void(_RELEASED)
+        self._table.leave(self.slot, self, for_good=parting == pb.PARTING_LEAVES)

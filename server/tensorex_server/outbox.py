@@ -5,29 +5,31 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tensorex.concurrency import Budget, Turns, run_all
+from tensorex.concurrency import Budget, resolve
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
-from tensorex.keys import Key, Step, slot_of, step_to_wire
-from tensorex.memory.regions import total_size
+from tensorex.forms import Form
+from tensorex.keys import Key, Slot, Step, step_to_wire
 from tensorex.memory.space import SMALL_BYTES
 from tensorex.names import WorkerName
+from tensorex.payloads import Payload
 from tensorex.quantities import KIB, format_size
 from tensorex.rendezvous import Entry, Table
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import Payload
+from tensorex_client.delivery import Doubt
+from tensorex_client.routes import Route
 
 log = logging.getLogger("tensorex")
 
 MAX_VALUES = 65_536
 FREE_MANIFEST_BYTES = 4 * KIB  # so that a tensor of exactly `memory` bytes fits
 MAX_DROPS_LOGGED = 20
+RECALL_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value was not used
 
 
 class Footprint(NamedTuple):
@@ -37,179 +39,183 @@ class Footprint(NamedTuple):
     device_memory: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Held:
-    """What the table keeps for one receiver."""
-
-    key: Key
-    payload: Payload
-    since: float
+def cost_of(form: Form, scalars: bytes, on_gpus: int) -> tuple[int, int]:
+    overhead = len(form.manifest) + len(scalars) - FREE_MANIFEST_BYTES
+    return form.nbytes - on_gpus + (overhead if overhead > 0 else 0), on_gpus
 
 
-@dataclass(eq=False)
-class Consignment:
-    """A parcel's way to one receiver."""
+class Consignment(Entry):
+    """A value's way to one receiver."""
 
-    key: Key
-    entry: Entry[Held]
-    outcome: asyncio.Future[TensorexError | None]
+    is_over = False
+    outcome: TensorexError | None = None  # None if it was received
+    doubts: tuple[Doubt, ...] = ()  # one for each receiver that lost it while it had the bytes
+    watchers: tuple[Callable[[Consignment], None], ...] = ()
+    parcel: Parcel | None = None
+
+    def __init__(self, slot: Slot, key: Key, payload: Payload) -> None:
+        self.slot, self.key = slot, key
+        self.payload: Payload | None = payload
+
+    def end(self, outcome: TensorexError | None) -> None:
+        self.is_over, self.outcome, self.payload = True, outcome, None
+        parcel, self.parcel = self.parcel, None
+        if parcel is not None:
+            parcel.one_less()
+        for watcher in self.watchers:
+            watcher(self)
 
 
-@dataclass(eq=False)
 class Parcel:
     """One send: one buffered copy, however many receive it."""
 
-    sender: Hashable
-    step: Step
-    cost: Footprint
-    consignments: list[Consignment] = field(default_factory=list)
     timer: asyncio.TimerHandle | None = None
 
+    def __init__(self, outbox: Outbox, sender: Hashable, cost: tuple[int, int], count: int) -> None:
+        self._outbox, self.sender, self._cost, self._left = outbox, sender, cost, count
+        self.since = time.monotonic()
 
-def cost_of(manifest: bytes, nbytes: int, on_gpus: int) -> Footprint:
-    return Footprint(nbytes - on_gpus + max(0, len(manifest) - FREE_MANIFEST_BYTES), on_gpus)
+    def one_less(self) -> None:
+        self._left -= 1
+        if not self._left:
+            self._outbox.unreserve(self._cost)
+            if self.timer is not None:
+                self.timer.cancel()
 
 
 class Outbox:
     def __init__(
         self, limits: Footprint, attend: Callable[[WorkerName], AbstractContextManager[None]]
     ) -> None:
-        self.table: Table[Held] = Table()
+        self.table: Table[Consignment] = Table()
         self._attend = attend
         self.limits = limits
         self._memory, self._device_memory = map(Budget, limits)
         self._slots = Budget(MAX_VALUES)
-        self._order = Turns()
-        self._parcels: dict[Parcel, None] = {}
 
-    async def post(
-        self,
-        sender: Hashable,
-        keys: Sequence[Key],
-        step: Step,
-        ttl: float | None,
-        cost: Footprint,
-        fetch: Callable[[], Awaitable[Payload]],
-    ) -> Parcel:
-        """Wait for room, `fetch` the value, and hold it. Sends on one name keep their order."""
+    def check_fits(self, cost: tuple[int, int]) -> None:
         for setting, needed, limit in zip(Footprint._fields, cost, self.limits, strict=True):
             if needed > limit:
                 raise ResourceExhaustedError(
                     f"the value takes {format_size(needed)}, but the worker's `{setting}` is "
                     f"{format_size(limit)}: raise it, or send the value in parts"
                 )
-        turn, is_small = (sender, step, keys[0].name), sum(cost) <= SMALL_BYTES
-        with ExitStack() as undo, ExitStack() as watching:
 
-            def watch_receivers() -> None:
-                for key in keys:  # room that a dead receiver takes up will never come free
-                    watching.enter_context(self._attend(key.dst.worker))
+    def try_reserve(self, cost: tuple[int, int]) -> bool:
+        """Take room for a value on the host, if that needs no wait."""
+        nbytes, on_gpus = cost
+        # A small value may be the word that a receiver needs before it makes room.
+        if on_gpus or not self._memory.try_take(nbytes, overtake=nbytes <= SMALL_BYTES):
+            return False
+        if self._slots.try_take(1):
+            return True
+        self._memory.give(nbytes)
+        return False
 
-            if self._order.users(turn):
-                watch_receivers()
-            async with self._order.take(turn):
-                for budget, amount in self._charges(cost):
-                    # A small value may be the word that a receiver needs before it makes room.
-                    if not budget.try_take(amount, overtake=is_small):
-                        watch_receivers()
+    async def reserve(self, cost: tuple[int, int], route: Route) -> None:
+        self.check_fits(cost)
+        budgets = self._slots, self._memory, self._device_memory
+        with ExitStack() as undo:
+            for budget, amount in zip(budgets, (1, *cost), strict=True):
+                if not budget.try_take(amount, overtake=sum(cost) <= SMALL_BYTES):
+                    with self.watching(route):
                         await budget.take(amount)
-                    undo.callback(budget.give, amount)
-                watching.close()
-                payload = await fetch()
-                undo.pop_all()
-                return self._hold(Parcel(sender, step, cost), keys, payload, ttl)
+                undo.callback(budget.give, amount)
+            undo.pop_all()
 
-    def _charges(self, cost: Footprint) -> list[tuple[Budget, int]]:
-        return list(zip((self._slots, self._memory, self._device_memory), (1, *cost), strict=True))
+    def watching(self, route: Route) -> ExitStack:
+        """For a wait on room, since what a dead receiver takes up will never come free."""
+        with ExitStack() as stack:
+            for key in route.keys:
+                stack.enter_context(self._attend(key.dst.worker))
+            return stack.pop_all()
 
-    def _hold(
-        self, parcel: Parcel, keys: Sequence[Key], payload: Payload, ttl: float | None
-    ) -> Parcel:
-        loop = asyncio.get_running_loop()
-        payload = payload if len(keys) == 1 else replace(payload, exclusive=False)
-        self._parcels[parcel] = None
-        for key in keys:
-            outcome: asyncio.Future[TensorexError | None] = loop.create_future()
-            held, on_end = Held(key, payload, time.monotonic()), partial(self._end, parcel, outcome)
-            entry = self.table.put(slot_of(key, parcel.step), held, on_end)
-            parcel.consignments.append(Consignment(key, entry, outcome))
-        if ttl is not None:
-            parcel.timer = loop.call_later(ttl, self._expire, parcel)
-        return parcel
+    def unreserve(self, cost: tuple[int, int]) -> None:
+        self._slots.give(1)
+        self._memory.give(cost[0])
+        if cost[1]:
+            self._device_memory.give(cost[1])
 
-    def _end(
+    def hold(
         self,
-        parcel: Parcel,
-        outcome: asyncio.Future[TensorexError | None],
-        error: TensorexError | None,
-    ) -> None:
-        outcome.set_result(error)
-        if all(consignment.outcome.done() for consignment in parcel.consignments):
-            del self._parcels[parcel]
-            for budget, amount in self._charges(parcel.cost):
-                budget.give(amount)
-            if parcel.timer is not None:
-                parcel.timer.cancel()
+        sender: Hashable,
+        route: Route,
+        payload: Payload,
+        cost: tuple[int, int],
+        ttl: float | None,
+    ) -> list[Consignment]:
+        """Put a value, whose room has been reserved, in the table."""
+        parcel, consignments = Parcel(self, sender, cost, len(route.keys)), []
+        for slot, key in zip(route.slots, route.keys, strict=True):
+            consignments.append(consignment := Consignment(slot, key, payload))
+            consignment.parcel = parcel
+            self.table.put(consignment)
+        if ttl is not None:
+            self.limit_life(consignments, ttl)
+        return consignments
 
-    def _expire(self, parcel: Parcel) -> None:
-        for consignment in parcel.consignments:
-            self.table.expire(consignment.entry)
+    def limit_life(self, consignments: list[Consignment], ttl: float | None) -> None:
+        parcel = next((each.parcel for each in consignments if each.parcel is not None), None)
+        if parcel is not None and ttl is not None:
+            parcel.timer = asyncio.get_running_loop().call_later(ttl, self._expire, consignments)
 
-    def withdraw(self, parcel: Parcel) -> bool:
-        """Take a send back, and say whether some receiver may have it all the same."""
-        for consignment in parcel.consignments:
-            self.table.withdraw(consignment.entry, AbortedError("its send was withdrawn"))
-        return any(consignment.entry.claimed for consignment in parcel.consignments)
+    def close_channel(self, slot: Slot, key: Key, notice: Payload) -> None:
+        end = Consignment(slot, key, notice)
+        end.is_notice = end.ends_channel = True
+        self.table.close_channel(end)
 
-    def pending(self, sender: Hashable, step: Step) -> list[Parcel]:
-        return [p for p in self._parcels if p.sender == sender and step in (None, p.step)]
+    def _expire(self, consignments: list[Consignment]) -> None:
+        for consignment in consignments:
+            self.table.expire(consignment)
 
-    async def received(self, parcels: Iterable[Parcel]) -> None:
-        """Wait until each has been received. Raises if one is dropped, or its receiver is lost."""
-        by_receiver: dict[WorkerName, list[Consignment]] = defaultdict(list)
-        for parcel in parcels:
-            for consignment in parcel.consignments:
-                by_receiver[consignment.key.dst.worker].append(consignment)
+    def withdraw(self, consignments: list[Consignment]) -> None:
+        for consignment in consignments:
+            self.table.withdraw(consignment, AbortedError("its send was withdrawn"))
 
-        async def follow(receiver: WorkerName) -> None:
-            with self._attend(receiver):
-                for each in by_receiver[receiver]:
-                    if error := await asyncio.shield(each.outcome):
-                        raise error.reworded(f"{each.key.name!r} was dropped: {error}")
+    async def is_in_doubt(self, withdrawn: list[Consignment]) -> bool:
+        """Whether some receiver may have a value all the same."""
+        doubts = [doubt for each in withdrawn for doubt in each.doubts]
+        doubts += [each.is_over and each.outcome is None for each in withdrawn]
+        if asked := [doubt for doubt in doubts if not isinstance(doubt, bool)]:
+            await asyncio.wait(asked, timeout=RECALL_SECONDS)
+        return any(d if isinstance(d, bool) else not d.done() or d.result() for d in doubts)
 
-        await run_all(map(follow, by_receiver))
+    def pending(self, sender: Hashable, step: Step) -> list[Consignment]:
+        held = self.table if step is None else self.table.in_step(step)
+        return [each for each in held if each.parcel is not None and each.parcel.sender == sender]
 
     async def emptied(self, ignore: WorkerName | None) -> None:
         """Wait until nothing is held, but for one receiver's values. Receivers may come and go."""
-        while outcomes := [
-            each.outcome
-            for parcel in self._parcels
-            for each in parcel.consignments
-            if not each.outcome.done() and each.key.dst.worker != ignore
+        while held := [
+            each for each in self.table if not each.is_over and each.key.dst.worker != ignore
         ]:
-            await asyncio.wait(outcomes)
+            for consignment in held:
+                if not consignment.is_over:
+                    over = asyncio.get_running_loop().create_future()
+                    consignment.watchers += (partial(resolve, over),)
+                    await over
 
     def close(self) -> None:
-        dropped = [(entry.value, entry.slot[0]) for entry in self.table if entry.value]
-        for held, step in dropped[:MAX_DROPS_LOGGED]:
-            size = format_size(total_size(held.payload.regions))
-            name, receiver = held.key.name, held.key.dst.worker
+        dropped = [each for each in self.table if not each.is_notice]
+        for each in dropped[:MAX_DROPS_LOGGED]:
+            assert each.payload is not None
+            size, step = format_size(each.payload.form.nbytes), each.slot[0]
+            name, receiver = each.key.name, each.key.dst.worker
             log.warning("dropping %r for %s (step %r, %s), undelivered", name, receiver, step, size)
         if len(dropped) > MAX_DROPS_LOGGED:
             log.warning("dropping %d more undelivered values", len(dropped) - MAX_DROPS_LOGGED)
-        for parcel in list(self._parcels):
-            self.withdraw(parcel)
+        self.withdraw(dropped)
 
-    def describe(self, stats: pb.Stats) -> None:
+    def describe(self, stats: pb.Stats, incarnation: int) -> None:
         stats.buffered_bytes = self._memory.used
         stats.buffered_device_bytes = self._device_memory.used
         stats.leases += self.table.leases
-        for entry in self.table:
-            if held := entry.value:
+        for each in self.table:
+            if each.parcel is not None and each.payload is not None:
                 stats.values.add(
-                    key=str(held.key),
-                    step=step_to_wire(entry.slot[0]),
-                    nbytes=total_size(held.payload.regions),
-                    age=time.monotonic() - held.since,
-                    leased=entry.lease is not None,
+                    key=str(replace(each.key, incarnation=incarnation)),
+                    step=step_to_wire(each.slot[0]),
+                    nbytes=each.payload.form.nbytes,
+                    age=time.monotonic() - each.parcel.since,
+                    leased=each.is_leased,
                 )

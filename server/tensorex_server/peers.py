@@ -39,6 +39,10 @@ class Peers:
             self._remotes[name] = Remote(self._endpoint, str(name), self._serve)
         return self._remotes[name]
 
+    def other(self, name: WorkerName) -> Remote | None:
+        """None for this worker itself."""
+        return self._remotes.get(name) or (None if name == self._own else self[name])
+
     def add(self, name: WorkerName, address: Address) -> None:
         if name != self._own:  # so that one list of peers serves a whole job
             self[name].configure(address)

@@ -15,7 +15,7 @@ from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.forks import guard_endpoint
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
-from tensorex_client.channels import SERVER_OPTIONS, SERVICE
+from tensorex_client.dialing import SERVER_OPTIONS, SERVICE
 from tensorex_client.tokens import authorization
 from tensorex_server.sessions import Sessions
 from tensorex_server.unary import UnaryDoor

@@ -6,17 +6,18 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from functools import partial
-from typing import Any
+from collections.abc import Awaitable
 
 from tensorex.concurrency import outlast
 from tensorex.errors import TensorexError, UnavailableError
-from tensorex.keys import step_from_wire
+from tensorex.keys import Key, step_from_wire
 from tensorex.names import DeviceName, WorkerName
+from tensorex.transports.wire import Cargo
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.link import Link
+from tensorex_client.records import SEND
 from tensorex_client.remote import Remote
 from tensorex_client.session import Reply, Session, Stream, error_body
 from tensorex_server.clients import ClientState
@@ -46,16 +47,15 @@ class Sessions:
         first = await stream.read()
         if not isinstance(first, bytes):
             return
-        hello = pb.Frame.FromString(first).messages[0].hello
+        hello = pb.Frame.FromString(first).greeting.hello
         greeted = time.monotonic()
         try:
             remote = await self.exchange.peers.admit(hello, caller_ip) if hello.name else None
         except TensorexError as error:
-            await stream.write(pb.Frame(messages=[error_body(error)]).SerializeToString())
+            await stream.write(pb.Frame(greeting=error_body(error)).SerializeToString())
             return
         session = Session(stream, hello, None, greeted)
-        session.tell(hello=self._endpoint.hello())
-        session.writer.flush()  # alone in its frame
+        session.grpc.greet(pb.Frame(greeting={"hello": self._endpoint.hello()}))
         await self._serve(session, remote)
 
     async def _serve_dialed(self, session: Session) -> None:
@@ -68,12 +68,8 @@ class Sessions:
         link = Link(
             self._endpoint, session, exchange.from_peers if remote else exchange.from_clients
         )
-        session.handlers |= {
-            "recv": partial(self._grants.request, link),
-            "settle": partial(self._grants.settle, link),
-            "abort": exchange.abort,
-        }
-        session.on_close.append(partial(self._grants.orphan, link))
+        self._grants.serve(link)
+        session.handlers["abort"] = exchange.abort
         if remote is None:
             self._welcome_client(link)
         else:
@@ -109,14 +105,27 @@ class Sessions:
         self._clients[incarnation] = client
         client.attach(link)
 
-        def send(request: pb.Send) -> Any:
-            if self.closing:
-                raise UnavailableError(f"the daemon {exchange.name} is shutting down")
-            return client.send(link, request)
+        def on_send(
+            flags: int,
+            number: int,
+            request_id: int,
+            call_id: int,
+            body: bytes,
+            content: bytes,
+            cargo: Cargo | None,
+        ) -> None:
+            def send(request: pb.Send) -> asyncio.Task[None] | None:
+                if self.closing:
+                    raise UnavailableError(f"the daemon {exchange.name} is shutting down")
+                lease = request_id, 0
+                pull = link.inbound.pull(lease, flags, number, request.value, content, cargo)
+                return client.send(request_id, request, pull)
 
-        def settle(message: pb.Settle) -> Reply:
+            link.session.serve(call_id, send, pb.Send.FromString(body))
+
+        def settle(message: pb.Settle) -> Awaitable[Reply] | None:
             self._grants.settle(link, message)
-            return {"settle": pb.Settle(done=client.settle(message))}
+            return client.settle(message)
 
         def add_peer(peer: pb.AddPeer) -> None:
             address = Address.parse("the address", peer.address)
@@ -125,8 +134,9 @@ class Sessions:
         async def get_stats(_: pb.Nothing) -> Reply:
             return {"stats": await exchange.stats()}
 
+        link.session.record_handlers[SEND] = on_send
         link.session.handlers |= {
-            "send": send,
+            "open_channel": lambda key: client.open_channel(Key.parse(key)),
             "settle": settle,
             "flush": client.flush,
             "cleanup": lambda step: exchange.cleanup(step_from_wire(step)),

@@ -10,6 +10,7 @@ from tensorex.concurrency import Scope
 from tensorex.errors import AbortedError
 from tensorex.keys import Step, step_from_wire
 from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.feed import Feed
 
 MAX_ABORTS = 16_384
 
@@ -23,22 +24,31 @@ class Steps:
     def __init__(self) -> None:
         self.aborts: OrderedDict[Step, pb.Abort] = OrderedDict()
         self._seen: OrderedDict[int, None] = OrderedDict()
-        self._calls: dict[Step, set[Scope]] = {}
+        self._calls: dict[Step, dict[Scope | Feed, None]] = {}
+
+    def check(self, step: Step) -> None:
+        if step in self.aborts:
+            raise abort_error(self.aborts[step])
+
+    def enrol(self, step: Step, call: Scope | Feed) -> None:
+        """Until `dismiss`, fail it if the step is aborted or cleaned up."""
+        self.check(step)
+        self._calls.setdefault(step, {})[call] = None
+
+    def dismiss(self, step: Step, call: Scope | Feed) -> None:
+        calls = self._calls[step]
+        del calls[call]
+        if not calls:
+            del self._calls[step]
 
     @contextmanager
     def guard(self, step: Step) -> Iterator[None]:
-        """Fail the block if the step is, or comes to be, aborted or cleaned up."""
-        if step in self.aborts:
-            raise abort_error(self.aborts[step])
         with Scope() as scope:
-            calls = self._calls.setdefault(step, set())
-            calls.add(scope)
+            self.enrol(step, scope)
             try:
                 yield
             finally:
-                calls.discard(scope)
-                if not calls:
-                    del self._calls[step]
+                self.dismiss(step, scope)
 
     def record(self, abort: pb.Abort) -> bool:
         """Note an abort, and say whether it is news. A step keeps its first reason."""
@@ -55,5 +65,5 @@ class Steps:
         return True
 
     def fail_calls(self, step: Step, error: AbortedError) -> None:
-        for scope in self._calls.get(step, ()):
-            scope.fail(error)
+        for call in reversed(list(self._calls.get(step, ()))):  # so that none moves up in line
+            call.fail(error)

@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import OrderedDict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
 
-from tensorex.concurrency import reject, resolve
-from tensorex.dtypes import dtype_named, is_string
+from tensorex.concurrency import Scope, reject, resolve
 from tensorex.errors import (
     AbortedError,
     FailedPreconditionError,
     InvalidArgumentError,
-    NotFoundError,
+    LeaseLostError,
     ResourceExhaustedError,
+    TensorexError,
     TransportError,
 )
-from tensorex.memory.layouts import region_of
-from tensorex.memory.regions import carve
+from tensorex.keys import slot_of
+from tensorex.payloads import Payload, error_in
 from tensorex.quantities import GIB, format_size
 from tensorex.transports.base import pack
+from tensorex.transports.wire import Wire
+from tensorex.trees import LONE, NOTHING
 from tensorex.v1 import tensor_pb2
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import GrpcOptions
-from tensorex.values import Payload
 from tensorex_client.delivery import Delivery
-from tensorex_client.export import outline
+from tensorex_client.export import gather, outline
+from tensorex_client.feed import ONCE, Feed
 from tensorex_server.exchange import Exchange
 from tensorex_server.grants import parse_request
 
@@ -49,6 +52,9 @@ class _DoorLine:
 
     def tell(self, notice: Message) -> None:
         raise TransportError("a unary caller cannot be told")
+
+    def accept_wire(self, wire: Wire) -> None:
+        wire.close()
 
 
 @dataclass(eq=False)
@@ -109,39 +115,58 @@ class UnaryDoor:
         return pending
 
     async def _run(self, request: pb.RecvTensorRequest, pending: _Request) -> None:
-        request_id = request.request_id
-
-        async def use(delivery: Delivery) -> None:
-            async with AsyncExitStack() as stack:
-                payload = await stack.enter_async_context(self._exchange.hold(delivery))
-                manifest = tensor_pb2.Manifest.FromString(payload.manifest)
-                if manifest.expired:
-                    await delivery.consume()
-                    raise NotFoundError("the value expired: its ttl ran out before this call")
-                reply = _describe(payload, manifest)
-                if request.HasField("transport_options"):
-                    await self._offer(stack, request.transport_options, payload, reply)
-                else:
-                    await self._embed(payload, reply)
-                await delivery.claim()
-                reply.require_ack = bool(request_id)
-                resolve(pending.reply, reply)
-                lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-                delivery.on_lost(lambda _: resolve(lost, None))
-                ends = [pending.finished, lost]
-                await asyncio.wait(ends, timeout=LEASE_SECONDS, return_when="FIRST_COMPLETED")
-                if pending.finished.done() and not lost.done():
-                    await delivery.consume()
-                    self._remember(request_id)
-
+        key, step = parse_request(request)
         try:
-            await self._exchange.receive(*parse_request(request), use)
+            feed = self._exchange.feed(key, step, slot_of(key, step), ONCE)
+            feed.start()
+            try:
+                await self._answer(feed, request, pending)
+            finally:
+                feed.close(pb.PARTING_RETURNS)
         except Exception as error:
             reject(pending.reply, error)
             raise
         finally:
-            if self._open.get(request_id) is pending:
-                del self._open[request_id]
+            if self._open.get(request.request_id) is pending:
+                del self._open[request.request_id]
+
+    async def _answer(self, feed: Feed, request: pb.RecvTensorRequest, pending: _Request) -> None:
+        while not pending.reply.done():
+            if not feed.arrived:
+                await feed.changed()
+                continue
+            (delivery,) = feed.arrived.values()
+            with suppress(LeaseLostError), Scope() as scope:
+                delivery.on_lost = partial(_interrupt, scope, delivery)
+                try:
+                    if await self._lease(delivery, request, pending):
+                        feed.consume(delivery)
+                        self._remember(request.request_id)
+                finally:
+                    delivery.on_lost = lambda _: pending.reply.done()
+
+    async def _lease(
+        self, delivery: Delivery, request: pb.RecvTensorRequest, pending: _Request
+    ) -> bool:
+        """Reply, and say whether the caller then finished in time."""
+        payload = delivery.payload
+        assert payload is not None
+        if not payload.form.manifest:
+            reject(pending.reply, error_in(payload))
+            return True
+        if payload.arrival is not None:
+            await payload.arrival.until()
+        async with AsyncExitStack() as stack:
+            reply = _describe(payload)
+            if request.HasField("transport_options"):
+                await self._offer(stack, request.transport_options, payload, reply)
+            else:
+                await self._embed(payload, reply)
+            delivery.expose(adopted=False)
+            reply.require_ack = bool(request.request_id)
+            resolve(pending.reply, reply)
+            await asyncio.wait([pending.finished], timeout=LEASE_SECONDS)
+        return pending.finished.done()
 
     def _remember(self, request_id: int) -> None:
         if request_id:
@@ -178,25 +203,30 @@ class UnaryDoor:
             raise ResourceExhaustedError(
                 f"{format_size(nbytes)} is too much for a reply: ask with a TcpDial"
             )
-        content = np.empty(nbytes, np.uint8)
-        targets = carve(region_of(content), reply.sizes)
-        await self._exchange.endpoint.space.copy(payload.regions, targets)
+        content = await gather(payload, self._exchange.endpoint.space)
         reply.claimed = True
         if reply.HasField("tensor"):
-            reply.tensor.tensor_content = content.tobytes()
+            reply.tensor.tensor_content = content
         else:
             reply.transport = "grpc"
-            reply.transport_options.Pack(GrpcOptions(content=content.tobytes()))
+            reply.transport_options.Pack(GrpcOptions(content=content))
 
 
-def _describe(payload: Payload, manifest: tensor_pb2.Manifest) -> pb.RecvTensorResponse:
+def _interrupt(scope: Scope, delivery: Delivery, error: TensorexError) -> bool:
+    scope.fail(error)
+    return delivery.exposed
+
+
+def _describe(payload: Payload) -> pb.RecvTensorResponse:
     """The outline, with TensorFlow's fields too if the value is a tensor that it would know."""
-    reply, root = outline(payload), manifest.nodes[0]
-    if root.HasField("dead"):
+    reply, form = outline(payload), payload.form
+    reply.manifest, reply.send_start_micros = form.manifest, time.time_ns() // 1000
+    reply.sizes.extend(form.sizes)
+    if form.contents.nodes == (NOTHING,):
         reply.is_dead, reply.tensor.dtype = True, tensor_pb2.DT_FLOAT32
         reply.tensor.tensor_shape.dim.add(size=0)
-    elif root.HasField("part") and (spec := manifest.parts[0]).dtype:
-        name = "DT_STRING" if is_string(dtype_named(spec.dtype)) else f"DT_{spec.dtype.upper()}"
+    elif form.contents.nodes == LONE and (spec := form.contents.specs[0]).dtype is not None:
+        name = f"DT_{spec.dtype_name.upper()}" if spec.is_raw else "DT_STRING"
         if name in tensor_pb2.DataType.DESCRIPTOR.values_by_name:
             reply.tensor.CopyFrom(tensor_pb2.TensorProto(dtype=name))
             for size in spec.shape:

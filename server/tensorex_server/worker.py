@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeVar, Unpack
+from typing import Unpack
 
-from tensorex.concurrency import run_all
+from tensorex.concurrency import Turns, run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
-from tensorex.keys import Key, Step, step_to_wire
+from tensorex.keys import Step, step_to_wire
 from tensorex.memory.space import Space
 from tensorex.names import WorkerName
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
-from tensorex_client.delivery import Use
+from tensorex_client.calls import Call, Dispatch
 from tensorex_client.endpoint import Endpoint
-from tensorex_client.node import Dispatch, Node
-from tensorex_server.outbox import Footprint, cost_of
+from tensorex_client.feed import Feed
+from tensorex_client.node import Node
+from tensorex_client.routes import Route
+from tensorex_server.outbox import Consignment, Footprint, cost_of
+from tensorex_server.receipts import received
 from tensorex_server.service import Service, listening_address
 from tensorex_server.sessions import Sessions
 from tensorex_server.settings import WorkerOptions, load_settings
 
-T = TypeVar("T")
+RUN = 64  # sends that may end without a wait before the loop serves others
 INTRODUCTION_SECONDS = 1.0
 OWN_CALLER = 0  # clients are known by their incarnations, which are never 0
 
@@ -42,6 +45,8 @@ class Worker(Node):
         limits = Footprint(settings.memory, settings.device_memory)
         self._sessions = Sessions(self._endpoint, self._device.worker, limits)
         self._exchange = self._sessions.exchange
+        self._order = Turns()
+        self._run = 0
         self._service: Service | None = None
 
     @property
@@ -81,11 +86,12 @@ class Worker(Node):
 
     async def _farewell(self) -> None:
         await run_all(peer.farewell() for peer in self._exchange.peers)
-        await run_all(link.session.writer.drain() for link in self._sessions.links)
+        await run_all(link.session.drain() for link in self._sessions.links)
 
     async def _stop(self) -> None:
         self._endpoint.stopped = True
         await self._sessions.close()
+        self._exchange.close()
         if self._service is not None:
             await self._service.stop()
             self._service = None
@@ -95,27 +101,63 @@ class Worker(Node):
     def _abandon(self) -> None:
         self._exchange.outbox.close()
 
-    async def _dispatch(self, dispatch: Dispatch) -> None:
-        value, lend, outbox = dispatch.value, dispatch.mode == "lend", self._exchange.outbox
-        fetch = partial(
-            value.pack, self._endpoint.space, snapshot=dispatch.mode == "copy", exclusive=not lend
-        )
-        # Lent memory stays the caller's, and its call waits: nothing can pile up.
-        nbytes = sum(each.nbytes for each in value.layouts)
-        on_gpus = sum(each.nbytes for each in value.layouts if each.gpu is not None)
-        cost = Footprint() if lend else cost_of(value.manifest, nbytes, on_gpus)
-        parcel = await self._exchange.post(
-            OWN_CALLER, dispatch.keys, dispatch.step, dispatch.ttl, cost, fetch
-        )
-        if lend:
-            try:
-                await outbox.received([parcel])
-            except BaseException:
-                dispatch.in_doubt = outbox.withdraw(parcel)
-                raise
+    def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
+        route, value, outbox = dispatch.route, dispatch.value, self._exchange.outbox
+        self._exchange.admit(route)
+        self._run += 1
+        if value.is_described and self._run % RUN and dispatch.turn not in self._order:
+            payload, cost = value.pack_now(snapshot=dispatch.mode == "copy"), _cost(dispatch)
+            if payload is not None and payload.form.manifest and outbox.try_reserve(cost):
+                held = outbox.hold(OWN_CALLER, route, dispatch.mark(payload), cost, dispatch.ttl)
+                return self._lend(dispatch, held) if dispatch.mode == "lend" else None
+        return self._dispatch_in_turn(dispatch)
 
-    async def _receive(self, key: Key, step: Step, use: Use[T], gpu: bytes) -> T:
-        return await self._exchange.receive(key, step, use, gpu)
+    async def _dispatch_in_turn(self, dispatch: Dispatch) -> None:
+        """Wait for earlier sends on the name, then for room, and only then take the snapshot."""
+        route, value, outbox = dispatch.route, dispatch.value, self._exchange.outbox
+        if value.is_described:
+            outbox.check_fits(_cost(dispatch))
+        with self._exchange.steps.guard(route.step):
+            queued = dispatch.turn in self._order
+            with outbox.watching(route) if queued else ExitStack() as watching:
+                async with self._order.take(dispatch.turn):
+                    watching.close()
+                    await asyncio.sleep(0)
+                    await value.describe()
+                    held = await self._buffer(dispatch)
+        if dispatch.mode == "lend":
+            await self._lend(dispatch, held)
+
+    async def _buffer(self, dispatch: Dispatch) -> list[Consignment]:
+        route, outbox, cost = dispatch.route, self._exchange.outbox, _cost(dispatch)
+        pack = partial(dispatch.value.pack, self._endpoint.space, snapshot=dispatch.mode == "copy")
+        if not dispatch.value.form.manifest:
+            for slot, key in zip(route.slots, route.keys, strict=True):
+                outbox.close_channel(slot, key, await pack())
+            return []
+        await outbox.reserve(cost, route)
+        try:
+            payload = dispatch.mark(await pack())
+        except BaseException:
+            outbox.unreserve(cost)
+            raise
+        return outbox.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
+
+    async def _lend(self, dispatch: Dispatch, held: list[Consignment]) -> None:
+        try:
+            await received(held, self._exchange.peers)
+        except BaseException as error:
+            self._exchange.outbox.withdraw(held)
+            if not isinstance(error, GeneratorExit):
+                dispatch.in_doubt = await self._exchange.outbox.is_in_doubt(held)
+            raise
+
+    def _feed(self, route: Route, window: int) -> Feed:
+        return self._exchange.feed(route.keys[0], route.step, route.slots[0], window)
+
+    async def _open_channel(self, route: Route) -> None:
+        for slot in route.slots:
+            self._exchange.outbox.table.open_channel(slot)
 
     async def _flush(self, step: Step) -> None:
         await self._exchange.flush(OWN_CALLER, step)
@@ -132,3 +174,11 @@ class Worker(Node):
 
     async def _stats(self) -> pb.Stats:
         return await self._exchange.stats()
+
+
+def _cost(dispatch: Dispatch) -> tuple[int, int]:
+    """Lent memory stays the caller's, and its call waits: nothing can pile up."""
+    value = dispatch.value
+    return (
+        (0, 0) if dispatch.mode == "lend" else cost_of(value.form, value.scalars, value.gpu_bytes)
+    )

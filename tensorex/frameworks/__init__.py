@@ -13,11 +13,14 @@ from tensorex.frameworks.torch import Torch
 
 FRAMEWORKS: dict[str, Framework] = {each.name: each for each in (NumPy(), Torch(), Jax(), CuPy())}
 _OTHERS = DLPack()
+_by_type: dict[type, Framework] = {}
 
 
 def framework_of(value: Any) -> Framework | None:
     """The framework of a tensor, or None for anything else."""
-    for framework in FRAMEWORKS.values():
-        if framework.owns(value):
-            return framework
-    return _OTHERS if _OTHERS.owns(value) else None
+    found = _by_type.get(type(value))
+    if found is None:
+        found = next((each for each in (*FRAMEWORKS.values(), _OTHERS) if each.owns(value)), None)
+        if found is not None:
+            _by_type[type(value)] = found
+    return found

@@ -10,6 +10,9 @@ from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensorex.dtypes import DType
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.cuda import Event
@@ -35,9 +38,13 @@ class Framework(ABC):
     def module(self) -> Any:
         return importlib.import_module(self.name)
 
+    @property
+    def loaded(self) -> bool:
+        return "module" in vars(self)
+
     async def load(self) -> None:
         """Import the library off the event loop, which it would hold for seconds."""
-        if "module" not in vars(self):
+        if not self.loaded:
             await waiters.run(partial(getattr, self, "module"))
 
     def owns(self, value: Any) -> bool:
@@ -50,9 +57,17 @@ class Framework(ABC):
     def check(self, dtype: DType) -> None:  # noqa: B027
         """Raise InvalidArgumentError if the library cannot hold this dtype exactly."""
 
-    @abstractmethod
     def wrap(self, layout: Layout) -> Any:
         """A tensor over packed memory, which it keeps alive."""
+        return self.from_numpy(np.asarray(layout).view(layout.dtype))
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        """A tensor over the memory of a packed array."""
+        raise InvalidArgumentError(f"{self.name} has no host tensors")
+
+    def uses_streams(self) -> bool:
+        """Whether its tensors may depend on the caller's CUDA streams, and so need `mark`."""
+        return True
 
     def mark(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
         """Make described tensors wait for what is queued on the caller's current streams."""

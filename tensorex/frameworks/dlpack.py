@@ -77,6 +77,9 @@ class DLPack(NumPy):
             return read_capsule(export_capsule(tensor, stream=_gate(gpu).ptr), gpu)
         raise InvalidArgumentError(f"tensors on DLPack device type {kind} cannot be sent")
 
+    def uses_streams(self) -> bool:
+        return True
+
     def mark(self, layouts: Sequence[Layout]) -> None:
         mark_streams(layouts, _gate)
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorex.dtypes import DType, is_numpys_alone
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.frameworks.base import Framework
 from tensorex.frameworks.dlpack import DLPack, raise_if_exhausted
-from tensorex.frameworks.numpy import NumPy, as_array
+from tensorex.frameworks.numpy import NumPy
 from tensorex.memory.layouts import Layout
 
 
@@ -66,5 +67,5 @@ class Jax(Framework):
                 f"JAX would narrow {dtype}: turn on jax_enable_x64, or pass framework='numpy'"
             )
 
-    def wrap(self, layout: Layout) -> Any:
-        return self.module.device_put(as_array(layout), self.module.devices("cpu")[0])
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return self.module.device_put(array, self.module.devices("cpu")[0])

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.frameworks.base import Framework
-from tensorex.memory.layouts import ArrayKeeper, Layout
+from tensorex.memory.layouts import ArrayKeeper, Layout, address_of
 
 
 class NumPy(Framework):
@@ -15,25 +15,30 @@ class NumPy(Framework):
     on_gpu = False
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, np.ndarray | np.generic)
+        return isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes)
 
     def describe(self, tensor: Any) -> Layout:
-        if type(tensor) is not np.ndarray and isinstance(tensor, np.ma.MaskedArray):
-            raise InvalidArgumentError("a masked array would lose its mask: send .data and .mask")
-        array = np.asarray(tensor)
-        flags = array.flags
+        if type(tensor) is not np.ndarray:
+            if isinstance(tensor, np.ma.MaskedArray):
+                raise InvalidArgumentError(
+                    "a masked array would lose its mask: send .data and .mask"
+                )
+            layout = self.describe(np.asarray(tensor))
+            layout.writable &= isinstance(tensor, np.ndarray)
+            return layout
+        flags = tensor.flags
         return Layout(
-            array.ctypes.data,
-            array.dtype,
-            array.shape,
-            None if flags.c_contiguous else array.strides,
-            ArrayKeeper(array),
-            writable=flags.writeable and isinstance(tensor, np.ndarray),
+            address_of(tensor),
+            tensor.dtype,
+            tensor.shape,
+            None if flags.c_contiguous else tensor.strides,
+            ArrayKeeper(tensor),
+            None,
+            flags.writeable,
         )
 
-    def wrap(self, layout: Layout) -> NDArray[Any]:
-        return as_array(layout)
+    def uses_streams(self) -> bool:
+        return False
 
-
-def as_array(layout: Layout) -> NDArray[Any]:
-    return np.asarray(layout).view(layout.dtype)
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return array

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
 
-import numpy as np
+from numpy.typing import NDArray
 
 from tensorex.dtypes import DType, is_extended, parse_dtype
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.frameworks.base import Framework
-from tensorex.frameworks.numpy import as_array
 from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Allocation
@@ -75,6 +74,9 @@ class Torch(Framework):
             address, dtype, tuple(plain.shape), strides, TorchKeeper(plain), gpu, not lazy
         )
 
+    def uses_streams(self) -> bool:
+        return bool(self.module.cuda.is_initialized())
+
     def mark(self, layouts: Sequence[Layout]) -> None:
         self.mark_new(layouts, {})
 
@@ -112,11 +114,11 @@ class Torch(Framework):
     def check(self, dtype: DType) -> None:
         self._dtype(dtype)
 
-    def wrap(self, layout: Layout) -> Any:
-        if is_extended(layout.dtype):
-            bits = np.asarray(layout).view(f"i{layout.dtype.itemsize}")
-            return self.module.from_numpy(bits).view(self._dtype(layout.dtype))
-        return self.module.from_numpy(as_array(layout))
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        if is_extended(array.dtype):
+            bits = array.view(f"i{array.itemsize}")
+            return self.module.from_numpy(bits).view(self._dtype(array.dtype))
+        return self.module.from_numpy(array)
 
     @lru_cache(maxsize=64)  # noqa: B019
     def _dtype(self, dtype: DType) -> Any:

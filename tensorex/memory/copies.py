@@ -13,7 +13,7 @@ from tensorex.memory.regions import Piece, Region, batches, total_size
 from tensorex.quantities import MIB
 from tensorex.threads import COPY_THREADS, copiers
 
-INLINE_BYTES = MIB  # below this, waking a thread costs more than the copy
+INLINE_BYTES = 2 * MIB  # below this, waking a thread costs more than the copy
 MIN_JOB_BYTES = 4 * MIB
 MAX_JOB_BYTES = 16 * MIB  # bounds how long a cancellation waits
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorex.memory.markers import Marker
-from tensorex.memory.regions import Allocation, Keeper, Region
+from tensorex.memory.regions import MEMORY, Allocation, Keeper, Region
+
+_WORDS = MEMORY.cast("P")
+_DATA_WORD = object.__basicsize__ // _WORDS.itemsize
 
 
 @dataclass(slots=True, eq=False)
@@ -28,10 +30,6 @@ class Layout:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-    def identity(self) -> Hashable:
-        """Equal for tied tensors: those that show the same memory in the same way."""
-        return (self.gpu, self.address, self.dtype, self.shape, self.strides)
 
     def region(self) -> Region:
         assert self.strides is None
@@ -110,6 +108,11 @@ class ObjectKeeper:
         return None
 
 
+def address_of(array: NDArray[Any]) -> int:
+    """`PyArray_DATA`, which NumPy's ABI fixes. `array.ctypes.data` takes twenty times as long."""
+    return _WORDS[id(array) // 8 + _DATA_WORD]
+
+
 def region_of(array: NDArray[Any]) -> Region:
     """The bytes of a contiguous array."""
-    return Region(array.ctypes.data, array.nbytes, ArrayKeeper(array))
+    return Region(address_of(array), array.nbytes, ArrayKeeper(array))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import mmap
 import time
-from bisect import insort
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,15 +39,15 @@ class _Arena:
         return offset
 
     def mend(self, offset: int, nbytes: int) -> None:
-        insort(self.free, (offset, nbytes))
-        merged = self.free[:1]
-        for start, size in self.free[1:]:
-            last, last_size = merged[-1]
-            if last + last_size == start:
-                merged[-1] = (last, last_size + size)
-            else:
-                merged.append((start, size))
-        self.free = merged
+        first = last = bisect(self.free, (offset, nbytes))
+        end = offset + nbytes
+        if first and sum(self.free[first - 1]) == offset:
+            first -= 1
+            offset = self.free[first][0]
+        if last < len(self.free) and self.free[last][0] == end:
+            end += self.free[last][1]
+            last += 1
+        self.free[first:last] = [(offset, end - offset)]
 
 
 class Pool:
@@ -66,7 +66,15 @@ class Pool:
 
     async def allocate(self, nbytes: int) -> Block:
         nbytes = round_up(max(nbytes, 1), mmap.PAGESIZE)
-        arena, extent = self._best_fit(nbytes) or await self._grow(nbytes)
+        return self._cut(*self._best_fit(nbytes) or await self._grow(nbytes), nbytes)
+
+    def allocate_now(self, nbytes: int) -> Block:
+        """For a pool whose slabs are quick to make."""
+        nbytes = round_up(max(nbytes, 1), mmap.PAGESIZE)
+        fit = self._best_fit(nbytes) or self._add(self._new_slab(max(nbytes, self._slab_bytes)))
+        return self._cut(*fit, nbytes)
+
+    def _cut(self, arena: _Arena, extent: tuple[int, int], nbytes: int) -> Block:
         offset = arena.cut(extent, nbytes)
         returned = self._returned
         return Block(
@@ -77,9 +85,12 @@ class Pool:
         async with self._growing:  # many that miss at once need one slab, not one each
             if found := self._best_fit(nbytes):
                 return found
-            slab = await waiters.run(partial(self._new_slab, max(nbytes, self._slab_bytes)))
-            self._arenas.append(_Arena(slab, [(0, slab.nbytes)]))
-            return self._arenas[-1], (0, slab.nbytes)
+            make = partial(self._new_slab, max(nbytes, self._slab_bytes))
+            return self._add(await waiters.run(make))
+
+    def _add(self, slab: Slab) -> tuple[_Arena, tuple[int, int]]:
+        self._arenas.append(_Arena(slab, [(0, slab.nbytes)]))
+        return self._arenas[-1], (0, slab.nbytes)
 
     def trim(self, *, everything: bool = False) -> None:
         """Give idle slabs back to the system: those above the limit, or all of them."""

@@ -11,10 +11,8 @@ from tensorex.memory.markers import Marker
 
 Piece: TypeAlias = tuple[int, int, int]  # a region's index, an offset into it, a size
 
-_memoryview_at = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
-)(("PyMemoryView_FromMemory", ctypes.pythonapi))
-_WRITABLE = 0x200
+# The address space, by address. Slicing it costs a quarter of a call through ctypes.
+MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
 
 
 class Allocation(NamedTuple):
@@ -49,8 +47,7 @@ class Region:
     def view(self) -> memoryview:
         """The bytes of a host region. The view is valid only while the region is referenced."""
         assert self.gpu is None
-        view: memoryview = _memoryview_at(self.address, self.nbytes, _WRITABLE)
-        return view if self.nbytes else memoryview(bytearray())
+        return MEMORY[self.address : self.address + self.nbytes]
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -30,22 +30,25 @@ class Space:
         self.outbound, self.inbound = Staging(), Staging()
 
     async def allocate(
-        self, sizes: Sequence[int], gpus: Sequence[int | None] | None = None
+        self, sizes: Sequence[int], gpus: Sequence[int | None] | None = None, *, bulk: bool = False
     ) -> list[Region]:
-        """Aligned regions for the parts of one value, on the host or each where `gpus` says."""
+        """Aligned regions for parts of one value, on the host or each where `gpus` says.
+
+        `bulk` says that a transport will touch them, so that even a few bytes come from the pool.
+        """
         places: dict[int | None, list[int]] = defaultdict(list)
         for index, size in enumerate(sizes):
             places[gpus[index] if gpus and size else None].append(index)
         regions: dict[int, Region] = {}
         for gpu, indexes in places.items():
-            made = await self._allocate_on(gpu, [sizes[index] for index in indexes])
+            made = await self._allocate_on(gpu, [sizes[index] for index in indexes], bulk)
             regions.update(zip(indexes, made, strict=True))
         return [regions[index] for index in range(len(sizes))]
 
-    async def _allocate_on(self, gpu: int | None, sizes: list[int]) -> list[Region]:
+    async def _allocate_on(self, gpu: int | None, sizes: list[int], bulk: bool) -> list[Region]:
         if gpu is not None:  # never handed to a user, so it comes and goes as one
             return lay_out((await self.devices.allocate(gpu, padded(sizes))).region(), sizes)
-        if sum(sizes) <= SMALL_BYTES:
+        if sum(sizes) <= (0 if bulk else SMALL_BYTES):
             raw = region_of(np.empty(padded(sizes) + ALIGNMENT, np.uint8))
             skip = -raw.address % ALIGNMENT
             return lay_out(raw.slice(skip, raw.nbytes - skip), sizes)

@@ -32,6 +32,7 @@ _PREFERENCE: dict[int, tuple[str, ...]] = {
     MEMORY_HOST: ("cma", "shm", "rdma", "tcp", "grpc"),
     MEMORY_GPU: ("shm", "cma", "rdma", "tcp", "grpc"),
 }
+WIRES = ("shm", "cma", "rdma", "tcp")  # the transports that have one, best first
 
 
 def preference(source: int, *, to_gpu: bool) -> tuple[str, ...]:

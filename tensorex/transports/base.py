@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
 
@@ -119,6 +119,24 @@ class RemoteMemoryManager(ABC):
     async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
         """Keep the offered pool memory itself, with no copy. Called only if `can_adopt`."""
         raise TransportError("this transport cannot hand memory over")
+
+
+class PromptManager(RemoteMemoryManager):
+    """One whose offers take no waiting, and so go out with the news of the value."""
+
+    @abstractmethod
+    def offer(self, regions: Sequence[Region]) -> tuple[Message, Callable[[], object]]:
+        """The options, and the function that ends the offer."""
+
+    @asynccontextmanager
+    async def transport_options_from_tensor(
+        self, regions: Sequence[Region]
+    ) -> AsyncIterator[Message]:
+        options, end = self.offer(regions)
+        try:
+            yield options
+        finally:
+            end()
 
 
 def pack(message: Message | None) -> Packed:

@@ -8,16 +8,24 @@ import os
 import socket
 import struct
 from array import array
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.errors import TransportError
 from tensorex.memory.copies import in_batches
 from tensorex.memory.regions import Piece, Region
-from tensorex.transports.base import Line, RemoteMemoryManager, Transport, require_host, unpack
-from tensorex.transports.local import accept_invitation, invite
+from tensorex.transports.base import (
+    Line,
+    PromptManager,
+    RemoteMemoryManager,
+    Transport,
+    require_host,
+    unpack,
+)
+from tensorex.transports.local.invitations import accept_invitation, invite
+from tensorex.transports.local.wire import answer_wire, open_wire
+from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import CmaOptions, LocalDial
 
 _readv = ctypes.CDLL(None, use_errno=True).process_vm_readv
@@ -34,7 +42,7 @@ class CmaTransport(Transport):
         return CmaManager(line)
 
 
-class CmaManager(RemoteMemoryManager):
+class CmaManager(PromptManager):
     _pid = 0
 
     async def start(self) -> None:
@@ -45,15 +53,19 @@ class CmaManager(RemoteMemoryManager):
         if self._pid == 0:
             raise TransportError("the peer is in another process id namespace")
 
-    async def answer(self, question: Packed) -> None:
-        accept_invitation(unpack(question, LocalDial)).close()
+    async def open_wire(self) -> Wire:
+        return await open_wire(self.line, with_hold=False)
 
-    @asynccontextmanager
-    async def transport_options_from_tensor(
-        self, regions: Sequence[Region]
-    ) -> AsyncIterator[CmaOptions]:
+    async def answer(self, question: Packed) -> None:
+        dial = unpack(question, LocalDial)
+        if dial.wire:
+            answer_wire(self.line, dial, with_hold=False)
+        else:
+            accept_invitation(dial).close()
+
+    def offer(self, regions: Sequence[Region]) -> tuple[CmaOptions, Callable[[], object]]:
         require_host(regions)
-        yield CmaOptions(addresses=[region.address for region in regions])
+        return CmaOptions(addresses=[region.address for region in regions]), lambda: None
 
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]

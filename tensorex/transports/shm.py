@@ -6,8 +6,7 @@ import asyncio
 import itertools
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -20,13 +19,16 @@ from tensorex.memory.slabs import Block, Fate, SharedSlab, on_death, shared_bloc
 from tensorex.threads import call_on
 from tensorex.transports.base import (
     Line,
+    PromptManager,
     RemoteMemoryManager,
     Transport,
     holds,
     require_host,
     unpack,
 )
-from tensorex.transports.local import accept_invitation, invite
+from tensorex.transports.local.invitations import accept_invitation, invite
+from tensorex.transports.local.wire import answer_wire, open_wire
+from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import LocalDial, ShmBorrow, ShmForget, ShmMap, ShmOptions, ShmReturn
 
 
@@ -37,7 +39,7 @@ class ShmTransport(Transport):
         return ShmManager(line)
 
 
-class ShmManager(RemoteMemoryManager):
+class ShmManager(PromptManager):
     can_adopt = True
 
     def __init__(self, line: Line) -> None:
@@ -67,10 +69,10 @@ class ShmManager(RemoteMemoryManager):
         self._loans.clear()
         self._mapped.clear()
 
-    @asynccontextmanager
-    async def transport_options_from_tensor(
-        self, regions: Sequence[Region]
-    ) -> AsyncIterator[ShmOptions]:
+    async def open_wire(self) -> Wire:
+        return await open_wire(self.line, with_hold=True)
+
+    def offer(self, regions: Sequence[Region]) -> tuple[ShmOptions, Callable[[], object]]:
         options = ShmOptions(ticket=next(self._numbers))
         places: dict[Block, int] = {}
         for region in regions:
@@ -82,10 +84,7 @@ class ShmManager(RemoteMemoryManager):
         for block in places:
             options.blocks.add(slab=_slab_of(block).id, offset=block.offset, size=block.nbytes)
         self._offers[options.ticket] = list(places)
-        try:
-            yield options
-        finally:
-            del self._offers[options.ticket]
+        return options, partial(self._offers.pop, options.ticket)
 
     async def answer(self, question: Packed) -> None:
         if holds(question, ShmReturn):
@@ -100,8 +99,10 @@ class ShmManager(RemoteMemoryManager):
             self._pass_descriptor(unpack(question, ShmMap))
         elif holds(question, ShmForget):
             self._mapped.pop(unpack(question, ShmForget).slab, None)
+        elif (dial := unpack(question, LocalDial)).wire:
+            answer_wire(self.line, dial, with_hold=True)
         else:
-            self._outlet = accept_invitation(unpack(question, LocalDial))
+            self._outlet = accept_invitation(dial)
 
     def _offered(self, ticket: int) -> list[Block]:
         if ticket not in self._offers:

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 from tensorex.memory.regions import Region
+from tensorex.quantities import MIB
+
+MAX_FRAME_BYTES = 256 * MIB
 
 
 class Cargo(NamedTuple):
@@ -33,6 +36,9 @@ class Wire(ABC):
     @abstractmethod
     def start(self, sink: Sink) -> None:
         """Deliver frames from now on, beginning with those that came before."""
+
+    def poll(self) -> None:  # noqa: B027
+        """Deliver what has come, without waiting for the loop to notice it."""
 
     def takes(self, regions: Sequence[Region]) -> bool:
         """Whether a value of over SMALL_BYTES can be the cargo of the next frame."""

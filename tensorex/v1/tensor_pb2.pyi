@@ -76,42 +76,56 @@ class TensorProto(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., tensor_shape: _Optional[_Union[TensorShapeProto, _Mapping]] = ..., tensor_content: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("nodes", "parts", "expired")
+    __slots__ = ("distinct_nodes", "nodes", "distinct_specs", "specs", "parts", "offsets", "ties")
+    DISTINCT_NODES_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    DISTINCT_SPECS_FIELD_NUMBER: _ClassVar[int]
+    SPECS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
-    EXPIRED_FIELD_NUMBER: _ClassVar[int]
-    nodes: _containers.RepeatedCompositeFieldContainer[Node]
-    parts: _containers.RepeatedCompositeFieldContainer[PartSpec]
-    expired: bool
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[PartSpec, _Mapping]]] = ..., expired: bool = ...) -> None: ...
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    TIES_FIELD_NUMBER: _ClassVar[int]
+    distinct_nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    nodes: _containers.RepeatedScalarFieldContainer[int]
+    distinct_specs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    specs: _containers.RepeatedScalarFieldContainer[int]
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    offsets: _containers.RepeatedScalarFieldContainer[int]
+    ties: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, distinct_nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes: _Optional[_Iterable[int]] = ..., distinct_specs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., specs: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., ties: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("part", "dict_size", "list_size", "tuple_size", "none", "dead", "boolean", "integer", "real", "text", "data")
-    PART_FIELD_NUMBER: _ClassVar[int]
-    DICT_SIZE_FIELD_NUMBER: _ClassVar[int]
-    LIST_SIZE_FIELD_NUMBER: _ClassVar[int]
-    TUPLE_SIZE_FIELD_NUMBER: _ClassVar[int]
-    NONE_FIELD_NUMBER: _ClassVar[int]
-    DEAD_FIELD_NUMBER: _ClassVar[int]
-    BOOLEAN_FIELD_NUMBER: _ClassVar[int]
-    INTEGER_FIELD_NUMBER: _ClassVar[int]
-    REAL_FIELD_NUMBER: _ClassVar[int]
-    TEXT_FIELD_NUMBER: _ClassVar[int]
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    part: int
-    dict_size: int
-    list_size: int
-    tuple_size: int
-    none: bool
-    dead: bool
-    boolean: bool
-    integer: bytes
-    real: float
-    text: bytes
-    data: bytes
-    def __init__(self, part: _Optional[int] = ..., dict_size: _Optional[int] = ..., list_size: _Optional[int] = ..., tuple_size: _Optional[int] = ..., none: bool = ..., dead: bool = ..., boolean: bool = ..., integer: _Optional[bytes] = ..., real: _Optional[float] = ..., text: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+    __slots__ = ("kind", "size", "keys", "flat")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TENSOR: _ClassVar[Node.Kind]
+        SCALAR: _ClassVar[Node.Kind]
+        DEAD: _ClassVar[Node.Kind]
+        DICT: _ClassVar[Node.Kind]
+        LIST: _ClassVar[Node.Kind]
+        TUPLE: _ClassVar[Node.Kind]
+    TENSOR: Node.Kind
+    SCALAR: Node.Kind
+    DEAD: Node.Kind
+    DICT: Node.Kind
+    LIST: Node.Kind
+    TUPLE: Node.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    FLAT_FIELD_NUMBER: _ClassVar[int]
+    kind: Node.Kind
+    size: int
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    flat: bool
+    def __init__(self, kind: _Optional[_Union[Node.Kind, str]] = ..., size: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., flat: bool = ...) -> None: ...
 
-class PartSpec(_message.Message):
+class Scalars(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, values: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class TensorSpec(_message.Message):
     __slots__ = ("dtype", "shape", "framework")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]

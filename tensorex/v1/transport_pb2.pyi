@@ -7,12 +7,10 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Accepts(_message.Message):
-    __slots__ = ("transports", "gpu")
+    __slots__ = ("transports",)
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
-    GPU_FIELD_NUMBER: _ClassVar[int]
     transports: _containers.RepeatedScalarFieldContainer[str]
-    gpu: bytes
-    def __init__(self, transports: _Optional[_Iterable[str]] = ..., gpu: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, transports: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GrpcOptions(_message.Message):
     __slots__ = ("content",)
@@ -21,12 +19,14 @@ class GrpcOptions(_message.Message):
     def __init__(self, content: _Optional[bytes] = ...) -> None: ...
 
 class TcpDial(_message.Message):
-    __slots__ = ("secret", "port")
+    __slots__ = ("secret", "port", "wire")
     SECRET_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    WIRE_FIELD_NUMBER: _ClassVar[int]
     secret: bytes
     port: int
-    def __init__(self, secret: _Optional[bytes] = ..., port: _Optional[int] = ...) -> None: ...
+    wire: bool
+    def __init__(self, secret: _Optional[bytes] = ..., port: _Optional[int] = ..., wire: bool = ...) -> None: ...
 
 class TcpOptions(_message.Message):
     __slots__ = ("ticket",)
@@ -35,12 +35,14 @@ class TcpOptions(_message.Message):
     def __init__(self, ticket: _Optional[int] = ...) -> None: ...
 
 class LocalDial(_message.Message):
-    __slots__ = ("name", "secret")
+    __slots__ = ("name", "secret", "wire")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    WIRE_FIELD_NUMBER: _ClassVar[int]
     name: bytes
     secret: bytes
-    def __init__(self, name: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    wire: bool
+    def __init__(self, name: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., wire: bool = ...) -> None: ...
 
 class CmaOptions(_message.Message):
     __slots__ = ("addresses",)

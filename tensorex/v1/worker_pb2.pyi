@@ -14,9 +14,18 @@ class Memory(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MEMORY_HOST: _ClassVar[Memory]
     MEMORY_POOL: _ClassVar[Memory]
     MEMORY_GPU: _ClassVar[Memory]
+
+class Parting(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PARTING_LEAVES: _ClassVar[Parting]
+    PARTING_RETURNS: _ClassVar[Parting]
+    PARTING_ABANDONS: _ClassVar[Parting]
 MEMORY_HOST: Memory
 MEMORY_POOL: Memory
 MEMORY_GPU: Memory
+PARTING_LEAVES: Parting
+PARTING_RETURNS: Parting
+PARTING_ABANDONS: Parting
 
 class Step(_message.Message):
     __slots__ = ("number", "text")
@@ -27,20 +36,22 @@ class Step(_message.Message):
     def __init__(self, number: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class RecvTensorRequest(_message.Message):
-    __slots__ = ("step_id", "rendezvous_key", "dma_ok", "transport_options", "request_id", "step")
+    __slots__ = ("step_id", "rendezvous_key", "dma_ok", "transport_options", "request_id", "step", "window")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_KEY_FIELD_NUMBER: _ClassVar[int]
     DMA_OK_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     rendezvous_key: str
     dma_ok: bool
     transport_options: _any_pb2.Any
     request_id: int
     step: Step
-    def __init__(self, step_id: _Optional[int] = ..., rendezvous_key: _Optional[str] = ..., dma_ok: bool = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., request_id: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
+    window: int
+    def __init__(self, step_id: _Optional[int] = ..., rendezvous_key: _Optional[str] = ..., dma_ok: bool = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., request_id: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., window: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("source", "incarnation", "sequence")
@@ -53,7 +64,7 @@ class Receipt(_message.Message):
     def __init__(self, source: _Optional[str] = ..., incarnation: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class RecvTensorResponse(_message.Message):
-    __slots__ = ("tensor", "is_dead", "send_start_micros", "transport_options", "require_ack", "manifest", "sizes", "memories", "transport", "claimed", "exclusive", "receipt", "transport_answer", "gpu", "destination_gpu")
+    __slots__ = ("tensor", "is_dead", "send_start_micros", "transport_options", "require_ack", "manifest", "sizes", "scalars", "memories", "transport", "claimed", "exclusive", "transport_answer", "gpu", "arriving")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     IS_DEAD_FIELD_NUMBER: _ClassVar[int]
     SEND_START_MICROS_FIELD_NUMBER: _ClassVar[int]
@@ -61,14 +72,14 @@ class RecvTensorResponse(_message.Message):
     REQUIRE_ACK_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
     MEMORIES_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     CLAIMED_FIELD_NUMBER: _ClassVar[int]
     EXCLUSIVE_FIELD_NUMBER: _ClassVar[int]
-    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_ANSWER_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
-    DESTINATION_GPU_FIELD_NUMBER: _ClassVar[int]
+    ARRIVING_FIELD_NUMBER: _ClassVar[int]
     tensor: _tensor_pb2.TensorProto
     is_dead: bool
     send_start_micros: int
@@ -76,15 +87,29 @@ class RecvTensorResponse(_message.Message):
     require_ack: bool
     manifest: bytes
     sizes: _containers.RepeatedScalarFieldContainer[int]
+    scalars: bytes
     memories: _containers.RepeatedScalarFieldContainer[Memory]
     transport: str
     claimed: bool
     exclusive: bool
-    receipt: Receipt
     transport_answer: _any_pb2.Any
     gpu: bytes
+    arriving: bool
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., is_dead: bool = ..., send_start_micros: _Optional[int] = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., require_ack: bool = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., scalars: _Optional[bytes] = ..., memories: _Optional[_Iterable[_Union[Memory, str]]] = ..., transport: _Optional[str] = ..., claimed: bool = ..., exclusive: bool = ..., transport_answer: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., gpu: _Optional[bytes] = ..., arriving: bool = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("number", "manifest", "sizes", "incarnation", "destination_gpu")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_GPU_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    manifest: bytes
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    incarnation: int
     destination_gpu: int
-    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., is_dead: bool = ..., send_start_micros: _Optional[int] = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., require_ack: bool = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., memories: _Optional[_Iterable[_Union[Memory, str]]] = ..., transport: _Optional[str] = ..., claimed: bool = ..., exclusive: bool = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., transport_answer: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., gpu: _Optional[bytes] = ..., destination_gpu: _Optional[int] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., incarnation: _Optional[int] = ..., destination_gpu: _Optional[int] = ...) -> None: ...
 
 class MarkRecvFinishedRequest(_message.Message):
     __slots__ = ("request_id",)
@@ -97,20 +122,24 @@ class MarkRecvFinishedResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("messages",)
-    MESSAGES_FIELD_NUMBER: _ClassVar[int]
-    messages: _containers.RepeatedCompositeFieldContainer[Message]
-    def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
+    __slots__ = ("greeting", "records")
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    greeting: Message
+    records: bytes
+    def __init__(self, greeting: _Optional[_Union[Message, _Mapping]] = ..., records: _Optional[bytes] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "recv", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "send", "flush", "cleanup", "add_peer", "get_stats", "stats")
+    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "open_channel", "flush", "cleanup", "add_peer", "get_stats", "stats")
     ID_FIELD_NUMBER: _ClassVar[int]
     IS_REPLY_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
-    RECV_FIELD_NUMBER: _ClassVar[int]
+    SWITCH_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     CLOSE_WINDOW_FIELD_NUMBER: _ClassVar[int]
@@ -119,7 +148,7 @@ class Message(_message.Message):
     SETTLE_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
-    SEND_FIELD_NUMBER: _ClassVar[int]
+    OPEN_CHANNEL_FIELD_NUMBER: _ClassVar[int]
     FLUSH_FIELD_NUMBER: _ClassVar[int]
     CLEANUP_FIELD_NUMBER: _ClassVar[int]
     ADD_PEER_FIELD_NUMBER: _ClassVar[int]
@@ -131,7 +160,9 @@ class Message(_message.Message):
     error: Status
     ping: Nothing
     cancel: int
-    recv: RecvTensorRequest
+    switch: Nothing
+    description: Description
+    fetch: Fetch
     value: RecvTensorResponse
     window: Window
     close_window: Window
@@ -140,13 +171,13 @@ class Message(_message.Message):
     settle: Settle
     abort: Abort
     revoked: Revoked
-    send: Send
+    open_channel: str
     flush: Flush
     cleanup: Step
     add_peer: AddPeer
     get_stats: Nothing
     stats: Stats
-    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., recv: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., send: _Optional[_Union[Send, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., open_channel: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -185,23 +216,35 @@ class Status(_message.Message):
     message: str
     def __init__(self, type: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
+class Fetch(_message.Message):
+    __slots__ = ("request_id", "sequence", "gpu")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    sequence: int
+    gpu: bytes
+    def __init__(self, request_id: _Optional[int] = ..., sequence: _Optional[int] = ..., gpu: _Optional[bytes] = ...) -> None: ...
+
 class Window(_message.Message):
-    __slots__ = ("lease", "window", "transport", "may_stage", "parts", "offsets", "sizes")
-    LEASE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("request_id", "sequence", "window", "transport", "may_stage", "parts", "offsets", "sizes")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     MAY_STAGE_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
-    lease: int
+    request_id: int
+    sequence: int
     window: int
     transport: str
     may_stage: bool
     parts: _containers.RepeatedScalarFieldContainer[int]
     offsets: _containers.RepeatedScalarFieldContainer[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, lease: _Optional[int] = ..., window: _Optional[int] = ..., transport: _Optional[str] = ..., may_stage: bool = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[int] = ..., sequence: _Optional[int] = ..., window: _Optional[int] = ..., transport: _Optional[str] = ..., may_stage: bool = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TransportMessage(_message.Message):
     __slots__ = ("transport", "body")
@@ -212,30 +255,36 @@ class TransportMessage(_message.Message):
     def __init__(self, transport: _Optional[str] = ..., body: _Optional[_Union[_any_pb2.Any, _Mapping]] = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("lease", "adopted")
-    LEASE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("request_id", "sequence", "adopted")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ADOPTED_FIELD_NUMBER: _ClassVar[int]
-    lease: int
+    request_id: int
+    sequence: int
     adopted: bool
-    def __init__(self, lease: _Optional[int] = ..., adopted: bool = ...) -> None: ...
+    def __init__(self, request_id: _Optional[int] = ..., sequence: _Optional[int] = ..., adopted: bool = ...) -> None: ...
 
 class Revoked(_message.Message):
-    __slots__ = ("lease", "error")
-    LEASE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("request_id", "sequence", "error")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    lease: int
+    request_id: int
+    sequence: int
     error: Status
-    def __init__(self, lease: _Optional[int] = ..., error: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[int] = ..., sequence: _Optional[int] = ..., error: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
 
 class Settle(_message.Message):
-    __slots__ = ("request_id", "done", "receipt")
+    __slots__ = ("request_id", "done", "receipt", "parting")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    PARTING_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     done: bool
     receipt: Receipt
-    def __init__(self, request_id: _Optional[int] = ..., done: bool = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
+    parting: Parting
+    def __init__(self, request_id: _Optional[int] = ..., done: bool = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., parting: _Optional[_Union[Parting, str]] = ...) -> None: ...
 
 class Abort(_message.Message):
     __slots__ = ("step", "reason", "id")
@@ -248,20 +297,20 @@ class Abort(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., reason: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Send(_message.Message):
-    __slots__ = ("request_id", "keys", "step", "ttl", "lend", "value")
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("keys", "step", "ttl", "lend", "value", "on_channel")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
-    request_id: int
+    ON_CHANNEL_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     step: Step
     ttl: float
     lend: bool
     value: RecvTensorResponse
-    def __init__(self, request_id: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., ttl: _Optional[float] = ..., lend: bool = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ...) -> None: ...
+    on_channel: bool
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., ttl: _Optional[float] = ..., lend: bool = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., on_channel: bool = ...) -> None: ...
 
 class Flush(_message.Message):
     __slots__ = ("step", "request_id")

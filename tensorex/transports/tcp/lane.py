@@ -38,15 +38,19 @@ class Run:
             yield [region.view() for region in select(span, batch)]
 
 
+def tune(sock: socket.socket) -> None:
+    # No TCP_USER_TIMEOUT: it drops a live peer that is not reading. The control stream's
+    # keep-alive notices a dead one.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # So that a firewall does not forget an idle connection.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
+
+
 class Lane:
     def __init__(self, sock: socket.socket) -> None:
-        # No TCP_USER_TIMEOUT: it drops a live peer that is not reading. The control stream's
-        # keep-alive notices a dead one.
         sock.setblocking(True)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # So that a firewall does not forget an idle lane.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
+        tune(sock)
         self._sock = sock
 
     def fetch(self, ticket: int, targets: Run, start: int, end: int) -> None:

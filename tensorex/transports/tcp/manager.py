@@ -9,19 +9,29 @@ import socket
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import run_all
 from tensorex.errors import TransportError
+from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
 from tensorex.quantities import MIB
 from tensorex.threads import call_on, waiters
-from tensorex.transports.base import Line, RemoteMemoryManager, Transport, require_host, unpack
+from tensorex.transports.base import (
+    Line,
+    PromptManager,
+    RemoteMemoryManager,
+    Transport,
+    require_host,
+    unpack,
+)
 from tensorex.transports.tcp.lane import Lane, Run
 from tensorex.transports.tcp.listener import HANDSHAKE_SECONDS, SECRET_BYTES, Listener, dial
+from tensorex.transports.tcp.wire import TcpWire
+from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import TcpDial, TcpOptions
 
 LANES = max(2, min(4, len(os.sched_getaffinity(0)) // 2))
@@ -41,15 +51,15 @@ class TcpTransport(Transport):
             await self._listener.close()
 
     def manager(self, line: Line) -> RemoteMemoryManager:
-        return TcpManager(line, self._listener)
+        return TcpManager(line, self._listener, self.site.space.pool)
 
 
-class TcpManager(RemoteMemoryManager):
+class TcpManager(PromptManager):
     """Whichever end dialled the control stream dials the lanes too, for both directions."""
 
-    def __init__(self, line: Line, listener: Listener | None) -> None:
+    def __init__(self, line: Line, listener: Listener | None, pool: Pool) -> None:
         super().__init__(line)
-        self._listener = listener
+        self._listener, self._pool = listener, pool
         self._secrets: set[bytes] = set()
         self._offers: dict[int, Run] = {}
         self._idle: list[Lane] = []
@@ -66,24 +76,35 @@ class TcpManager(RemoteMemoryManager):
         while self._idle:
             self._idle.pop().close()
 
-    @asynccontextmanager
-    async def transport_options_from_tensor(
-        self, regions: Sequence[Region]
-    ) -> AsyncIterator[TcpOptions]:
+    def offer(self, regions: Sequence[Region]) -> tuple[TcpOptions, Callable[[], object]]:
         require_host(regions)
         ticket = secrets.randbits(64)
         self._offers[ticket] = Run(regions)
+        return TcpOptions(ticket=ticket), partial(self._offers.pop, ticket)
+
+    async def open_wire(self) -> Wire:
+        sock = await self._connect(wire=True)
         try:
-            yield TcpOptions(ticket=ticket)
-        finally:
-            del self._offers[ticket]
+            sock.setblocking(False)
+            if not await asyncio.get_running_loop().sock_recv(sock, 1):
+                raise TransportError("the data port turned the connection away")
+            return TcpWire(sock, self._pool)
+        except BaseException:
+            sock.close()
+            raise
 
     async def answer(self, question: Packed) -> TcpDial | None:
         asked = unpack(question, TcpDial)
         if (ip := self.line.dialed_ip) is None:
-            return TcpDial(port=self._expect(asked.secret, self._serve))
+            welcome = self._accept_wire if asked.wire else self._serve
+            return TcpDial(port=self._expect(asked.secret, welcome))
         self._serve(await dial(ip, asked.port, asked.secret))
         return None
+
+    def _accept_wire(self, sock: socket.socket) -> None:
+        with suppress(OSError):
+            sock.send(b"w", socket.MSG_NOSIGNAL)
+        self.line.accept_wire(TcpWire(sock, self._pool))
 
     def _serve(self, sock: socket.socket) -> None:
         lane, loop = Lane(sock), asyncio.get_running_loop()
@@ -132,10 +153,10 @@ class TcpManager(RemoteMemoryManager):
                 self._busy.discard(lane)
                 (self._idle.append if reusable else Lane.close)(lane)
 
-    async def _connect(self) -> socket.socket:
+    async def _connect(self, *, wire: bool = False) -> socket.socket:
         secret = secrets.token_bytes(SECRET_BYTES)
         if (ip := self.line.dialed_ip) is not None:
-            port = unpack(await self.line.ask(TcpDial(secret=secret)), TcpDial).port
+            port = unpack(await self.line.ask(TcpDial(secret=secret, wire=wire)), TcpDial).port
             return await dial(ip, port, secret)
         arrivals: asyncio.Queue[socket.socket] = asyncio.Queue()
         try:

@@ -22,9 +22,9 @@ def _path(dial: LocalDial) -> str:
     return f"\0tensorex-{dial.name.hex()}"
 
 
-async def invite(line: Line) -> socket.socket:
+async def invite(line: Line, *, wire: bool = False) -> socket.socket:
     """Have the twin connect to this end."""
-    dial = LocalDial(name=secrets.token_bytes(16), secret=secrets.token_bytes(16))
+    dial = LocalDial(name=secrets.token_bytes(16), secret=secrets.token_bytes(16), wire=wire)
     with _new_socket() as listener:
         listener.bind(_path(dial))
         listener.listen()

@@ -1,0 +1,159 @@
+"""A request for the values on a key: for one, or standing, as a channel's is."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any
+
+from tensorex.concurrency import Scope
+from tensorex.errors import LeaseLostError, SessionLostError, TensorexError
+from tensorex.keys import Key, Slot, Step
+from tensorex.landing import Landing
+from tensorex.payloads import error_in
+from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.delivery import Delivery, Doubt
+
+ONCE = 0  # the window of a request that ends with its first value
+
+
+class Feed(ABC):
+    error: TensorexError | None = None
+    closed = False
+    listener: Callable[[Delivery | None], None] | None = None  # gets None for any other change
+    on_close: Callable[[Feed], None] | None = None
+    _waker: asyncio.Future[None] | None = None
+
+    def __init__(self, key: Key, step: Step, slot: Slot, window: int) -> None:
+        self.key, self.step, self.slot, self.window = key, step, slot, window
+        self.arrived: dict[int, Delivery] = {}  # by sequence number, in order
+        self.since = monotonic()
+
+    @abstractmethod
+    def start(self) -> None:
+        """Ask. Arrivals and errors may come before this returns."""
+
+    @abstractmethod
+    def consume(self, delivery: Delivery) -> None:
+        """Acknowledge the oldest arrival. That closes a request for one."""
+
+    @abstractmethod
+    def renew(self) -> None:
+        """Give every lease back, and ask again."""
+
+    @abstractmethod
+    def _stop(self, parting: pb.Parting) -> None: ...
+
+    def turn(self) -> Awaitable[None] | None:
+        """What to wait for, if an acknowledgement could not leave at once."""
+        return None
+
+    @property
+    def is_contested(self) -> bool:
+        """Whether another request waits behind this one."""
+        return False
+
+    def close(self, parting: pb.Parting = pb.PARTING_LEAVES) -> None:
+        """Give every lease back."""
+        if self.arrived:
+            self._count_handover_as_consumed()
+        if not self.closed:
+            self.closed, self.listener = True, None
+            if self.on_close is not None:
+                self.on_close(self)
+            self._stop(parting)
+
+    def fail(self, error: TensorexError, parting: pb.Parting = pb.PARTING_RETURNS) -> None:
+        listener = self.listener
+        self._count_handover_as_consumed()
+        if not self.closed:
+            self.error = error
+            self.close(pb.PARTING_ABANDONS if any(self._void(error)) else parting)
+            self._wake()
+            if listener is not None:
+                listener(None)
+
+    def _count_handover_as_consumed(self) -> None:
+        """Memory that was handed on may have been written to since, so without word from its
+        receiver it can never be offered again."""
+        first = next(iter(self.arrived.values()), None)
+        if first is not None and first.kept and first.exposed:
+            self.consume(first)
+
+    def _arrive(self, delivery: Delivery) -> None:
+        self.arrived[delivery.sequence] = delivery
+        if self.listener is not None:
+            self.listener(delivery)
+        if self._waker is not None:
+            self._wake()
+
+    def _revoke(self, sequence: int, error: TensorexError) -> Doubt:
+        doubt = self.arrived.pop(sequence).lose(error)
+        if self.listener is not None:
+            self.listener(None)
+        return doubt
+
+    def _void(self, error: TensorexError) -> list[Doubt]:
+        lost, self.arrived = self.arrived, {}
+        return [delivery.lose(error) for delivery in lost.values()]
+
+    def _wake(self) -> None:
+        waker, self._waker = self._waker, None
+        if waker is not None and not waker.done():
+            waker.set_result(None)
+
+    def changed(self) -> asyncio.Future[None]:
+        """Raises if the request has failed, and otherwise waits for an arrival or a failure."""
+        if self.error is not None:
+            raise self.error.reworded()
+        waker = self._waker = asyncio.get_running_loop().create_future()
+        return waker
+
+    async def take(self, landing: Landing) -> Any:
+        """Receive the next value, or the one after if it is withdrawn. One caller at a time."""
+        gpu = await landing.prepare() if landing.needs_preparing else b""
+        while True:
+            if not self.arrived:
+                await self.changed()
+                continue
+            delivery = next(iter(self.arrived.values()))
+            if (turn := self.turn()) is not None:
+                await turn
+                if delivery.lost is not None:
+                    continue
+            payload = delivery.payload
+            if payload is not None and delivery.claimed:
+                if not payload.form.manifest:
+                    self.consume(delivery)
+                    raise error_in(payload)
+                value = landing.land_now(payload, delivery.destination_gpu)
+                del payload  # so that its memory comes free with the acknowledgement
+                if value is not None:
+                    self.consume(delivery)
+                    return value
+            try:
+                value = await self._land(landing, delivery, gpu)
+            except (LeaseLostError, SessionLostError):
+                if delivery.lost is None:
+                    self.renew()
+            except BaseException:
+                if delivery.kept:
+                    self.renew()
+                raise
+            else:
+                self.consume(delivery)
+                return value
+
+    async def _land(self, landing: Landing, delivery: Delivery, gpu: bytes) -> Any:
+        with Scope() as scope:
+            delivery.on_lost = scope.fail
+            try:
+                await delivery.open(gpu)
+                value = await landing.land(delivery)
+                if (turn := self.turn()) is not None:
+                    await turn
+                return value
+            finally:
+                delivery.on_lost = None

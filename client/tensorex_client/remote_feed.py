@@ -1,0 +1,147 @@
+"""A request to another worker, which is made again on each new connection."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from tensorex.errors import (
+    AbortedError,
+    LeaseLostError,
+    PeerRestartedError,
+    TensorexError,
+    UnavailableError,
+)
+from tensorex.keys import Key, Slot, Step
+from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.attendance import Attendant
+from tensorex_client.delivery import Delivery, Doubt
+from tensorex_client.feed import ONCE, Feed
+from tensorex_client.link import Link
+from tensorex_client.pull import Pull
+
+if TYPE_CHECKING:
+    from tensorex_client.remote import Remote
+
+
+class RemoteFeed(Feed, Attendant):
+    link: Link | None = None  # the one that the request was made on
+    request_id = 0
+    _source_incarnation = 0
+    _consumed = 0
+
+    def __init__(self, remote: Remote, key: Key, step: Step, slot: Slot, window: int) -> None:
+        Feed.__init__(self, key, step, slot, window)
+        self._remote = remote
+
+    def start(self) -> None:
+        remote = self._remote
+        remote.enrol(self, self.key.incarnation if remote.name else 0)
+        # One at a time on a key, so that a request that is made again keeps its place.
+        line = remote.feeds.setdefault(self.slot, {})
+        line[self] = None
+        if len(line) == 1:
+            self.request()
+
+    def request(self) -> None:
+        if not self.request_id and self._remote.links:
+            link = self.link = self._remote.links[0]
+            known = self._source_incarnation
+            key = replace(self.key, incarnation=known) if known else self.key
+            self.request_id = link.inbound.request(self, key, self.step, self.window)
+
+    def on_value(self, delivery: Delivery) -> None:
+        assert self.link is not None
+        self._source_incarnation = delivery.incarnation
+        if self.window == ONCE:
+            self.link.inbound.landings.add(self.request_id)
+        # A daemon that had to ask again passes on values whose acknowledgements are on their way.
+        if delivery.sequence > self._consumed:
+            self._arrive(delivery)
+
+    def on_revoked(self, sequence: int, error: TensorexError) -> Doubt:
+        if sequence == 0:
+            self.refused(error)
+            return True
+        return sequence not in self.arrived or self._revoke(sequence, error)
+
+    def refused(self, error: TensorexError) -> None:
+        """The holder does not know of those behind this one, or it would fail them too."""
+        alike = [self]
+        if isinstance(error, AbortedError | UnavailableError):
+            alike = list(self._remote.feeds[self.slot])
+        if isinstance(error, PeerRestartedError):
+            alike = [each for each in alike if each.key.incarnation == self.key.incarnation]
+        for feed in reversed(alike):
+            feed.fail(error)
+
+    def on_link_lost(self) -> None:
+        head = next(iter(self.arrived.values()), None)
+        if head is None or not head.kept:
+            self.renew()
+            return
+        # The holder counts it as ours and waits for our word, so let it land.
+        del self.arrived[head.sequence]
+        self._void(_BROKEN)
+        self.arrived[head.sequence], self.link = head, None
+
+    def consume(self, delivery: Delivery) -> None:
+        sequence = self._consumed = delivery.sequence
+        del self.arrived[sequence]
+        delivery.payload = delivery.on_lost = None
+        link = self.link
+        if link is not None:
+            link.inbound.count(cast(Pull, delivery))
+        settlement = self.request_id, self.key.src.worker, delivery.incarnation, sequence
+        if self.window == ONCE:
+            self._forget_request()
+            self._remote.settlements.acknowledge(
+                settlement, link, now=link is None or not link.inbound.landings
+            )
+            self.close()
+        else:
+            self._remote.settlements.acknowledge(settlement, link, now=True)
+            if link is None:
+                self.renew()
+
+    def renew(self) -> None:
+        if not self.closed:
+            self._release(pb.PARTING_ABANDONS if any(self._void(_BROKEN)) else pb.PARTING_RETURNS)
+            self.request()
+
+    def turn(self) -> Awaitable[None] | None:
+        if self.link is None or (session := self.link.session).writes_by != "grpc":
+            return None
+        return session.grpc.turn() if session.grpc.is_busy else None
+
+    @property
+    def is_contested(self) -> bool:
+        return len(self._remote.feeds.get(self.slot, ())) > 1
+
+    def _stop(self, parting: pb.Parting) -> None:
+        remote = self._remote
+        if self.arrived:
+            self._void(_CLOSED)
+        self._release(parting)
+        remote.dismiss(self)
+        line = remote.feeds[self.slot]
+        del line[self]
+        if line:
+            next(iter(line)).request()
+        else:
+            del remote.feeds[self.slot]
+
+    def _release(self, parting: pb.Parting) -> None:
+        if request_id := self.request_id:
+            self._forget_request()
+            self._remote.settlements.settle(pb.Settle(request_id=request_id, parting=parting))
+
+    def _forget_request(self) -> None:
+        if self.link is not None:
+            self.link.inbound.forget(self.request_id)
+        self.request_id, self.link = 0, None
+
+
+_BROKEN = LeaseLostError("the lease ended with its connection")
+_CLOSED = LeaseLostError("the request has ended")

@@ -1,0 +1,153 @@
+"""Finds where a tree's tensors lie, and ties them to the caller's CUDA streams."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.forms import Spec, spec_of
+from tensorex.frameworks import framework_of
+from tensorex.frameworks.base import Framework
+from tensorex.memory.layouts import Layout, ObjectKeeper
+from tensorex.memory.slabs import block_at
+from tensorex.quantities import KIB
+from tensorex.trees import Flat, format_path, path_of_tensor
+
+SMALL_LEAF_BYTES = 32 * KIB
+LEAVES_PER_TURN = 256  # to work on before the loop serves others
+NO_TENSOR = spec_of("", None, ())
+
+
+class Survey:
+    """Columns with a row for each leaf.
+
+    A **plain** leaf is small, packed, on the host and ready, and so needs only an address. It has
+    no object of its own, since ten thousand of those would set off the garbage collector.
+    """
+
+    def __init__(self, tree: Flat, root: str, *, writing: bool) -> None:
+        """A large tree is left to `complete`, unless only this thread knows its streams."""
+        self.tree, self._root, self._writing = tree, root, writing
+        self.specs: list[Spec] = []
+        self.addresses: list[int] = []
+        self.layouts: dict[int, Layout] = {}  # of the tensors that are not plain
+        self._keepers: list[object] = []
+        leaves = tree.tensors
+        if len(leaves) <= LEAVES_PER_TURN or _use_streams(leaves):
+            self._describe(len(leaves))
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.specs) == len(self.tree.tensors)
+
+    async def complete(self) -> None:
+        while not self.is_complete:
+            self._describe(LEAVES_PER_TURN)
+            await asyncio.sleep(0)
+
+    def layout(self, index: int) -> Layout:
+        spec, keeper = self.specs[index], ObjectKeeper(self)
+        assert spec.dtype is not None
+        found = self.layouts.get(index)
+        return found or Layout(self.addresses[index], spec.dtype, spec.shape, None, keeper)
+
+    def bounds(self, index: int) -> tuple[int, int]:
+        start, layout = self.addresses[index], self.layouts.get(index)
+        return (start, start + self.specs[index].nbytes) if layout is None else layout.bounds()
+
+    def identity(self, index: int) -> Hashable:
+        """Equal for tied leaves: those that show the same memory in the same way."""
+        spec, layout = self.specs[index], self.layouts.get(index)
+        if not spec.nbytes:  # it has no address to tell it apart
+            return id(self.tree.tensors[index])
+        place = (None, None) if layout is None else (layout.gpu, layout.strides)
+        return spec.framework, spec.fit, self.addresses[index], place
+
+    def where(self, index: int) -> str:
+        return format_path(self._root, path_of_tensor(self.tree.nodes, index))
+
+    def _describe(self, count: int) -> None:
+        first, specs, addresses = len(self.specs), self.specs, self.addresses
+        marked: dict[Framework, dict[int, Layout]] = defaultdict(dict)
+        kind: type | None = None
+        for index, leaf in enumerate(self.tree.tensors[first : first + count], first):
+            if type(leaf) is not kind:
+                kind, framework = type(leaf), framework_of(leaf)
+                uses_streams = framework is not None and framework.uses_streams()
+            if framework is None:
+                specs.append(NO_TENSOR)
+                addresses.append(0)
+                continue
+            try:
+                layout = framework.describe(leaf)
+                spec = spec_of(framework.name, layout.dtype, layout.shape)
+            except InvalidArgumentError as error:
+                raise error.reworded(f"{self.where(index)}: {error}") from None
+            if self._writing and not (layout.writable and layout.strides is None):
+                self._check_writable(index, layout)
+            specs.append(spec)
+            addresses.append(layout.address)
+            if uses_streams:
+                marked[framework][index] = layout
+            elif kind is not np.ndarray or not _is_plain(spec, layout):
+                self._keep(index, layout)
+        for framework, layouts in marked.items():
+            if self._writing:
+                framework.follow_readers(list(layouts.values()))
+            framework.mark(list(layouts.values()))
+            for index, layout in layouts.items():
+                self._keep(index, layout)
+
+    def _keep(self, index: int, layout: Layout) -> None:
+        spec = self.specs[index]
+        if _is_plain(spec, layout):
+            self._keepers.append(layout.keeper)
+            return
+        if layout.gpu is None and layout.strides is None:
+            layout.keeper = block_at(layout.address, spec.nbytes) or layout.keeper
+        self.layouts[index] = layout
+
+    def _check_writable(self, index: int, layout: Layout) -> None:
+        if not layout.writable:
+            raise InvalidArgumentError(f"{self.where(index)} is read-only")
+        if layout.overlaps_itself():
+            raise InvalidArgumentError(
+                f"{self.where(index)} has elements that share memory, as a broadcast does"
+            )
+
+
+def lone_layout(value: Any) -> tuple[Spec, Layout] | None:
+    """The short cut for a value that is one packed tensor on the host, with no stream to follow."""
+    framework = framework_of(value)
+    if framework is None or framework.uses_streams():
+        return None
+    try:
+        layout = framework.describe(value)
+        spec = spec_of(framework.name, layout.dtype, layout.shape)
+    except InvalidArgumentError:
+        return None  # a survey says where and why
+    if layout.strides is not None or not spec.is_raw:
+        return None
+    if spec.nbytes >= SMALL_LEAF_BYTES:
+        layout.keeper = block_at(layout.address, spec.nbytes) or layout.keeper
+    return spec, layout
+
+
+def _is_plain(spec: Spec, layout: Layout) -> bool:
+    return (
+        spec.nbytes < SMALL_LEAF_BYTES
+        and layout.strides is None
+        and layout.gpu is None
+        and layout.ready is None
+        and spec.is_raw
+    )
+
+
+def _use_streams(leaves: list[Any]) -> bool:
+    samples = dict(zip(map(type, leaves), leaves, strict=True)).values()
+    return any(each is not None and each.uses_streams() for each in map(framework_of, samples))

@@ -1,0 +1,1 @@
+"""What the transports for one host share."""

@@ -1,0 +1,126 @@
+"""The wire on one host: a Unix socket, and with `shm` a shared hold for cargo each way."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+from array import array
+from collections import deque
+from collections.abc import Sequence
+
+from tensorex.errors import TransportError
+from tensorex.forks import guard_socket
+from tensorex.memory.regions import MEMORY, Region
+from tensorex.memory.slabs import SharedSlab
+from tensorex.memory.space import ALIGNMENT, padded
+from tensorex.quantities import KIB, MIB
+from tensorex.transports.base import Line
+from tensorex.transports.local.invitations import accept_invitation, invite
+from tensorex.transports.socket_wire import HEADER, MAX_CARGO_BYTES, SocketWire
+from tensorex.transports.wire import Cargo, Wire
+from tensorex.v1.transport_pb2 import LocalDial
+
+HOLD_BYTES = 16 * MIB
+PAGE_BYTES = 64 * KIB
+PAGES = HOLD_BYTES // PAGE_BYTES
+
+
+async def open_wire(line: Line, *, with_hold: bool) -> Wire:
+    with await invite(line, wire=True) as courier:
+        descriptors = socket.recv_fds(courier, 1, 2)[1]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    if len(descriptors) != 1 + with_hold:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        raise TransportError("no descriptor arrived: is `ulimit -n` too low?")
+    sock = guard_socket(socket.socket(fileno=descriptors[0]))
+    if not with_hold:
+        return SocketWire(sock)
+    return SharedWire(sock, SharedSlab(secrets.randbits(64), descriptors[1]), half=0)
+
+
+def answer_wire(line: Line, dial: LocalDial, *, with_hold: bool) -> None:
+    slab = SharedSlab.create(2 * HOLD_BYTES) if with_hold else None
+    with accept_invitation(dial) as courier:
+        mine, theirs = socket.socketpair()
+        guard_socket(mine)
+        line.accept_wire(SocketWire(mine) if slab is None else SharedWire(mine, slab, half=1))
+        with theirs:
+            socket.send_fds(
+                courier, [b"w"], [theirs.fileno(), *([slab.descriptor] if slab else [])]
+            )
+
+
+class _Berth:
+    """Keeps some pages of the peer's hold from being reused."""
+
+    __slots__ = ("_emptied", "_page", "_slab")
+
+    def __init__(self, slab: SharedSlab, page: int, emptied: deque[int]) -> None:
+        self._slab, self._page, self._emptied = slab, page, emptied
+
+    def allocation(self) -> None:
+        return None
+
+    def __del__(self) -> None:
+        self._emptied.append(self._page)
+
+
+class SharedWire(SocketWire):
+    """Two copies that stay in cache beat `process_vm_readv`, and need no claim afterwards.
+
+    A header's two numbers are the cargo's first page, and how many pages that the peer may reuse
+    are listed, a byte each, at the end of the frame.
+    """
+
+    def __init__(self, sock: socket.socket, slab: SharedSlab, *, half: int) -> None:
+        super().__init__(sock)
+        self._slab = slab
+        self._outward = slab.address + half * HOLD_BYTES
+        self._inward = slab.address + (1 - half) * HOLD_BYTES
+        self._used = bytearray(PAGES)
+        self._lengths = array("H", bytes(2 * PAGES))
+        self._emptied: deque[int] = deque()
+
+    def takes(self, regions: Sequence[Region]) -> bool:
+        nbytes = padded([region.nbytes for region in regions])
+        return (
+            nbytes <= MAX_CARGO_BYTES
+            and all(region.gpu is None for region in regions)
+            and bytes(-(-nbytes // PAGE_BYTES)) in self._used
+        )
+
+    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+        nbytes, page = self._load(cargo) if cargo else (0, 0)
+        if emptied := len(self._emptied):
+            frame += bytes([self._emptied.popleft() for _ in range(emptied)])
+        self._write([HEADER.pack(len(frame), nbytes, page, emptied), frame])
+
+    def _load(self, cargo: Sequence[Region]) -> tuple[int, int]:
+        nbytes = padded([region.nbytes for region in cargo])
+        pages = -(-nbytes // PAGE_BYTES)
+        page = self._used.index(bytes(pages))  # the lowest is likeliest to be in cache
+        self._used[page : page + pages], self._lengths[page] = b"\1" * pages, pages
+        address = self._outward + page * PAGE_BYTES
+        for region in cargo:
+            MEMORY[address : address + region.nbytes] = region.view()
+            address += region.nbytes + -region.nbytes % ALIGNMENT
+        return nbytes, page
+
+    def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
+        if first * PAGE_BYTES + cargo > HOLD_BYTES or second > len(frame):
+            raise ConnectionError("a frame is malformed")
+        if second:
+            for page in frame[-second:]:
+                self._used[page : page + self._lengths[page]] = bytes(self._lengths[page])
+            frame = frame[:-second]
+        if cargo:
+            berth = _Berth(self._slab, first, self._emptied)
+            self._deliver(
+                frame, Cargo(Region(self._inward + first * PAGE_BYTES, cargo, berth), False)
+            )
+        else:
+            self._deliver(frame, None)
+        return 0

@@ -1,0 +1,71 @@
+"""The wire over TCP, on which cargo follows its frame."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+
+from tensorex.errors import ResourceExhaustedError
+from tensorex.memory.pool import Pool
+from tensorex.memory.regions import Region
+from tensorex.memory.space import ALIGNMENT, padded
+from tensorex.transports.socket_wire import HEADER, MAX_CARGO_BYTES, SocketWire
+from tensorex.transports.tcp.lane import tune
+from tensorex.transports.wire import Cargo
+
+_PADDING = bytes(ALIGNMENT)
+_MAX_REGIONS = 500  # each with its padding, in one system call
+
+
+class TcpWire(SocketWire):
+    def __init__(self, sock: socket.socket, pool: Pool) -> None:
+        tune(sock)
+        super().__init__(sock)
+        self._pool = pool
+        self._arriving: tuple[bytes, Region] | None = None
+        self._filled = 0
+
+    def takes(self, regions: Sequence[Region]) -> bool:
+        return (
+            len(regions) <= _MAX_REGIONS
+            and all(region.gpu is None for region in regions)
+            and padded([region.nbytes for region in regions]) <= MAX_CARGO_BYTES
+        )
+
+    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+        if not cargo:
+            return self._write([HEADER.pack(len(frame), 0, 0, 0), frame])
+        pieces: list[bytes | memoryview] = []
+        for region in cargo:
+            pieces += region.view(), _PADDING[: -region.nbytes % ALIGNMENT]
+        self._write([HEADER.pack(len(frame), sum(map(len, pieces)), 0, 0), frame, *pieces])
+
+    def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
+        try:
+            region = self._pool.allocate_now(cargo).region().slice(0, cargo)
+        except ResourceExhaustedError as error:
+            raise ConnectionError(str(error)) from None
+        self._filled = taken = min(cargo, len(rest))
+        region.view()[:taken] = rest[:taken]
+        self._arriving = frame, region
+        self._deliver_if_whole()
+        return taken
+
+    def _read(self) -> bool:
+        if self._arriving is None:
+            return super()._read()
+        got = self._sock.recv_into(self._arriving[1].view()[self._filled :])
+        self._filled += got
+        self._deliver_if_whole()
+        return got > 0
+
+    def _deliver_if_whole(self) -> None:
+        assert self._arriving is not None
+        frame, region = self._arriving
+        if self._filled == region.nbytes:
+            self._arriving = None
+            self._deliver(frame, Cargo(region, keepable=True))
+
+    def close(self) -> None:
+        super().close()
+        self._arriving = None
