@@ -57,3 +57,41 @@ class RdmaOptions(_message.Message):
     sizes: _containers.RepeatedScalarFieldContainer[int]
     keys: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, device: _Optional[int] = ..., addresses: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RdmaWireEnd(_message.Message):
+    __slots__ = ("address", "ring_address", "ring_key", "ring_bytes", "cargo")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    RING_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    RING_KEY_FIELD_NUMBER: _ClassVar[int]
+    RING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CARGO_FIELD_NUMBER: _ClassVar[int]
+    address: RdmaAddress
+    ring_address: int
+    ring_key: int
+    ring_bytes: int
+    cargo: bool
+    def __init__(self, address: _Optional[_Union[RdmaAddress, _Mapping]] = ..., ring_address: _Optional[int] = ..., ring_key: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., cargo: bool = ...) -> None: ...
+
+class RdmaWireTrial(_message.Message):
+    __slots__ = ("passed",)
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    passed: bool
+    def __init__(self, passed: bool = ...) -> None: ...
+
+class RdmaNotice(_message.Message):
+    __slots__ = ("posted", "want", "refused")
+    POSTED_FIELD_NUMBER: _ClassVar[int]
+    WANT_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    posted: RdmaOptions
+    want: RdmaWant
+    refused: str
+    def __init__(self, posted: _Optional[_Union[RdmaOptions, _Mapping]] = ..., want: _Optional[_Union[RdmaWant, _Mapping]] = ..., refused: _Optional[str] = ...) -> None: ...
+
+class RdmaWant(_message.Message):
+    __slots__ = ("nbytes", "returned")
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
+    nbytes: int
+    returned: int
+    def __init__(self, nbytes: _Optional[int] = ..., returned: _Optional[int] = ...) -> None: ...
