@@ -1,4 +1,4 @@
-"""`rdma`: one-sided READs on reliable connections, through pyverbs."""
+"""`rdma`: one-sided READs and WRITEs on reliable connections, through pyverbs."""
 
 from tensorex.transports.rdma.manager import RdmaTransport
 

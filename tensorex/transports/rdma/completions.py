@@ -15,9 +15,9 @@ from tensorex.transports.rdma.handles import Handle
 
 
 class CompletionQueue:
-    def __init__(self, device: Device, on_ready: Callable[[], None]) -> None:
+    def __init__(self, device: Device, capacity: int, on_ready: Callable[[], None]) -> None:
         """`on_ready` runs on the loop when there may be something to `take`."""
-        self._capacity = device.queue_depth
+        self._capacity = capacity
         loop = asyncio.get_running_loop()
         with ExitStack() as opened, verbs.attempting("create a completion queue"):
             self._channel, descriptor = verbs.open_channel(device.context)

@@ -36,13 +36,15 @@ class Device:
             handles.close(self.create_queue_pair(self.silent_queue, 1))
             self._opened = opened.pop_all()
 
-    def create_queue_pair(self, completions: Handle, depth: int) -> Handle:
+    def create_queue_pair(self, completions: Handle, sends: int, receives: int = 1) -> Handle:
         library = verbs.library()
         wanted = library.QPInitAttr(
             qp_type=verbs.IBV_QPT_RC,
             scq=completions,
             rcq=completions,
-            cap=library.QPCap(max_send_wr=depth, max_recv_wr=1, max_send_sge=1, max_recv_sge=1),
+            cap=library.QPCap(
+                max_send_wr=sends, max_recv_wr=receives, max_send_sge=1, max_recv_sge=1
+            ),
             sq_sig_all=0,
         )
         with verbs.attempting("create a reliable connection"):

@@ -23,8 +23,8 @@ from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.gpu_methods import Method
 from tensorex.transports.rdma.quotas import Pin, Quota, lock
-from tensorex.transports.rdma.registration import Span, append_span
 from tensorex.transports.rdma.registry import FEW_TINY, TINY_BYTES
+from tensorex.transports.rdma.spans import Span, append_span
 
 # Not whole allocations: a framework's may be most of the GPU, and pyverbs holds the GIL.
 PIECE_BYTES = 32 * MIB
@@ -50,7 +50,7 @@ class GpuRegistry:
 
     @asynccontextmanager
     async def registered(
-        self, regions: Sequence[Region], *, writing: bool
+        self, regions: Sequence[Region], *, writing: bool, local: bool
     ) -> AsyncIterator[list[Span]]:
         cuts = list(_cut_up(regions))
         pieces = dict.fromkeys(piece for piece, _, _ in cuts)
@@ -61,7 +61,7 @@ class GpuRegistry:
             for piece in pieces:
                 held[piece] = self._acquire(piece) or await self._pin(piece)
             for piece, address, nbytes in cuts:
-                append_span(spans, held[piece].registration.span(address, nbytes, local=writing))
+                append_span(spans, held[piece].registration.span(address, nbytes, local=local))
             yield spans
         finally:
             with lock:

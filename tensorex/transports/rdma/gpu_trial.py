@@ -21,8 +21,9 @@ from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.gpu_methods import METHODS, Method
 from tensorex.transports.rdma.queue_pair import QueuePair
-from tensorex.transports.rdma.reads import ReadQueue, pair_up
+from tensorex.transports.rdma.reads import ReadQueue
 from tensorex.transports.rdma.registration import Registration, register_host
+from tensorex.transports.rdma.spans import pair_up
 
 log = logging.getLogger("tensorex")
 BUFFER_BYTES = 2 * MIB  # smaller allocations share their GPU pages

@@ -5,29 +5,35 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 from google.protobuf.any_pb2 import Any as Packed
+from google.protobuf.message import Message
 
 from tensorex.errors import TransportError
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Region
-from tensorex.transports.base import Line, RemoteMemoryManager, Site, Transport, unpack
+from tensorex.transports.base import Line, RemoteMemoryManager, Site, Transport, holds, unpack
 from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import open_devices
 from tensorex.transports.rdma.gpu_trial import make_visible
 from tensorex.transports.rdma.gpudirect import GpuDirect
+from tensorex.transports.rdma.handshake import Handshake
+from tensorex.transports.rdma.kit import Kit
 from tensorex.transports.rdma.queue_pair import QueuePair
 from tensorex.transports.rdma.quotas import process_quotas
-from tensorex.transports.rdma.reads import ReadQueue, pair_up
-from tensorex.transports.rdma.registration import Span
+from tensorex.transports.rdma.reads import ReadQueue
+from tensorex.transports.rdma.registration import expose_host, register_host
 from tensorex.transports.rdma.registry import Registry
 from tensorex.transports.rdma.settings import read_settings
+from tensorex.transports.rdma.spans import Span, from_options, pair_up, to_options
 from tensorex.transports.rdma.verbs import library
+from tensorex.transports.wire import Wire
 from tensorex.v1.rdma_pb2 import RdmaAccept, RdmaConnect, RdmaOptions
 
-DEFAULT_DEVICE = 0  # carries host memory
+DEFAULT_DEVICE = 0  # carries host memory, and wires
 
 
 class Route(NamedTuple):
@@ -45,6 +51,7 @@ class RdmaTransport(Transport):
         self.counters = Counters()
         self.registries: list[Registry] = []  # one for each device
         self.window_bytes = 0
+        self.kit: Kit | None = None
         self._gpus: GpuDirect | None = None
 
     async def start(self) -> None:
@@ -53,12 +60,22 @@ class RdmaTransport(Transport):
         quotas = process_quotas()
         self.window_bytes = quotas.piece_bytes
         devices = open_devices(settings, self.site.listen_ip)
-        self.registries = [Registry(device, quotas, self.counters) for device in devices]
+        self.registries = [Registry(each, register_host, quotas, self.counters) for each in devices]
         self._gpus = GpuDirect(devices, quotas, self.counters, self.site.space)
+        self.kit = Kit(
+            space=self.site.space,
+            counters=self.counters,
+            exposed=Registry(devices[DEFAULT_DEVICE], expose_host, quotas, self.counters),
+            sources=partial(self.registered, writing=False, local=True),
+            quota_bytes=quotas.direct.capacity,
+            serves_gpus=len(devices) == 1,
+        )
 
     async def stop(self) -> None:
         if self._gpus is not None:
             await self._gpus.close()
+        if self.kit is not None:
+            self.kit.exposed.close()
         for registry in self.registries:
             registry.close()
             registry.device.close()
@@ -68,7 +85,7 @@ class RdmaTransport(Transport):
 
     @asynccontextmanager
     async def registered(
-        self, regions: Sequence[Region], *, writing: bool
+        self, regions: Sequence[Region], *, writing: bool, local: bool
     ) -> AsyncIterator[tuple[int, list[Span]]]:
         """The device that suits some regions, and their spans on it, once it may touch them."""
         assert self._gpus is not None
@@ -83,7 +100,7 @@ class RdmaTransport(Transport):
                     else await self._gpus.registry(gpu, device, writing=writing)
                 )
                 spans += await held.enter_async_context(
-                    registry.registered(list(run), writing=writing)
+                    registry.registered(list(run), writing=writing, local=local)
                 )
             await wait_until_ready(regions)  # last, so that registering overlaps the kernels
             yield device, spans
@@ -97,6 +114,8 @@ class RdmaManager(RemoteMemoryManager):
         self.window_bytes = self._own_window_bytes = transport.window_bytes
         self._reading: dict[Route, ReadQueue] = {}
         self._serving: dict[Route, QueuePair] = {}
+        assert transport.kit is not None
+        self._handshake = Handshake(line, transport.kit)
         self._connecting = asyncio.Lock()
         self._stopped = False
 
@@ -109,10 +128,18 @@ class RdmaManager(RemoteMemoryManager):
             self._reading.popitem()[1].close("the connection was closed")
         while self._serving:
             self._serving.popitem()[1].close()
+        await self._handshake.stop()
 
-    async def answer(self, question: Packed) -> RdmaAccept:
-        asked = unpack(question, RdmaConnect)
+    async def open_wire(self) -> Wire:
+        return await self._handshake.dial()
+
+    async def answer(self, question: Packed) -> Message | None:
         self._check_running()
+        if holds(question, RdmaConnect):
+            return self._serve(unpack(question, RdmaConnect))
+        return await self._handshake.answer(question)
+
+    def _serve(self, asked: RdmaConnect) -> RdmaAccept:
         route = Route(asked.reader_device, asked.holder_device)
         if route.holder >= len(self._registries):
             raise TransportError(f"the holder has no RDMA device number {route.holder}")
@@ -126,17 +153,15 @@ class RdmaManager(RemoteMemoryManager):
     async def transport_options_from_tensor(
         self, regions: Sequence[Region]
     ) -> AsyncIterator[RdmaOptions]:
-        async with self._registered(regions, writing=False) as (device, spans):
-            addresses, sizes, keys = zip(*spans, strict=True)
-            yield RdmaOptions(device=device, addresses=addresses, sizes=sizes, keys=keys)
+        async with self._registered(regions, writing=False, local=False) as (device, spans):
+            yield to_options(device, spans)
 
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
         offer = unpack(options, RdmaOptions)
-        sources = list(map(Span, offer.addresses, offer.sizes, offer.keys))
-        async with self._registered(targets, writing=True) as (device, spans):
-            reads = pair_up(spans, sources)
+        async with self._registered(targets, writing=True, local=True) as (device, spans):
+            reads = pair_up(spans, from_options(offer))
             while reads:
                 queue = await self._queue(Route(device, offer.device))
                 await queue.run(reads)

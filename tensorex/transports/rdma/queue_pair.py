@@ -17,14 +17,25 @@ _GID_BYTES, _SUBNET_BYTES = 16, 8
 
 
 class QueuePair:
-    """Each connection reads one way, so that either end can replace its own without agreement."""
+    """A connection reads one way, so that either end can replace its own without agreement.
 
-    def __init__(self, device: Device, completions: Handle | None = None) -> None:
-        """An end with a queue for `completions` reads. One without is read from."""
-        self._device, self._reads = device, completions is not None
-        if self._reads:
+    A wire's is never replaced, and writes both ways.
+    """
+
+    def __init__(
+        self, device: Device, completions: Handle | None = None, *, writes: int = 0
+    ) -> None:
+        """An end with no queue for `completions` is read from. One with a queue reads, unless it
+        is to have room for so many `writes` in each direction."""
+        self._device, self._reads = device, completions is not None and not writes
+        if writes:
+            self._access = verbs.IBV_ACCESS_REMOTE_WRITE
+            self.handle = device.create_queue_pair(completions, writes, writes)
+        elif self._reads:
+            self._access = 0
             self.handle = device.create_queue_pair(completions, device.queue_depth)
         else:
+            self._access = verbs.IBV_ACCESS_REMOTE_READ
             self.handle = device.create_queue_pair(device.silent_queue, 1)
         port = device.port
         self.address = RdmaAddress(
@@ -51,7 +62,7 @@ class QueuePair:
         with verbs.attempting(f"connect {device.name} to {describe(peer)}"):
             state = verbs.library().QPAttr(port_num=device.port.number)
             state.pkey_index = settings.pkey_index
-            state.qp_access_flags = 0 if self._reads else verbs.IBV_ACCESS_REMOTE_READ
+            state.qp_access_flags = self._access
             state.ah_attr = self._path_to(peer)
             state.path_mtu = MTUS.index(min(own.mtu, peer.mtu)) + 1
             state.dest_qp_num = peer.queue_pair
@@ -83,6 +94,14 @@ class QueuePair:
     def close(self) -> None:
         """Once this returns, the device touches no memory on the connection's behalf."""
         handles.close(self.handle)
+
+
+def explain(status: int) -> str:
+    """Why a work request failed."""
+    reason = f"{verbs.library().cqe_status_to_str(status)} ({status})"
+    if status == verbs.IBV_WC_RETRY_EXC_ERR:
+        reason += "; check that the ports reach each other, RDMA_GID_INDEX and RDMA_TIMEOUT"
+    return reason
 
 
 def describe(address: RdmaAddress) -> str:

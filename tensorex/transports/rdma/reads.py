@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,9 +15,8 @@ from tensorex.transports.rdma import verbs
 from tensorex.transports.rdma.completions import CompletionQueue
 from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import Device
-from tensorex.transports.rdma.queue_pair import QueuePair, describe
-from tensorex.transports.rdma.registration import Span
-from tensorex.transports.rdma.verbs import Read
+from tensorex.transports.rdma.queue_pair import QueuePair, describe, explain
+from tensorex.transports.rdma.verbs import Move
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 BATCH_BYTES = 8 * MIB  # posted with one call, and answered by one completion
@@ -29,27 +27,9 @@ IN_FLIGHT_BYTES = 64 * MIB
 STALL_SECONDS = 30.0
 
 
-def pair_up(local: Sequence[Span], remote: Sequence[Span]) -> deque[Read]:
-    """The READs that copy one run of spans into another, however differently they are cut."""
-    if sum(span.nbytes for span in local) != sum(span.nbytes for span in remote):
-        raise TransportError("the offer does not hold the bytes that were asked for")
-    reads: deque[Read] = deque()
-    sources = iter(remote)
-    source = available = remote_key = 0
-    for target, wanted, local_key in local:
-        while wanted:
-            while not available:
-                source, available, remote_key = next(sources)
-            nbytes = min(wanted, available)
-            reads.append(Read(target, local_key, source, remote_key, nbytes))
-            target, source = target + nbytes, source + nbytes
-            wanted, available = wanted - nbytes, available - nbytes
-    return reads
-
-
 @dataclass(eq=False)
 class _Transfer:
-    unposted: deque[Read]
+    unposted: deque[Move]
     ended: asyncio.Future[str | None]  # with the reason, if it failed
     batches: int = 0  # in flight
 
@@ -57,7 +37,7 @@ class _Transfer:
 class _Batch(NamedTuple):
     label: int
     transfer: _Transfer
-    reads: list[Read]
+    reads: list[Move]
     nbytes: int
 
 
@@ -67,7 +47,7 @@ class ReadQueue:
     def __init__(self, device: Device, counters: Counters) -> None:
         self._device, self._counters = device, counters
         self._loop = asyncio.get_running_loop()
-        self._completions = CompletionQueue(device, self._collect)
+        self._completions = CompletionQueue(device, device.queue_depth, self._collect)
         try:
             self._pair = QueuePair(device, self._completions.handle)
         except BaseException:
@@ -92,7 +72,7 @@ class ReadQueue:
         self._max_message = min(self.address.max_message, peer.max_message)
         self._counters.connections += 1
 
-    async def run(self, reads: deque[Read]) -> None:
+    async def run(self, reads: deque[Move]) -> None:
         """Do READs, and take them off `reads`. None is under way once this has ended.
 
         Some are left if the queue was closed on another transfer's account.
@@ -153,7 +133,7 @@ class ReadQueue:
             self._watchdog = self._loop.call_later(self._patience / 4, self._watch)
 
     def _cut_batch(self, transfer: _Transfer) -> _Batch:
-        reads: list[Read] = []
+        reads: list[Move] = []
         room = BATCH_BYTES
         while transfer.unposted and room and len(reads) < self._batch_slots:
             read = transfer.unposted.popleft()
@@ -186,10 +166,7 @@ class ReadQueue:
         self._post()
 
     def _fail(self, label: int, status: int) -> None:
-        name = verbs.library().cqe_status_to_str(status)
-        failure = f"a READ from {self._peer} on {self._device.name} failed: {name} ({status})"
-        if status == verbs.IBV_WC_RETRY_EXC_ERR:
-            failure += "; check that the ports reach each other, RDMA_GID_INDEX and RDMA_TIMEOUT"
+        failure = f"a READ from {self._peer} on {self._device.name} failed: {explain(status)}"
         if status != verbs.IBV_WC_REM_ACCESS_ERR:
             return self.close(failure)
         # The holder withdrew one offer, which is no fault of the other transfers.
@@ -205,7 +182,7 @@ class ReadQueue:
             self.close(f"a READ from {self._peer} made no progress for {self._patience:g} s")
 
 
-def _split(read: Read, nbytes: int) -> tuple[Read, Read]:
+def _split(read: Move, nbytes: int) -> tuple[Move, Move]:
     return read._replace(nbytes=nbytes), read._replace(
         local_address=read.local_address + nbytes,
         remote_address=read.remote_address + nbytes,

@@ -3,30 +3,14 @@
 from __future__ import annotations
 
 import errno
-from typing import NamedTuple
+from functools import partial
 
 from tensorex.errors import TransportError
 from tensorex.quantities import format_size
 from tensorex.transports.rdma import handles, verbs
 from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.handles import Handle
-
-
-class Span(NamedTuple):
-    """Registered bytes, as a work request names them."""
-
-    address: int
-    nbytes: int
-    key: int
-
-
-def append_span(spans: list[Span], span: Span) -> None:
-    """Join it to the last one if it can be, which saves a READ."""
-    last = spans[-1] if spans else None
-    if last and last.key == span.key and last.address + last.nbytes == span.address:
-        spans[-1] = last._replace(nbytes=last.nbytes + span.nbytes)
-    else:
-        spans.append(span)
+from tensorex.transports.rdma.spans import Span
 
 
 class Registration:
@@ -46,11 +30,7 @@ class Registration:
 
 def register_host(device: Device, address: int, nbytes: int) -> Registration:
     """Peers may only read it. This end may also write it, if its pages allow that."""
-
-    def register(access: int) -> Handle:
-        with verbs.attempting(f"register {format_size(nbytes)} with {device.name}"):
-            return verbs.library().MR(device.domain, nbytes, access, address=address)
-
+    register = partial(_register, device, address, nbytes)
     try:
         handle = register(verbs.IBV_ACCESS_REMOTE_READ | verbs.IBV_ACCESS_LOCAL_WRITE)
     except TransportError as error:
@@ -58,3 +38,14 @@ def register_host(device: Device, address: int, nbytes: int) -> Registration:
             raise
         return Registration(register(verbs.IBV_ACCESS_REMOTE_READ), 0, writable=False)
     return Registration(handle, 0, writable=True)
+
+
+def expose_host(device: Device, address: int, nbytes: int) -> Registration:
+    """Peers may write it, over a wire. Its key is its own, so that no offer to read gives that."""
+    access = verbs.IBV_ACCESS_REMOTE_WRITE | verbs.IBV_ACCESS_LOCAL_WRITE
+    return Registration(_register(device, address, nbytes, access), 0, writable=True)
+
+
+def _register(device: Device, address: int, nbytes: int, access: int) -> Handle:
+    with verbs.attempting(f"register {format_size(nbytes)} with {device.name}"):
+        return verbs.library().MR(device.domain, nbytes, access, address=address)

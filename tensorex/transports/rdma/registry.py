@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from tensorex.errors import NeedsStagingError, TransportError
@@ -18,7 +18,8 @@ from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.limits import pinned_size
 from tensorex.transports.rdma.pieces import Cut, Transient, cut_up
 from tensorex.transports.rdma.quotas import Pin, Quota, Quotas, lock
-from tensorex.transports.rdma.registration import Span, append_span, register_host
+from tensorex.transports.rdma.registration import Registration
+from tensorex.transports.rdma.spans import Span, append_span
 
 # Registering less than this is taken to cost as much as copying this much.
 TINY_BYTES = 64 * KIB
@@ -27,17 +28,24 @@ MANY_TINY = 512  # always worth them: windows then stage these, and not their la
 
 
 class Registry:
-    def __init__(self, device: Device, quotas: Quotas, counters: Counters) -> None:
+    def __init__(
+        self,
+        device: Device,
+        register: Callable[[Device, int, int], Registration],
+        quotas: Quotas,
+        counters: Counters,
+    ) -> None:
         self.device, self._quotas, self._counters = device, quotas, counters
+        self._register = register
         self._cache = Cache()
         self._pins: set[Pin] = set()
         self._closed = False
 
     @asynccontextmanager
     async def registered(
-        self, regions: Sequence[Region], *, writing: bool
+        self, regions: Sequence[Region], *, writing: bool, local: bool
     ) -> AsyncIterator[list[Span]]:
-        """Keep regions registered: for this end to fill if `writing`, else for a peer to read."""
+        """Keep regions registered: as targets if `writing`, for this end's requests if `local`."""
         staged = all(isinstance(region.keeper, StagingBlock) for region in regions)
         cuts = cut_up(regions, self._quotas.piece_bytes)
         if not staged:
@@ -53,7 +61,7 @@ class Registry:
                 held.append(pin)
                 if writing and not pin.registration.writable:
                     raise NeedsStagingError("the device may not write to this memory")
-                append_span(spans, pin.registration.span(cut.address, cut.nbytes, local=writing))
+                append_span(spans, pin.registration.span(cut.address, cut.nbytes, local=local))
                 if self._counters.registrations != known:
                     await asyncio.sleep(0)  # pyverbs held the GIL, and so the whole process
             yield spans
@@ -118,12 +126,12 @@ class Registry:
             if not quota.make_room(cost):
                 return None
             try:
-                registration = register_host(self.device, cut.piece, cut.piece_bytes)
+                registration = self._register(self.device, cut.piece, cut.piece_bytes)
             except TransportError as error:
                 if verbs.errno_of(error) != errno.ENOMEM:
                     raise
                 evictable.evict_idle()  # something else in the process has pinned memory too
-                registration = register_host(self.device, cut.piece, cut.piece_bytes)
+                registration = self._register(self.device, cut.piece, cut.piece_bytes)
             pin = Pin(registration, cost, quota, self._cache.remove, self._note_closed)
             quota.add(pin)
             self._cache.add(cut, pin)

@@ -6,6 +6,7 @@ import errno
 import importlib
 import logging
 import os
+import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from tensorex.transports.rdma.limits import describe_limit
 # Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
 IBV_ACCESS_LOCAL_WRITE = 1
 IBV_ACCESS_REMOTE_READ = 4
+IBV_ACCESS_REMOTE_WRITE = 2
 IBV_GID_TYPE_ROCE_V2 = 2
 IBV_LINK_LAYER_ETHERNET = 2
 IBV_PORT_ACTIVE = 4
@@ -32,8 +34,11 @@ IBV_WC_SUCCESS = 0
 IBV_WC_REM_ACCESS_ERR = 10
 IBV_WC_RETRY_EXC_ERR = 12
 IBV_WR_RDMA_READ = 4
+IBV_WR_RDMA_WRITE = 0
+IBV_WR_RDMA_WRITE_WITH_IMM = 1
 
 CHAIN_LENGTH = 64  # the most READs that one call posts
+RECEIVE_LABEL = 0  # a failed completion does not say what kind of request it was
 
 _NAMES = {
     "addr": ("AHAttr", "GID", "GlobalRoute"),
@@ -43,7 +48,7 @@ _NAMES = {
     "pd": ("PD",),
     "pyverbs_error": ("PyverbsError",),
     "qp": ("QP", "QPAttr", "QPCap", "QPInitAttr"),
-    "wr": ("SGE", "SendWR"),
+    "wr": ("SGE", "RecvWR", "SendWR"),
 }
 _EVENT_FILE = "anon_inode:[infinibandevent]"
 _CHANNEL_ATTEMPTS = 8
@@ -116,7 +121,9 @@ def _event_descriptors() -> set[int]:
     return found
 
 
-class Read(NamedTuple):
+class Move(NamedTuple):
+    """One READ or WRITE."""
+
     local_address: int
     local_key: int
     remote_address: int
@@ -124,7 +131,7 @@ class Read(NamedTuple):
     nbytes: int
 
 
-def post_reads(queue_pair: Handle, reads: Sequence[Read], label: int) -> None:
+def post_reads(queue_pair: Handle, reads: Sequence[Move], label: int) -> None:
     """Post READs in one call. Only the last reports success, but any reports its failure."""
     with _lock:
         links = _chain()[-len(reads) :]
@@ -152,3 +159,43 @@ def _chain() -> list[tuple[Handle, Handle]]:
         request.sg_list = target  # the constructor took a copy
         links.append((handles.keep(request), target))
     return links[::-1]
+
+
+def post_write(queue_pair: Handle, move: Move, word: int | None, label: int, signal: bool) -> None:
+    """A `word` goes as immediate data, and uses up one of the peer's receives."""
+    with _lock:
+        request, source = _write()
+        source.addr, source.length, source.lkey = move.local_address, move.nbytes, move.local_key
+        request.num_sge = 1 if move.nbytes else 0  # some devices take a length of 0 for 2 GiB
+        request.opcode = IBV_WR_RDMA_WRITE if word is None else IBV_WR_RDMA_WRITE_WITH_IMM
+        request.imm_data = socket.htonl(word or 0)
+        request.wr_id, request.send_flags = label, IBV_SEND_SIGNALED if signal else 0
+        request.set_wr_rdma(move.remote_key, move.remote_address)
+        queue_pair.post_send(request)
+
+
+def post_receives(queue_pair: Handle, count: int) -> None:
+    request = _receive()
+    for _ in range(count):
+        queue_pair.post_recv(request)
+
+
+def word_of(completion: Handle) -> int:
+    return socket.ntohl(completion.imm_data)
+
+
+@cache
+def _write() -> tuple[Handle, Handle]:
+    source = handles.keep(library().SGE(0, 0, 0))
+    request = handles.keep(library().SendWR(opcode=IBV_WR_RDMA_WRITE, num_sge=1, sg=[source]))
+    request.sg_list = source
+    return request, source
+
+
+@cache
+def _receive() -> Handle:
+    """It names no memory, as a WRITE says where it lands. Older releases make none without."""
+    unused = handles.keep(library().SGE(0, 0, 0))
+    request = handles.keep(library().RecvWR(wr_id=RECEIVE_LABEL, num_sge=1, sg=[unused]))
+    request.num_sge = 0
+    return request

@@ -1,0 +1,138 @@
+"""A wire on one reliable connection: frames go to the peer's ring, and cargo to its pool."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from tensorex.errors import TransportError
+from tensorex.memory.layouts import region_of
+from tensorex.memory.regions import Region
+from tensorex.transports.rdma.dispatch import Dispatch
+from tensorex.transports.rdma.eager import Job, begin
+from tensorex.transports.rdma.kit import Kit
+from tensorex.transports.rdma.rings import RECEIVES, Inbox, Kind, Outbox
+from tensorex.transports.rdma.spans import Span, from_options
+from tensorex.transports.rdma.tensor_buffers import TensorBuffers
+from tensorex.transports.rdma.writes import WriteQueue
+from tensorex.transports.wire import Cargo, Sink, Wire
+from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWireEnd
+
+log = logging.getLogger("tensorex")
+
+
+class Ring(NamedTuple):
+    region: Region
+    span: Span
+
+
+class RdmaWire(Wire):
+    copies_cargo = False
+
+    def __init__(self, kit: Kit) -> None:
+        """Of use once it is connected."""
+        self._kit = kit
+        self.queue = WriteQueue(
+            kit.exposed.device, kit.counters, RECEIVES, self._on_words, self._on_failure
+        )
+        self.resources = AsyncExitStack()  # released once the device has stopped
+        self._sink: Sink | None = None
+        self._arrived: deque[tuple[bytes, Cargo | None]] = deque()
+        self._cargo: Cargo | None = None  # of the next frame
+        self._broken = False
+        self._jobs: list[Job] = []
+
+    def connect(self, incoming: Ring, outgoing: Ring, own: RdmaWireEnd, peer: RdmaWireEnd) -> None:
+        nbytes = min(own.ring_bytes, peer.ring_bytes)
+        remote = Span(peer.ring_address, nbytes, peer.ring_key)
+        self._outbox = Outbox(self.queue, outgoing.region.slice(0, nbytes), outgoing.span, remote)
+        self._inbox = Inbox(self.queue, incoming.region.slice(0, nbytes), self._outbox)
+        self._dispatch = Dispatch(self._kit, self._outbox, self.queue.fail)
+        self._buffers = TensorBuffers(self._kit, self._outbox)
+        self._carries_cargo = own.cargo and peer.cargo
+        self._jobs = [self._dispatch.job, self._buffers.job]
+        for part in (self._outbox, self._dispatch, self._buffers):
+            self.resources.callback(part.close)
+        self.queue.connect(peer.address)
+
+    def start(self, sink: Sink) -> None:
+        self._sink = sink
+        self._deliver()
+
+    def takes(self, regions: Sequence[Region]) -> bool:
+        return self._carries_cargo and self.queue.failure is None and self._dispatch.takes(regions)
+
+    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+        if self.queue.failure is None:
+            self._dispatch.send(frame, cargo)
+
+    async def drain(self) -> None:
+        """Also waits for the peer's device, because closing recalls what is in flight."""
+        await self._dispatch.job.wait()
+        await self._outbox.empty.wait()
+        await self.queue.flush()
+
+    def close(self) -> None:
+        self._sink = None
+        self._arrived.clear()
+        self._release()
+
+    async def stop(self) -> None:
+        """Break the wire, and wait until nothing uses the transport on its behalf."""
+        self.queue.fail("the connection was closed")
+        self._release()
+        for job in self._jobs:
+            await job.wait()
+
+    def _release(self) -> None:
+        self.queue.close("the wire was closed")
+        self._cargo = None
+        begin(self.resources.aclose())
+
+    def _on_words(self, words: list[int]) -> None:
+        try:
+            for kind, count, message in self._inbox.take(words):
+                self._on_message(kind, count, message)
+        except (TransportError, DecodeError) as error:
+            self.queue.fail(str(error))
+        self._deliver()
+
+    def _on_message(self, kind: int, count: int, message: bytes) -> None:
+        if kind == Kind.FRAME:
+            self._arrived.append((message, self._cargo))
+            self._cargo = None
+        elif kind == Kind.CARGO:
+            self._cargo = self._buffers.on_cargo(count)
+        elif kind == Kind.COPIED_CARGO:
+            self._cargo = Cargo(region_of(np.frombuffer(message, np.uint8)), keepable=False)
+        elif kind == Kind.NOTICE:
+            self._on_notice(RdmaNotice.FromString(message))
+        else:
+            raise TransportError(f"the peer sent a message of unknown kind {kind}")
+
+    def _on_notice(self, notice: RdmaNotice) -> None:
+        if notice.HasField("posted"):
+            self._dispatch.on_posted(from_options(notice.posted))
+        elif notice.HasField("want"):
+            self._buffers.on_want(notice.want)
+        else:
+            self._dispatch.on_refused(notice.refused)
+
+    def _on_failure(self, failure: str) -> None:
+        log.info("an RDMA wire broke: %s", failure)
+        self._broken = True
+        self._release()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        while self._sink is not None and self._arrived:
+            self._sink.on_frame(*self._arrived.popleft())
+        if self._sink is not None and self._broken:
+            sink, self._sink = self._sink, None
+            sink.close()
