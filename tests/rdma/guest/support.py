@@ -49,10 +49,17 @@ async def two_workers():
 class DirectLine:
     dialed_ip = None
     twin = None
+    wire = None
 
     async def ask(self, question):
         await asyncio.sleep(0)
         return pack(await self.twin.answer(pack(question)))
+
+    def tell(self, notice):
+        self.told = asyncio.create_task(self.ask(notice))
+
+    def accept_wire(self, wire):
+        self.wire = wire
 
 
 class Ends:

@@ -10,10 +10,12 @@ from pyverbs.mr import MR
 from pyverbs.pd import PD
 
 import tensorex as tx
-from tensorex.errors import NeedsStagingError
+from tensorex.errors import NeedsStagingError, TransportError
+from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import carve
 from tests.harness import assert_same, noise, workers
 from tests.rdma.guest.support import MIB, Ends, counters, lend, pinned_bytes, two_workers
+from tests.rdma.guest.wires import open_wire, wired
 
 pytestmark = pytest.mark.anyio
 
@@ -94,3 +96,35 @@ async def test_a_limit_that_another_library_has_used_up_is_named():
             ):
                 await b.recv("x", src="a")
             assert_same(await b.recv("x", src="a"), sent)
+
+
+async def test_a_wire_carries_frames_and_leaves_tensors_to_reads():
+    frames = [noise(size, size).tobytes() for size in (30, 66_000, MIB)]
+    async with wired() as (ends, a, b):
+        assert not a.wire.takes([region_of(noise(100_000))])
+        for frame in frames:
+            a.wire.send(frame)
+        assert await b.frames(3) == frames
+        out = np.zeros(MIB // 4, np.uint8)
+        await ends.copy(noise(out.nbytes), out)
+        assert_same(out, noise(out.nbytes))
+
+
+async def test_eight_ends_of_wires_fit_and_a_closed_one_makes_room():
+    async with Ends() as ends:
+        wires = [await open_wire(ends) for _ in range(4)]
+        with pytest.raises(TransportError, match="no room for message buffers"):
+            await open_wire(ends)
+        assert pinned_bytes() <= 2 * MIB
+        for end in wires[0]:
+            end.wire.close()
+        a, b = await open_wire(ends)
+        a.wire.send(b"room")
+        assert await b.frames(1) == [b"room"]
+
+
+async def test_under_64_kib_there_is_no_wire_and_the_limit_is_named(set_limit):
+    set_limit(64 * 1024)
+    async with Ends() as ends:
+        with pytest.raises(TransportError, match=r"message buffers.*RLIMIT_MEMLOCK"):
+            await open_wire(ends)
