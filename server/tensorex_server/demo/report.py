@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 import uvloop
-from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.transports import TRANSPORTS, preference
 from tensorex.v1.worker_pb2 import MEMORY_HOST
+from tensorex_server.demo.tables import figures, plain_console, plain_table
 from tensorex_server.demo.tensors import Tensors, load_tensors, make_tensors, total_bytes
 from tensorex_server.demo.trial import Trial, run_trial
 from tensorex_server.terminal import printable
@@ -30,7 +30,7 @@ def run_demo(path: Path | None) -> None:
     """Raises if a transport that should work here fails, or if none is available."""
     tensors = make_tensors() if path is None else load_tensors(path)
     nbytes = total_bytes(tensors)
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     origin = "made up" if path is None else f"from {printable(str(path))}"
     console.print(f"{len(tensors)} tensors, {nbytes / 1e6:,.1f} MB, {origin}", soft_wrap=True)
     outcomes = uvloop.run(_try_each(tensors, console))
@@ -55,9 +55,10 @@ async def _try_each(tensors: Tensors, console: Console) -> dict[str, Outcome]:
 
 
 def _table(outcomes: dict[str, Outcome], nbytes: int) -> Table:
-    figures = [Column(title, justify="right", no_wrap=True) for title in ("first", "warm", "GB/s")]
     result = Column("result", overflow="fold")
-    table = Table(Column("transport", no_wrap=True), *figures, result, box=box.SIMPLE_HEAD)
+    table = plain_table(
+        Column("transport", no_wrap=True), *figures("first", "warm", "GB/s"), result
+    )
     for name, outcome in outcomes.items():
         if isinstance(outcome, Trial):
             first, warm = outcome.first_seconds, outcome.warm_seconds
