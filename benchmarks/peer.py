@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Tensor = NDArray[np.float32]
 HOST = "127.0.0.1"
 TIMEOUT_S = 30
@@ -26,6 +27,7 @@ class Context:
     pipe: Connection  # to the other rank
     out_arena: Tensor  # every outgoing tensor is a view of this
     in_arena: Tensor  # every preallocated destination is a view of this
+    baseline_mib: float  # resident memory with the arenas, before the adapter was created
 
     def swap(self, value: Any = None) -> Any:
         """Trade a small value with the other rank; also a barrier."""
@@ -36,12 +38,17 @@ class Context:
         self.pipe.send(value)
         return theirs
 
+    def agree(self, value: T) -> T:
+        """Rank 0's value, on both ranks."""
+        theirs: T = self.swap(value)
+        return value if self.rank == 0 else theirs
+
 
 class Peer:
     """One end of a link. Only the rounds inside play() are timed."""
 
     package: ClassVar[str]  # distribution whose version is reported
-    preallocated: ClassVar[bool] = True  # False: the peer allocates on each receive
+    preallocated = True  # False: the peer allocates on each receive
     local: ClassVar[bool] = False  # True: rank 0 delivers to itself, with no reply
 
     def __init__(self, ctx: Context) -> None:

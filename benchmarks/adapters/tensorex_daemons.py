@@ -1,4 +1,4 @@
-"""tensorex, each rank a client of its own daemon: one tree a round, copied, the result pooled."""
+"""tensorex, each rank a client of its own daemon: one `send` and one `recv` a round."""
 
 import tensorex as tx
 from adapters.tensorex_node import NodePeer
@@ -9,12 +9,13 @@ from tensorex_server.demo.daemons import child_daemon
 AS_TWO_HOSTS = ("cma,tcp", "shm,tcp")
 
 
-class Adapter(NodePeer):
-    default_mode = "copy"
-    preallocated = False
+def daemon_flags(placement: str, rank: int) -> list[str]:
+    return ["--transports", AS_TWO_HOSTS[rank]] if placement == "tcp" else []
 
-    async def start(self, token: str) -> tx.Node:
-        flags = ["--transports", AS_TWO_HOSTS[self.ctx.rank]] if self.ctx.placement == "tcp" else []
-        daemon = self.cleanup.enter_context(child_daemon(self.name, *flags, token=token))
+
+class Adapter(NodePeer):
+    async def start(self, name: str) -> tx.Node:
+        flags = daemon_flags(self.ctx.placement, self.ctx.rank)
+        daemon = self.opened.enter_context(child_daemon(name, *flags, token=self.token))
         self.helper_pids.append(daemon.pid)
-        return await tx.connect(await daemon.address(), token=token)
+        return await tx.connect(await daemon.address(), token=self.token)

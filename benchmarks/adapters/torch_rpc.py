@@ -4,6 +4,7 @@ Options: transports, channels (comma-separated; same host defaults to TensorPipe
 """
 
 import os
+import warnings
 from typing import ClassVar
 
 import torch
@@ -22,6 +23,7 @@ class Adapter(ServedPeer):
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
+        warnings.filterwarnings("ignore", "You are using a Backend")  # init_rpc's own doing
         Adapter.current = self
         self.tensors: list[torch.Tensor] = []
         os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -36,6 +38,7 @@ class Adapter(ServedPeer):
         rpc.init_rpc(f"rank{ctx.rank}", rank=ctx.rank, world_size=2, rpc_backend_options=options)
 
     def prepare(self, outbox: list[Tensor], inbox: list[Tensor]) -> None:
+        super().prepare(outbox, inbox)
         self.sources = [torch.from_numpy(tensor) for tensor in outbox]
 
     def request(self) -> None:
