@@ -24,7 +24,7 @@ from tensorex.outs import NOWHERE, Out
 from tensorex.payloads import Payload
 from tensorex.scalars import decode_scalars
 from tensorex.strings import decode_strings, decode_text
-from tensorex.survey import LEAVES_PER_TURN, lone_layout
+from tensorex.survey import LEAVES_PER_TURN, locate_lone, lone_region
 from tensorex.threads import waiters
 from tensorex.trees import build
 
@@ -51,27 +51,24 @@ class Landing:
     """The arguments of a `recv`, checked at the call."""
 
     _framework: Framework | None = None
-    _out: Out | None = None
-    _lone: tuple[Spec, Layout] | None = None
 
     def __init__(
         self, out: Any, device: Any, framework: str | None, key_gpu: int | None, full_key: bool
     ) -> None:
         """With a short name in place of a full key, the key's device may be the sender's choice."""
+        self._tree = out
         self._gpu = key_gpu if device is None else driver.parse_device(device)
         self._follows_sender = device is None and key_gpu is None and not full_key
         if framework is not None:
             self._choose(framework, device)
         if self._gpu is not None:
             driver.load_if_imported()
-        self._tree = out
+        self._lone = None if out is None else locate_lone(out, True)
+        self._out = None if out is None or self._lone else Out(out)
+        self.needs_preparing = self._out is not None or self._gpu is not None
         if out is None:
             # The caller's thread knows them, and the loop's may not.
             self._streams = {each: each.streams() for each in FRAMEWORKS.values()}
-        elif (lone := lone_layout(out)) is not None and lone[1].writable:
-            self._lone = lone
-        else:
-            self._out = Out(out)
 
     def _choose(self, framework: str, device: Any) -> None:
         if framework not in list(FRAMEWORKS):
@@ -87,10 +84,6 @@ class Landing:
             self._gpu = 0 if chosen.on_gpu else None
         self._follows_sender &= chosen.on_gpu
 
-    @property
-    def needs_preparing(self) -> bool:
-        return self._out is not None or self._gpu is not None
-
     async def prepare(self) -> bytes:
         """Do what needs no value. Returns the UUID of the GPU that it is bound for, if known."""
         gpus = [] if self._gpu is None or self._tree is not None else [self._gpu]
@@ -105,13 +98,15 @@ class Landing:
         if spec is None:
             return None
         if self._lone is not None:
-            own, layout = self._lone
-            if own.fit != spec.fit or spec.nbytes > INLINE_BYTES:
+            own, address, _ = self._lone
+            if own is not spec and own.fit != spec.fit:
                 return None
-            if content is None and payload.regions[0].gpu is not None:
+            if content is None and (
+                spec.nbytes > INLINE_BYTES or payload.regions[0].gpu is not None
+            ):
                 return None
             source = payload.regions[0].view() if content is None else content
-            MEMORY[layout.address : layout.address + spec.nbytes] = source
+            MEMORY[address : address + spec.nbytes] = source
             return self._tree
         if self._tree is not None or content is None or self._gpu_for(senders_gpu) is not None:
             return None
@@ -130,7 +125,7 @@ class Landing:
         if self._tree is None:
             return await self._land_anew(source, contents)
         if lone is not None and contents.lone is not None and contents.lone.fit == lone[0].fit:
-            await source.fill([lone[1].region()])
+            await source.fill([lone_region(*lone)])
             await source.claim()
             return self._tree
         return await _land_in(self._out or Out(self._tree), source, contents)

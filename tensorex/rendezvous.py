@@ -18,12 +18,12 @@ MAX_NOTICES = 65_536
 
 
 class Entry:
-    slot: Slot
-    sequence = 0  # rises along a key, and is never used twice in a table
-    is_leased = False
-    is_notice = False  # it holds no value, and only has something to tell its receiver
-    ends_channel = False  # a notice that only a channel's receiver hears
-    overdue = False
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self.sequence = 0  # rises along a key, and is never used twice in a table
+        self.is_leased = self.overdue = False
+        self.is_notice = False  # it holds no value, and only has something to tell its receiver
+        self.ends_channel = False  # a notice that only a channel's receiver hears
 
     def end(self, outcome: TensorexError | None) -> None:
         """The value has left the table: None if it was received. It is told once."""

@@ -13,13 +13,15 @@ from tensorex.errors import InvalidArgumentError
 from tensorex.forms import Spec, spec_of
 from tensorex.frameworks import framework_of
 from tensorex.frameworks.base import Framework
-from tensorex.memory.layouts import Layout, ObjectKeeper
+from tensorex.memory.layouts import ArrayKeeper, Layout, ObjectKeeper, address_of
+from tensorex.memory.regions import Region
 from tensorex.memory.slabs import block_at
 from tensorex.quantities import KIB
 from tensorex.trees import Flat, format_path, path_of_tensor
 
 SMALL_LEAF_BYTES = 32 * KIB
 LEAVES_PER_TURN = 256  # to work on before the loop serves others
+_ARRAY = np.ndarray
 NO_TENSOR = spec_of("", None, ())
 
 
@@ -94,7 +96,7 @@ class Survey:
             addresses.append(layout.address)
             if uses_streams:
                 marked[framework][index] = layout
-            elif kind is not np.ndarray or not _is_plain(spec, layout):
+            elif kind is not _ARRAY or not _is_plain(spec, layout):
                 self._keep(index, layout)
         for framework, layouts in marked.items():
             if self._writing:
@@ -121,21 +123,33 @@ class Survey:
             )
 
 
-def lone_layout(value: Any) -> tuple[Spec, Layout] | None:
-    """The short cut for a value that is one packed tensor on the host, with no stream to follow."""
-    framework = framework_of(value)
-    if framework is None or framework.uses_streams():
-        return None
+def locate_lone(value: Any, writing: bool) -> tuple[Spec, int, Any] | None:
+    """The short cut for a value that is one packed tensor on the host, with no stream to follow.
+
+    Gives its spec, its address, and what `lone_region` needs. Anything amiss is left to a survey.
+    """
     try:
-        layout = framework.describe(value)
-        spec = spec_of(framework.name, layout.dtype, layout.shape)
+        if type(value) is _ARRAY:
+            flags = value.flags
+            if not flags.c_contiguous or (writing and not flags.writeable):
+                return None
+            spec, address = spec_of("numpy", value.dtype, value.shape), address_of(value)
+        else:
+            framework = framework_of(value)
+            if framework is None or framework.uses_streams():
+                return None
+            value = framework.describe(value)
+            if value.strides is not None or (writing and not value.writable):
+                return None
+            spec, address = spec_of(framework.name, value.dtype, value.shape), value.address
     except InvalidArgumentError:
-        return None  # a survey says where and why
-    if layout.strides is not None or not spec.is_raw:
         return None
-    if spec.nbytes >= SMALL_LEAF_BYTES:
-        layout.keeper = block_at(layout.address, spec.nbytes) or layout.keeper
-    return spec, layout
+    return (spec, address, value) if spec.is_raw else None
+
+
+def lone_region(spec: Spec, address: int, owner: Any) -> Region:
+    keeper = owner.keeper if isinstance(owner, Layout) else ArrayKeeper(owner)
+    return Region(address, spec.nbytes, block_at(address, spec.nbytes) or keeper)
 
 
 def _is_plain(spec: Spec, layout: Layout) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import threading
 from collections import deque
@@ -10,12 +11,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from time import monotonic, sleep
+from typing import Any, Generic, TypeVar
 
 from tensorex.concurrency import outlast
 
 T = TypeVar("T")
 COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
+TURN_SECONDS = 3e-3
 
 
 class Threads:
@@ -58,60 +61,112 @@ class Threads:
         """Run a job. If cancelled, call `interrupt` and still wait: the job may touch memory."""
         return (await self._run_many([job], interrupt))[0]
 
-    async def share(self, jobs: Sequence[Callable[[], object]]) -> None:
-        """Spread short jobs over the threads. A failure or cancellation skips those not begun."""
+    async def share(self, jobs: Sequence[Callable[[], object]], *, help_out: bool = False) -> None:
+        """Spread short jobs over the threads. A failure or cancellation skips those not begun.
+
+        With `help_out` the loop's own thread begins on them, since it is already awake.
+        """
         queue = deque(jobs)
 
-        def drain() -> None:
+        def drain(until: float = math.inf) -> None:
             try:
-                while True:
+                while monotonic() < until:
                     try:
                         job = queue.popleft()
                     except IndexError:
                         return
                     job()
-            finally:
+            except BaseException:
                 queue.clear()
+                raise
 
-        if jobs:
-            await self._run_many([drain] * min(COPY_THREADS, len(jobs)), queue.clear)
+        threads = min(COPY_THREADS, len(jobs))
+        if not (help_out and jobs and monotonic() < (until := _turn.deadline())):
+            await self._run_many([drain] * threads, queue.clear)
+            return
+        crew = _Crew[None](self)
+        for _ in range(threads - 1):
+            crew.post(drain)
+        crew.attempt(partial(drain, until))
+        if queue:
+            crew.post(drain)
+        while crew.running and monotonic() < until and not queue:
+            sleep(0)  # lets go of the GIL, which the last job needs to end
+        await crew.join(queue.clear)
 
     async def _run_many(
         self, jobs: list[Callable[[], T]], interrupt: Callable[[], None] | None
     ) -> list[T]:
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[None] = loop.create_future()
-        results: list[T] = []
-        errors: list[BaseException] = []
-        running = len(jobs)
-
-        def attempt(job: Callable[[], T]) -> None:
-            nonlocal running
-            try:
-                results.append(job())
-            except BaseException as error:
-                errors.append(error)
-            with self._lock:
-                running -= 1
-                last = running == 0
-            if last:
-                call_on(loop, done.set_result, None)
-
+        crew = _Crew[T](self)
         for job in jobs:
-            self.post(partial(attempt, job))
+            crew.post(job)
+        return await crew.join(interrupt)
+
+
+class _Crew(Generic[T]):
+    """Some jobs that end together."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads, self._loop = threads, asyncio.get_running_loop()
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+        self._lock = threading.Lock()
+        self._done: asyncio.Future[None] | None = None
+        self.running = 0
+
+    def attempt(self, job: Callable[[], T]) -> None:
         try:
-            await asyncio.shield(done)
-        except asyncio.CancelledError:
-            if interrupt is not None:
-                interrupt()
-            await outlast([done])
-            raise
-        if errors:
+            self._results.append(job())
+        except BaseException as error:
+            self._errors.append(error)
+
+    def post(self, job: Callable[[], T]) -> None:
+        with self._lock:
+            self.running += 1
+        self._threads.post(partial(self._work, job))
+
+    def _work(self, job: Callable[[], T]) -> None:
+        self.attempt(job)
+        with self._lock:
+            self.running -= 1
+            done = None if self.running else self._done
+        if done is not None:
+            call_on(self._loop, done.set_result, None)
+
+    async def join(self, interrupt: Callable[[], None] | None) -> list[T]:
+        with self._lock:
+            done = self._done = self._loop.create_future() if self.running else None
+        if done is not None:
             try:
-                raise errors[0]
+                await asyncio.shield(done)
+            except asyncio.CancelledError:
+                if interrupt is not None:
+                    interrupt()
+                await outlast([done])
+                raise
+        if self._errors:
+            try:
+                raise self._errors[0]
             finally:
-                errors.clear()  # else the traceback's cycle would keep tensors alive
-        return results
+                self._errors.clear()  # else the traceback's cycle would keep tensors alive
+        return self._results
+
+
+class _Turn(threading.local):
+    """Bounds the copying that an event loop does itself in one turn."""
+
+    _loop: asyncio.AbstractEventLoop | None = None
+    _deadline = 0.0
+
+    def deadline(self) -> float:
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            self._loop, self._deadline = loop, monotonic() + TURN_SECONDS
+            loop.call_soon(setattr, self, "_loop", None)
+        return self._deadline
+
+
+_turn = _Turn()
 
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:

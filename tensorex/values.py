@@ -23,7 +23,7 @@ from tensorex.payloads import Payload
 from tensorex.quantities import MIB, format_size
 from tensorex.scalars import encode_scalars
 from tensorex.strings import encode_strings, encode_text
-from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey, lone_layout
+from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey, locate_lone, lone_region
 from tensorex.trees import LONE, Flat, check_keys
 
 MAX_DESCRIPTION_BYTES = 64 * MIB
@@ -51,8 +51,8 @@ class Outgoing(ABC):
 
 
 def take_apart(value: Any) -> Outgoing:
-    lone = lone_layout(value)
-    return _Tree(value) if lone is None else _Tensor(*lone)
+    lone = locate_lone(value, False)
+    return _Tree(value) if lone is None else _Tensor(lone)
 
 
 class Ready(Outgoing):
@@ -69,20 +69,21 @@ class Ready(Outgoing):
 class _Tensor(Outgoing):
     """One packed tensor on the host, which is the commonest value and needs no survey."""
 
-    def __init__(self, spec: Spec, layout: Layout) -> None:
-        self.form, self._layout = _lone_form(spec), layout
+    def __init__(self, located: tuple[Spec, int, Any]) -> None:
+        self.form, self._located = _lone_form(located[0]), located
+        self.scalars, self.is_described, self.gpu_bytes = b"", True, 0
 
     def pack_now(self, *, snapshot: bool) -> Payload | None:
-        form, start = self.form, self._layout.address
+        form, start = self.form, self._located[1]
         if form.nbytes <= SMALL_BYTES:
             return Payload(form, b"", MEMORY[start : start + form.nbytes].tobytes())
-        return None if snapshot else Payload(form, b"", [self._layout.region()])
+        return None if snapshot else Payload(form, b"", [lone_region(*self._located)])
 
     async def pack(self, space: Space, *, snapshot: bool) -> Payload:
         if payload := self.pack_now(snapshot=snapshot):
             return payload
         regions = await space.allocate(self.form.sizes)
-        await space.copy([self._layout.region()], regions)
+        await space.copy([lone_region(*self._located)], regions)
         return Payload(self.form, b"", regions)
 
 

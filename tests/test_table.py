@@ -9,7 +9,8 @@ SLOT = (1, "a", "b", "x", 0, 0)
 
 class Value(Entry):
     def __init__(self, table, slot=SLOT):
-        self.slot, self.ends = slot, []
+        super().__init__(slot)
+        self.ends = []
         table.put(self)
 
     def end(self, outcome):
@@ -17,7 +18,9 @@ class Value(Entry):
 
 
 class End(Entry):
-    slot, is_notice, ends_channel = SLOT, True, True
+    def __init__(self):
+        super().__init__(SLOT)
+        self.is_notice = self.ends_channel = True
 
 
 class Reader:

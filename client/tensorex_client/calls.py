@@ -24,13 +24,11 @@ class Dispatch:
 
     def __init__(self, route: Route, value: Outgoing, mode: Mode, ttl: float | None) -> None:
         self.route, self.value, self.mode, self.ttl = route, value, mode, ttl
-        self.turn = route.step, route.keys[0].name  # sends that share one keep their order
 
     def mark(self, payload: Payload) -> Payload:
         """Say what the caller has promised of a payload's memory."""
-        if payload.content is None:
-            payload.lent, payload.given = self.mode == "lend", self.mode == "give"
-            payload.exclusive = not payload.lent and len(self.route.keys) == 1
+        payload.lent, payload.given = self.mode == "lend", self.mode == "give"
+        payload.exclusive = not payload.lent and len(self.route.keys) == 1
         return payload
 
 

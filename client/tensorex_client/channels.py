@@ -87,7 +87,8 @@ class Receiver(_End):
         self._feed: Feed | None = None
         self._end: TensorexError | None = None
         self._turns = asyncio.Lock()
-        self._run = 0
+        self._callers = self._run = 0
+        self._gpu = route.keys[0].dst.gpu
 
     async def _enter(self) -> None:
         self._ask()
@@ -111,7 +112,7 @@ class Receiver(_End):
         if not self._open:
             raise self._refusal()
         try:
-            landing = Landing(out, device, framework, self._route.keys[0].dst.gpu, False)
+            landing = Landing(out, device, framework, self._gpu, False)
         except TensorexError as error:
             raise about(self._route, error) from None
         return self._recv(landing, timeout)
@@ -125,23 +126,41 @@ class Receiver(_End):
         raise StopAsyncIteration
 
     async def _recv(self, landing: Landing, timeout: float | None) -> Any:
-        with self._node._call(self._route, timeout):
-            async with self._turns:
-                feed = self._current_feed()
-                self._run = self._run + 1 if feed.arrived else 0
-                if self._run % RUN == RUN - 1:
-                    await asyncio.sleep(0)
-                try:
-                    return await feed.take(landing)
-                except TensorexError as error:
-                    if feed.error is not None:
-                        self._feed = None  # it has been told, and the next call asks again
-                    elif isinstance(error, ChannelClosedError):
-                        self._finish(error)
-                    raise
-                finally:
-                    if feed.arrived:
-                        self._look_for_end(None)
+        feed = self._feed
+        self._run += 1
+        if feed is not None and not self._callers and self._run % RUN:
+            try:
+                self._node._check_call(timeout)
+            except TensorexError as error:
+                raise about(self._route, error) from None
+            if not feed.arrived:
+                feed.watch()
+            if (value := feed.take_now(landing)) is not None:
+                if feed.arrived:
+                    self._look_for_end(None)
+                return value
+        self._callers += 1
+        try:
+            with self._node._call(self._route, timeout):
+                async with self._turns:
+                    return await self._take(self._current_feed(), landing)
+        finally:
+            self._callers -= 1
+
+    async def _take(self, feed: Feed, landing: Landing) -> Any:
+        if feed.arrived:
+            await asyncio.sleep(0)
+        try:
+            return await feed.take(landing)
+        except TensorexError as error:
+            if feed.error is not None:
+                self._feed = None  # it has been told, and the next call asks again
+            elif isinstance(error, ChannelClosedError):
+                self._finish(error)
+            raise
+        finally:
+            if feed.arrived:
+                self._look_for_end(None)
 
     def _current_feed(self) -> Feed:
         if self._end is not None:

@@ -93,7 +93,7 @@ class Client(Node):
         request_id, settlements = next(self._endpoint.request_ids), self._daemon.settlements
         try:
             with self._daemon.attend():
-                async with self._order.take(dispatch.turn):
+                async with self._order.take(dispatch.route.turn):
                     await dispatch.value.describe()
                     # The daemon's copy is the snapshot.
                     payload = await dispatch.value.pack(self._endpoint.space, snapshot=False)

@@ -37,6 +37,7 @@ class Delivery:
     destination_gpu: int | None = None  # the GPU in the sender's key
     space: Space
     payload: Payload | None = None
+    carried: Sequence[tuple[str, int]] = ()  # bytes by transport
     claimed = True  # what is at hand is known to be the value
     adopted = False  # `fill` returned some of the holder's own memory
     kept = False  # and the holder now counts that as the receiver's

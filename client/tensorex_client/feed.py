@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from tensorex.concurrency import Scope
-from tensorex.errors import LeaseLostError, SessionLostError, TensorexError
+from tensorex.errors import InvalidArgumentError, LeaseLostError, SessionLostError, TensorexError
 from tensorex.keys import Key, Slot, Step
 from tensorex.landing import Landing
 from tensorex.payloads import error_in
@@ -20,16 +20,15 @@ ONCE = 0  # the window of a request that ends with its first value
 
 
 class Feed(ABC):
-    error: TensorexError | None = None
-    closed = False
-    listener: Callable[[Delivery | None], None] | None = None  # gets None for any other change
-    on_close: Callable[[Feed], None] | None = None
-    _waker: asyncio.Future[None] | None = None
-
     def __init__(self, key: Key, step: Step, slot: Slot, window: int) -> None:
         self.key, self.step, self.slot, self.window = key, step, slot, window
         self.arrived: dict[int, Delivery] = {}  # by sequence number, in order
         self.since = monotonic()
+        self.error: TensorexError | None = None
+        self.closed = False
+        self.listener: Callable[[Delivery | None], None] | None = None  # None: any other change
+        self.on_close: Callable[[Feed], None] | None = None
+        self._waker: asyncio.Future[None] | None = None
 
     @abstractmethod
     def start(self) -> None:
@@ -46,9 +45,16 @@ class Feed(ABC):
     @abstractmethod
     def _stop(self, parting: pb.Parting) -> None: ...
 
-    def turn(self) -> Awaitable[None] | None:
-        """What to wait for, if an acknowledgement could not leave at once."""
-        return None
+    def watch(self) -> None:  # noqa: B027
+        """Give a value that is about to come a moment to do so, without a turn of the loop."""
+
+    @property
+    def is_congested(self) -> bool:
+        """Whether an acknowledgement could not leave at once."""
+        return False
+
+    async def turn(self) -> None:  # noqa: B027
+        """Wait until one could."""
 
     @property
     def is_contested(self) -> bool:
@@ -96,8 +102,9 @@ class Feed(ABC):
         return doubt
 
     def _void(self, error: TensorexError) -> list[Doubt]:
-        lost, self.arrived = self.arrived, {}
-        return [delivery.lose(error) for delivery in lost.values()]
+        lost = list(self.arrived.values())
+        self.arrived.clear()
+        return [delivery.lose(error) for delivery in lost]
 
     def _wake(self) -> None:
         waker, self._waker = self._waker, None
@@ -111,6 +118,21 @@ class Feed(ABC):
         waker = self._waker = asyncio.get_running_loop().create_future()
         return waker
 
+    def take_now(self, landing: Landing) -> Any:
+        """Receive the next value if that needs no wait, or else return None."""
+        for delivery in self.arrived.values():
+            if delivery.claimed and delivery.form.manifest and not self.is_congested:
+                assert delivery.payload is not None
+                try:
+                    value = landing.land_now(delivery.payload, delivery.destination_gpu)
+                except InvalidArgumentError:  # the long way raises it too
+                    return None
+                if value is not None:
+                    self.consume(delivery)
+                return value
+            break
+        return None
+
     async def take(self, landing: Landing) -> Any:
         """Receive the next value, or the one after if it is withdrawn. One caller at a time."""
         gpu = await landing.prepare() if landing.needs_preparing else b""
@@ -118,21 +140,16 @@ class Feed(ABC):
             if not self.arrived:
                 await self.changed()
                 continue
-            delivery = next(iter(self.arrived.values()))
-            if (turn := self.turn()) is not None:
-                await turn
-                if delivery.lost is not None:
-                    continue
-            payload = delivery.payload
-            if payload is not None and delivery.claimed:
-                if not payload.form.manifest:
-                    self.consume(delivery)
-                    raise error_in(payload)
-                value = landing.land_now(payload, delivery.destination_gpu)
-                del payload  # so that its memory comes free with the acknowledgement
-                if value is not None:
-                    self.consume(delivery)
-                    return value
+            if self.is_congested:
+                await self.turn()
+            if (value := self.take_now(landing)) is not None:
+                return value
+            if (delivery := next(iter(self.arrived.values()), None)) is None:
+                continue
+            if delivery.payload is not None and not delivery.form.manifest:
+                error = error_in(delivery.payload)
+                self.consume(delivery)
+                raise error
             try:
                 value = await self._land(landing, delivery, gpu)
             except (LeaseLostError, SessionLostError):
@@ -152,8 +169,8 @@ class Feed(ABC):
             try:
                 await delivery.open(gpu)
                 value = await landing.land(delivery)
-                if (turn := self.turn()) is not None:
-                    await turn
+                if self.is_congested:
+                    await self.turn()
                 return value
             finally:
                 delivery.on_lost = None

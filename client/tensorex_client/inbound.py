@@ -17,7 +17,7 @@ from tensorex.transports.base import pack
 from tensorex.transports.wire import Cargo
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
-from tensorex_client.delivery import Doubt
+from tensorex_client.delivery import Delivery, Doubt
 from tensorex_client.pull import Pull
 from tensorex_client.records import CARGO, CLAIMED, CONTENT, DESCRIPTIONS, REQUEST, VALUE, record
 from tensorex_client.session import Reply
@@ -51,8 +51,8 @@ class Inbound:
         del self.feeds[request_id]
         self.landings.discard(request_id)
 
-    def count(self, pull: Pull) -> None:
-        for name, nbytes in pull.carried:
+    def count(self, delivery: Delivery) -> None:
+        for name, nbytes in delivery.carried:
             if nbytes:
                 self._received[name] += nbytes
 

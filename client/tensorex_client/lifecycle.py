@@ -62,6 +62,7 @@ class Lifecycle(ABC):
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._started = False
+        self._serving: object = False  # the loop, while it takes calls
         self._calls: dict[_Call, None] = {}
         self._quiet = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
@@ -82,7 +83,7 @@ class Lifecycle(ABC):
             await self._close(linger=False)
             raise
         self._endpoint.tasks.spawn(self._keep_house())
-        self._started = True
+        self._started, self._serving = True, self._loop
         return self
 
     async def close(self) -> None:
@@ -103,6 +104,7 @@ class Lifecycle(ABC):
             return
         if not linger:
             self._hurry.set()
+        self._serving = False
         self._closing = self._closing or asyncio.create_task(self._wind_down())
         try:
             await asyncio.shield(self._closing)
@@ -141,19 +143,20 @@ class Lifecycle(ABC):
         return type(self).__name__.lower()
 
     def _check_open(self) -> None:
+        claim_process()
         if self._closing is not None:
             raise FailedPreconditionError(f"this {self._kind} was closed")
         if not self._started:
             raise FailedPreconditionError(f"this {self._kind} is not started: use `async with`")
-        claim_process()
 
     @property
     def _is_open(self) -> bool:
         return self._started and self._closing is None
 
     def _check_call(self, timeout: object) -> float | None:
-        self._check_open()
-        if asyncio.get_running_loop() is not self._loop:
+        # In a forked child no loop runs, or another does.
+        if asyncio._get_running_loop() is not self._serving:
+            self._check_open()
             raise FailedPreconditionError(
                 f"this {self._kind} belongs to another event loop: use tensorex.blocking to "
                 "share one between threads"

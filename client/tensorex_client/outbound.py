@@ -20,8 +20,8 @@ from tensorex_client.records import (
     CLAIMED,
     CONTENT,
     DESCRIPTIONS,
-    HEADER,
     Lease,
+    pack_header,
 )
 from tensorex_client.session import Reply
 
@@ -106,11 +106,8 @@ class Outbound:
         self, kind: int, number: int, request_id: int, sequence: int, body: bytes, of: Presented
     ) -> None:
         flags, _, content, cargo = of
-        header = HEADER.pack(kind, flags, number, len(body), len(content), request_id, sequence)
-        if cargo:
-            self._session.writer.post_now(header + body, cargo)
-        else:
-            self._session.writer.post(header + body + content)
+        header = pack_header(kind, flags, number, len(body), len(content), request_id, sequence)
+        self._session.writer.post(header + body + content, False, cargo)
 
     def end(self, lease: Lease) -> None:
         """Let go of a value's memory."""

@@ -28,7 +28,6 @@ ATTEMPTS = 2  # the second meets a mended connection
 class Pull(Delivery):
     """A value that another process holds. Its bytes are at hand only if they were pushed."""
 
-    carried: Sequence[tuple[str, int]] = ()  # bytes by transport
     _reply: pb.RecvTensorResponse
 
     def __init__(self, link: Link, lease: Lease) -> None:

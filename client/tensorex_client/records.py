@@ -11,7 +11,8 @@ from tensorex.transports.wire import Cargo
 
 # The kind, flags, a description's number, the sizes of the protobuf body and of the content that
 # follow, a request id and a sequence number.
-HEADER = struct.Struct("<BBHIIQQ")
+_HEADER = struct.Struct("<BBHIIQQ")
+pack_header, unpack_header, HEADER_BYTES = _HEADER.pack, _HEADER.unpack_from, _HEADER.size
 
 MESSAGE = 0  # the body is a Message
 REQUEST = 1  # a RecvTensorRequest
@@ -35,4 +36,4 @@ RecordHandler: TypeAlias = Callable[[int, int, int, int, bytes, bytes, Cargo | N
 
 
 def record(kind: int, body: bytes, request_id: int = 0) -> bytes:
-    return HEADER.pack(kind, 0, 0, len(body), 0, request_id, 0) + body
+    return pack_header(kind, 0, 0, len(body), 0, request_id, 0) + body

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from tensorex.errors import (
     AbortedError,
@@ -19,21 +18,17 @@ from tensorex_client.attendance import Attendant
 from tensorex_client.delivery import Delivery, Doubt
 from tensorex_client.feed import ONCE, Feed
 from tensorex_client.link import Link
-from tensorex_client.pull import Pull
 
 if TYPE_CHECKING:
     from tensorex_client.remote import Remote
 
 
 class RemoteFeed(Feed, Attendant):
-    link: Link | None = None  # the one that the request was made on
-    request_id = 0
-    _source_incarnation = 0
-    _consumed = 0
-
     def __init__(self, remote: Remote, key: Key, step: Step, slot: Slot, window: int) -> None:
         Feed.__init__(self, key, step, slot, window)
         self._remote = remote
+        self.link: Link | None = None  # the one that the request was made on
+        self.request_id = self._source_incarnation = self._consumed = 0
 
     def start(self) -> None:
         remote = self._remote
@@ -92,8 +87,8 @@ class RemoteFeed(Feed, Attendant):
         delivery.payload = delivery.on_lost = None
         link = self.link
         if link is not None:
-            link.inbound.count(cast(Pull, delivery))
-        settlement = self.request_id, self.key.src.worker, delivery.incarnation, sequence
+            link.inbound.count(delivery)
+        settlement = self.request_id, self.slot[1], delivery.incarnation, sequence
         if self.window == ONCE:
             self._forget_request()
             self._remote.settlements.acknowledge(
@@ -110,10 +105,18 @@ class RemoteFeed(Feed, Attendant):
             self._release(pb.PARTING_ABANDONS if any(self._void(_BROKEN)) else pb.PARTING_RETURNS)
             self.request()
 
-    def turn(self) -> Awaitable[None] | None:
-        if self.link is None or (session := self.link.session).writes_by != "grpc":
-            return None
-        return session.grpc.turn() if session.grpc.is_busy else None
+    def watch(self) -> None:
+        if self.link is not None and (writer := self.link.session.writer).poller is not None:
+            writer.poller.watch(writer.wire, self.arrived)
+
+    @property
+    def is_congested(self) -> bool:
+        link = self.link
+        return link is not None and link.session.writes_by == "grpc" and link.session.grpc.is_busy
+
+    async def turn(self) -> None:
+        assert self.link is not None
+        await self.link.session.grpc.turn()
 
     @property
     def is_contested(self) -> bool:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from itertools import repeat
+
 from tensorex.keys import Key, Step, slot_of
 
 
 class Route:
     """`str` gives the call's subject, for its errors."""
 
-    __slots__ = ("keys", "on_channel", "slots", "step", "verb")
+    __slots__ = ("keys", "on_channel", "slots", "step", "turn", "verb")
 
     def __init__(self, verb: str, keys: list[Key], step: Step, on_channel: bool = False) -> None:
         self.verb, self.keys, self.step, self.on_channel = verb, keys, step, on_channel
-        self.slots = [slot_of(key, step) for key in keys]
+        self.slots = list(map(slot_of, keys, repeat(step)))
+        self.turn = step, keys[0].name  # sends that share one keep their order
 
     def __str__(self) -> str:
         sends = self.verb == "send"

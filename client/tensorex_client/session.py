@@ -17,7 +17,7 @@ from tensorex.polling import Poller
 from tensorex.transports.wire import Cargo, Wire
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.grpc_wire import GrpcWire
-from tensorex_client.records import HEADER, MESSAGE, RecordHandler, record
+from tensorex_client.records import HEADER_BYTES, MESSAGE, RecordHandler, record, unpack_header
 from tensorex_client.writer import Writer
 
 log = logging.getLogger("tensorex")
@@ -26,7 +26,8 @@ Reply: TypeAlias = dict[str, Any] | None  # the body of a pb.Message
 # Handlers start in the order of their messages. One that need not wait returns its reply.
 Handler: TypeAlias = Callable[[Any], Reply | Awaitable[Reply]]
 OnReply: TypeAlias = Callable[[pb.Message | None], None]
-BUSY_RECORDS = 32  # a session that has read this many is worth a wire
+BUSY_FRAMES = 16  # a session that has read this many is worth a wire
+LAST_READS = 256
 
 
 class Stream(Protocol):
@@ -76,7 +77,6 @@ class Session:
         self._wire: tuple[str, Wire, Poller] | None = None
         self._reading = Scope()
         self._ids = itertools.count(1)
-        self._records = 0
         self._calls: dict[int, OnReply] = {}
         self._handling: dict[int, asyncio.Future[Reply]] = {}
 
@@ -87,10 +87,11 @@ class Session:
                 while not self.closed and isinstance(frame := await self._read(), bytes):
                     self.grpc_frames += 1
                     self.on_frame(pb.Frame.FromString(frame).records, None)
-                    if self._records >= BUSY_RECORDS:
+                    if self.grpc_frames >= BUSY_FRAMES:
                         self.on_busy()
-                if self._wire is not None:
-                    self._wire[1].poll()  # the last words of an end that has just gone
+                for _ in range(LAST_READS):  # the last words of an end that has just gone
+                    if self._wire is None or not self._wire[1].poll():
+                        break
         except SessionLostError:
             pass
         finally:
@@ -132,7 +133,7 @@ class Session:
     def switch(self) -> None:
         """Write on the accepted wire from now on. The other end reads it after this last word."""
         if self._wire is not None and self.writes_by == "grpc":
-            self.writer.post_now(message_record(switch=pb.Nothing()))
+            self.writer.post(message_record(switch=pb.Nothing()), True)
             self.writes_by, self.writer.wire, self.writer.poller = self._wire
 
     def _on_switch(self, _: pb.Nothing) -> None:
@@ -183,16 +184,15 @@ class Session:
         writer, at, end = self.writer, 0, len(frame)
         writer.burst = 0
         if writer.poller is not None:
-            writer.poller.heard()
+            writer.poller.heard = True
         try:
             while at < end and not self.closed:
-                kind, flags, number, size, extra, request, sequence = HEADER.unpack_from(frame, at)
-                start = at + HEADER.size
+                kind, flags, number, size, extra, request, sequence = unpack_header(frame, at)
+                start = at + HEADER_BYTES
                 middle = start + size
                 at = middle + extra
                 if at > end:
                     raise DecodeError("a record is cut short")
-                self._records += 1
                 body, content = frame[start:middle], frame[middle:at]
                 self.record_handlers[kind](flags, number, request, sequence, body, content, cargo)
         except Exception as error:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from functools import partial
+from itertools import islice
 from typing import TypeAlias
 
 from tensorex.names import WorkerName
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.link import Link
-from tensorex_client.records import ACK, HEADER
+from tensorex_client.records import ACK, pack_header
 from tensorex_client.session import OnReply
 
 Acknowledgement: TypeAlias = tuple[int, WorkerName, int, int]  # a request id and a Receipt's fields
@@ -35,8 +36,7 @@ class Settlements:
         """`link` is the one that the value came on, if it lasts."""
         if link is None:
             return self.settle(_spelled_out(ack))
-        writer = link.session.writer
-        (writer.post_now if now else writer.post)(HEADER.pack(ACK, 0, 0, 0, 0, ack[0], ack[3]))
+        link.session.writer.post(pack_header(ACK, 0, 0, 0, 0, ack[0], ack[3]), now)
         self._note(ack)
 
     def settle(
@@ -76,8 +76,9 @@ class Settlements:
 
     def _on_confirmed(self, count: int, reply: pb.Message | None) -> None:
         if reply is not None:
-            for _ in range(len(self._unconfirmed) - (self._count - count)):
-                self._unconfirmed.popleft()
+            later = min(self._count - count, len(self._unconfirmed))
+            kept = islice(self._unconfirmed, len(self._unconfirmed) - later, None)
+            self._unconfirmed = deque(kept, MAX_UNCONFIRMED)
             if not self._unconfirmed:
                 self._all_confirmed.set()
 

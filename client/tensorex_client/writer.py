@@ -26,18 +26,21 @@ class Writer:
         self._soon = False
         self._later: asyncio.TimerHandle | None = None
 
-    def post(self, record: bytes) -> None:
-        self._queue.append(record)
+    def post(self, record: bytes, urgent: bool = False, cargo: Sequence[Region] = ()) -> None:
         self.burst += 1
-        if self.burst <= BURST or monotonic() > self._flushed + BURST_SECONDS:
-            self.flush()
-        elif not self._soon:
-            self._soon = True
-            self._loop.call_soon(self._flush_soon)
-
-    def post_now(self, record: bytes, cargo: Sequence[Region] = ()) -> None:
-        self._queue.append(record)
-        self.flush(cargo)
+        if urgent or self.burst <= BURST or cargo or monotonic() > self._flushed + BURST_SECONDS:
+            if self._queue:
+                record = b"".join([*self._queue, record])
+                self._queue.clear()
+            self.wire.send(record, cargo)
+            self._flushed = now = monotonic()
+            if self.poller is not None:
+                self.poller.expect(now)
+        else:
+            self._queue.append(record)
+            if not self._soon:
+                self._soon = True
+                self._loop.call_soon(self._flush_soon)
 
     def post_lazily(self, record: bytes) -> None:
         """Wait a moment for company."""
@@ -45,22 +48,17 @@ class Writer:
         if self._later is None:
             self._later = self._loop.call_later(LAZY_SECONDS, self._flush_late)
 
-    def flush(self, cargo: Sequence[Region] = ()) -> None:
+    def flush(self) -> None:
         if self._queue:
-            frame = b"".join(self._queue)
-            self._queue.clear()
-            self.wire.send(frame, cargo)
-            self._flushed = monotonic()
-            if self.poller is not None:
-                self.poller.expect()
+            self.post(b"", True)
 
     async def drain(self) -> None:
         self.flush()
         await self.wire.drain()
 
     def _flush_soon(self) -> None:
-        self._soon, self.burst = False, 0
         self.flush()
+        self._soon, self.burst = False, 0
 
     def _flush_late(self) -> None:
         self._later = None

@@ -36,14 +36,12 @@ def parse_request(request: pb.RecvTensorRequest) -> tuple[Key, Step]:
 
 
 class Grant:
-    _incarnation = 0  # of the source
-    _pushed_bytes = 0
-    _held_back: deque[Delivery] | None = None
-
     def __init__(self, exchange: Exchange, link: Link, request_id: int, feed: Feed) -> None:
         self._exchange, self.link, self._request_id, self.feed = exchange, link, request_id, feed
         self._sent: dict[int, int] = {}  # by sequence number, the bytes that were pushed
         self._fetches: dict[int, tuple[asyncio.Task[None], asyncio.Future[Reply]]] = {}
+        self._incarnation = self._pushed_bytes = 0  # the incarnation is the source's
+        self._held_back: deque[Delivery] | None = None
         feed.listener = self._on_change
 
     def _on_change(self, delivery: Delivery | None) -> None:

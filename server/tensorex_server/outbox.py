@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -50,37 +50,36 @@ class Consignment(Entry):
     is_over = False
     outcome: TensorexError | None = None  # None if it was received
     doubts: tuple[Doubt, ...] = ()  # one for each receiver that lost it while it had the bytes
-    watchers: tuple[Callable[[Consignment], None], ...] = ()
-    parcel: Parcel | None = None
 
-    def __init__(self, slot: Slot, key: Key, payload: Payload) -> None:
-        self.slot, self.key = slot, key
+    def __init__(self, slot: Slot, key: Key, payload: Payload, parcel: Parcel | None) -> None:
+        super().__init__(slot)
+        self.key, self.parcel = key, parcel
         self.payload: Payload | None = payload
+        self.watchers: tuple[Callable[[Consignment], None], ...] = ()
 
     def end(self, outcome: TensorexError | None) -> None:
         self.is_over, self.outcome, self.payload = True, outcome, None
         parcel, self.parcel = self.parcel, None
         if parcel is not None:
-            parcel.one_less()
+            parcel.left -= 1
+            if not parcel.left:
+                parcel.outbox.unreserve(parcel.cost)
+                if parcel.timer is not None:
+                    parcel.timer.cancel()
         for watcher in self.watchers:
             watcher(self)
 
 
+@dataclass(slots=True, eq=False)
 class Parcel:
     """One send: one buffered copy, however many receive it."""
 
+    outbox: Outbox
+    sender: Hashable
+    cost: tuple[int, int]
+    left: int
+    since: float
     timer: asyncio.TimerHandle | None = None
-
-    def __init__(self, outbox: Outbox, sender: Hashable, cost: tuple[int, int], count: int) -> None:
-        self._outbox, self.sender, self._cost, self._left = outbox, sender, cost, count
-        self.since = time.monotonic()
-
-    def one_less(self) -> None:
-        self._left -= 1
-        if not self._left:
-            self._outbox.unreserve(self._cost)
-            if self.timer is not None:
-                self.timer.cancel()
 
 
 class Outbox:
@@ -145,10 +144,11 @@ class Outbox:
         ttl: float | None,
     ) -> list[Consignment]:
         """Put a value, whose room has been reserved, in the table."""
-        parcel, consignments = Parcel(self, sender, cost, len(route.keys)), []
-        for slot, key in zip(route.slots, route.keys, strict=True):
-            consignments.append(consignment := Consignment(slot, key, payload))
-            consignment.parcel = parcel
+        parcel, consignments = Parcel(self, sender, cost, len(route.keys), time.monotonic()), []
+        for index, slot in enumerate(route.slots):
+            consignments.append(
+                consignment := Consignment(slot, route.keys[index], payload, parcel)
+            )
             self.table.put(consignment)
         if ttl is not None:
             self.limit_life(consignments, ttl)
@@ -160,7 +160,7 @@ class Outbox:
             parcel.timer = asyncio.get_running_loop().call_later(ttl, self._expire, consignments)
 
     def close_channel(self, slot: Slot, key: Key, notice: Payload) -> None:
-        end = Consignment(slot, key, notice)
+        end = Consignment(slot, key, notice, None)
         end.is_notice = end.ends_channel = True
         self.table.close_channel(end)
 

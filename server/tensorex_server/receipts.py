@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Awaitable
 
 from tensorex.concurrency import reject, resolve, run_all
 from tensorex.errors import TensorexError
@@ -31,14 +32,14 @@ class _Watch(Attendant):
         reject(self.over, error)
 
 
-async def received(consignments: list[Consignment], peers: Peers) -> None:
+def received(consignments: list[Consignment], peers: Peers) -> Awaitable[None]:
     """Raises if one is dropped, or its receiver is lost."""
     if len(consignments) == 1:
-        return await _follow(consignments, peers)
+        return _follow(consignments, peers)
     by_receiver: dict[WorkerName, list[Consignment]] = defaultdict(list)
     for consignment in consignments:
         by_receiver[consignment.key.dst.worker].append(consignment)
-    await run_all(_follow(some, peers) for some in by_receiver.values())
+    return run_all(_follow(some, peers) for some in by_receiver.values())
 
 
 async def _follow(consignments: list[Consignment], peers: Peers) -> None:

@@ -45,6 +45,7 @@ class Worker(Node):
         limits = Footprint(settings.memory, settings.device_memory)
         self._sessions = Sessions(self._endpoint, self._device.worker, limits)
         self._exchange = self._sessions.exchange
+        self._outbox = self._exchange.outbox
         self._order = Turns()
         self._run = 0
         self._service: Service | None = None
@@ -82,7 +83,7 @@ class Worker(Node):
         await self._sends_settled()
         # Only a client could still take what this worker sent to itself.
         ignore = None if self._sessions.has_clients else self._device.worker
-        await self._exchange.outbox.emptied(ignore)
+        await self._outbox.emptied(ignore)
 
     async def _farewell(self) -> None:
         await run_all(peer.farewell() for peer in self._exchange.peers)
@@ -99,28 +100,32 @@ class Worker(Node):
         self._abandon()
 
     def _abandon(self) -> None:
-        self._exchange.outbox.close()
+        self._outbox.close()
 
     def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
-        route, value, outbox = dispatch.route, dispatch.value, self._exchange.outbox
-        self._exchange.admit(route)
+        route, value, mode, outbox = dispatch.route, dispatch.value, dispatch.mode, self._outbox
+        if route.step is not None or route.keys[0].incarnation:
+            self._exchange.admit(route)
         self._run += 1
-        if value.is_described and self._run % RUN and dispatch.turn not in self._order:
-            payload, cost = value.pack_now(snapshot=dispatch.mode == "copy"), _cost(dispatch)
+        if value.is_described and self._run % RUN and route.turn not in self._order:
+            payload = value.pack_now(snapshot=mode == "copy")
+            cost = _cost(dispatch)
             if payload is not None and payload.form.manifest and outbox.try_reserve(cost):
-                held = outbox.hold(OWN_CALLER, route, dispatch.mark(payload), cost, dispatch.ttl)
-                return self._lend(dispatch, held) if dispatch.mode == "lend" else None
+                if payload.content is None:
+                    dispatch.mark(payload)
+                held = outbox.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
+                return self._lend(dispatch, held) if mode == "lend" else None
         return self._dispatch_in_turn(dispatch)
 
     async def _dispatch_in_turn(self, dispatch: Dispatch) -> None:
         """Wait for earlier sends on the name, then for room, and only then take the snapshot."""
-        route, value, outbox = dispatch.route, dispatch.value, self._exchange.outbox
+        route, value, outbox = dispatch.route, dispatch.value, self._outbox
         if value.is_described:
             outbox.check_fits(_cost(dispatch))
         with self._exchange.steps.guard(route.step):
-            queued = dispatch.turn in self._order
+            queued = route.turn in self._order
             with outbox.watching(route) if queued else ExitStack() as watching:
-                async with self._order.take(dispatch.turn):
+                async with self._order.take(route.turn):
                     watching.close()
                     await asyncio.sleep(0)
                     await value.describe()
@@ -129,7 +134,7 @@ class Worker(Node):
             await self._lend(dispatch, held)
 
     async def _buffer(self, dispatch: Dispatch) -> list[Consignment]:
-        route, outbox, cost = dispatch.route, self._exchange.outbox, _cost(dispatch)
+        route, outbox, cost = dispatch.route, self._outbox, _cost(dispatch)
         pack = partial(dispatch.value.pack, self._endpoint.space, snapshot=dispatch.mode == "copy")
         if not dispatch.value.form.manifest:
             for slot, key in zip(route.slots, route.keys, strict=True):
@@ -147,9 +152,9 @@ class Worker(Node):
         try:
             await received(held, self._exchange.peers)
         except BaseException as error:
-            self._exchange.outbox.withdraw(held)
+            self._outbox.withdraw(held)
             if not isinstance(error, GeneratorExit):
-                dispatch.in_doubt = await self._exchange.outbox.is_in_doubt(held)
+                dispatch.in_doubt = await self._outbox.is_in_doubt(held)
             raise
 
     def _feed(self, route: Route, window: int) -> Feed:
@@ -157,7 +162,7 @@ class Worker(Node):
 
     async def _open_channel(self, route: Route) -> None:
         for slot in route.slots:
-            self._exchange.outbox.table.open_channel(slot)
+            self._outbox.table.open_channel(slot)
 
     async def _flush(self, step: Step) -> None:
         await self._exchange.flush(OWN_CALLER, step)

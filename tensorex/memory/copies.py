@@ -10,24 +10,25 @@ import numpy as np
 
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Piece, Region, batches, total_size
-from tensorex.quantities import MIB
+from tensorex.quantities import KIB, MIB
 from tensorex.threads import COPY_THREADS, copiers
 
 INLINE_BYTES = 2 * MIB  # below this, waking a thread costs more than the copy
-MIN_JOB_BYTES = 4 * MIB
+HELP_BYTES = 32 * MIB  # the loop's own thread helps with a copy of up to this size
+MIN_JOB_BYTES = MIB
 MAX_JOB_BYTES = 16 * MIB  # bounds how long a cancellation waits
 
 
 async def in_batches(targets: Sequence[Region], move: Callable[[list[Piece]], None]) -> None:
     """Have `move` fill the targets, a bounded batch of pieces at a time."""
     nbytes = total_size(targets)
-    job_bytes = min(MAX_JOB_BYTES, max(MIN_JOB_BYTES, -(-nbytes // COPY_THREADS)))
+    job_bytes = min(MAX_JOB_BYTES, max(MIN_JOB_BYTES, nbytes // (8 * COPY_THREADS)))
     work = batches(enumerate(target.nbytes for target in targets), job_bytes)
-    if nbytes <= INLINE_BYTES:
+    if nbytes <= 64 * KIB:
         for batch in work:
             move(batch)
     else:
-        await copiers.share([partial(move, batch) for batch in work])
+        await copiers.share([partial(move, batch) for batch in work], help_out=nbytes <= HELP_BYTES)
 
 
 async def copy_on_host(sources: Sequence[Region], targets: Sequence[Region]) -> None:

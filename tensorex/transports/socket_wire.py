@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import select
 import socket
 import struct
 from collections import deque
@@ -13,9 +14,11 @@ from tensorex.memory.regions import Region
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.wire import MAX_FRAME_BYTES, Cargo, Sink, Wire
 
-HEADER = struct.Struct("<IIII")  # the frame's size, the cargo's, and two numbers for subclasses
+_HEADER = struct.Struct("<IIII")  # the frame's size, the cargo's, and two numbers for subclasses
+pack_header, _unpack, _HEADER_BYTES = _HEADER.pack, _HEADER.unpack_from, _HEADER.size
 MAX_CARGO_BYTES = 2 * MIB  # more would hold the loop too long, and threads would be faster
 READ_BYTES = 32 * KIB  # bounds the messages that are handled in one turn of the loop
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class SocketWire(Wire):
@@ -23,6 +26,8 @@ class SocketWire(Wire):
         sock.setblocking(False)
         self._sock, self._descriptor = sock, sock.fileno()
         self._loop = asyncio.get_running_loop()
+        self._readable = select.poll()
+        self._readable.register(self._descriptor, select.POLLIN)
         self._sink: Sink | None = None
         self._unread = bytearray()
         self._backlog: deque[memoryview] = deque()
@@ -32,10 +37,11 @@ class SocketWire(Wire):
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        self._loop.add_reader(self._descriptor, self.poll)
+        self._loop.add_reader(self._descriptor, self._on_readable)
 
     def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
-        self._write([HEADER.pack(len(frame), 0, 0, 0), frame])
+        data = pack_header(len(frame), 0, 0, 0) + frame
+        self._write((data,), len(data))
 
     async def drain(self) -> None:
         await self._drained.wait()
@@ -49,17 +55,17 @@ class SocketWire(Wire):
             self._backlog.clear()
             self._drained.set()
 
-    def _write(self, pieces: list[bytes | memoryview]) -> None:
+    def _write(self, pieces: Sequence[bytes | memoryview], nbytes: int) -> None:
         """What the socket does not take at once is copied."""
         sent = 0
         if not self._backlog:
             try:
-                sent = self._sock.sendmsg(pieces, (), socket.MSG_NOSIGNAL)
+                sent = self._sock.sendmsg(pieces, (), _NO_SIGNAL)
             except BlockingIOError:
                 pass
             except OSError:  # reading finds out too, after what is still there to be read
                 return
-            if sent == sum(map(len, pieces)):
+            if sent == nbytes:
                 return
             self._drained.clear()
             self._loop.add_writer(self._descriptor, self._write_backlog)
@@ -72,7 +78,7 @@ class SocketWire(Wire):
         try:
             while self._backlog:
                 piece = self._backlog[0]
-                sent = self._sock.send(piece[:MAX_CARGO_BYTES], socket.MSG_NOSIGNAL)
+                sent = self._sock.send(piece[:MAX_CARGO_BYTES], _NO_SIGNAL)
                 if sent < len(piece):
                     self._backlog[0] = piece[sent:]
                     return
@@ -84,9 +90,13 @@ class SocketWire(Wire):
         self._loop.remove_writer(self._descriptor)
         self._drained.set()
 
-    def poll(self) -> None:
-        if self._sink is None:
-            return
+    def poll(self) -> bool:
+        if self._sink is None or not self._readable.poll(0):
+            return False
+        self._on_readable()
+        return True
+
+    def _on_readable(self) -> None:
         try:
             if self._read():
                 return
@@ -100,32 +110,30 @@ class SocketWire(Wire):
     def _read(self) -> bool:
         """Deliver the frames that have come. False if the stream has ended or is malformed."""
         data = os.read(self._descriptor, READ_BYTES)
-        if not data:
-            return False
-        if unread := self._unread:
+        at, end, unread = 0, len(data), self._unread
+        if unread and end:
             unread += data
-            if len(unread) >= HEADER.size:
-                size: int = HEADER.unpack_from(unread)[0]
-                if len(unread) < HEADER.size + size:
+            if len(unread) >= _HEADER_BYTES:
+                size: int = _unpack(unread)[0]
+                if len(unread) < _HEADER_BYTES + size:
                     return size <= MAX_FRAME_BYTES
-            data = bytes(unread)
+            data, end = bytes(unread), len(unread)
             unread.clear()
-        at, end = 0, len(data)
-        while end - at >= HEADER.size and self._sink is not None:
-            size, cargo, first, second = HEADER.unpack_from(data, at)
-            stop = at + HEADER.size + size
-            if cargo > MAX_CARGO_BYTES or size > MAX_FRAME_BYTES:
-                return False
+        while at + _HEADER_BYTES <= end and (sink := self._sink) is not None:
+            size, cargo, first, second = _unpack(data, at)
+            stop = at + _HEADER_BYTES + size
             if stop > end:
                 break
-            frame, at = data[at + HEADER.size : stop], stop
-            if cargo or first or second:
-                at += self._unload(frame, cargo, first, second, memoryview(data)[at:])
+            frame, at = data[at + _HEADER_BYTES : stop], stop
+            if not (cargo or second):
+                sink.on_frame(frame, None)
+            elif cargo > MAX_CARGO_BYTES:
+                return False
             else:
-                self._sink.on_frame(frame, None)
+                at += self._unload(frame, cargo, first, second, memoryview(data)[at:])
         if at < end:
             unread += data[at:]
-        return True
+        return end > 0
 
     def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
         """Handle a frame with a full header. Returns how much of `rest` belongs to it."""

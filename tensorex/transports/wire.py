@@ -37,8 +37,9 @@ class Wire(ABC):
     def start(self, sink: Sink) -> None:
         """Deliver frames from now on, beginning with those that came before."""
 
-    def poll(self) -> None:  # noqa: B027
-        """Deliver what has come, without waiting for the loop to notice it."""
+    def poll(self) -> bool:
+        """Deliver what has come, without waiting for the loop to notice it. False if nothing had."""
+        return False
 
     def takes(self, regions: Sequence[Region]) -> bool:
         """Whether a value of over SMALL_BYTES can be the cargo of the next frame."""

@@ -19,7 +19,8 @@ from tensorex.errors import (
 )
 from tensorex.names import DeviceName
 from tensorex_client.addresses import Address
-from tensorex_client.calls import Mode, Node
+from tensorex_client.calls import Mode
+from tensorex_client.node import Node
 
 T = TypeVar("T")
 NAME = "tensorex-bench"

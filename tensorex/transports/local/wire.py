@@ -17,7 +17,7 @@ from tensorex.memory.space import ALIGNMENT, padded
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.base import Line
 from tensorex.transports.local.invitations import accept_invitation, invite
-from tensorex.transports.socket_wire import HEADER, MAX_CARGO_BYTES, SocketWire
+from tensorex.transports.socket_wire import MAX_CARGO_BYTES, SocketWire, pack_header
 from tensorex.transports.wire import Cargo, Wire
 from tensorex.v1.transport_pb2 import LocalDial
 
@@ -96,7 +96,8 @@ class SharedWire(SocketWire):
         nbytes, page = self._load(cargo) if cargo else (0, 0)
         if emptied := len(self._emptied):
             frame += bytes([self._emptied.popleft() for _ in range(emptied)])
-        self._write([HEADER.pack(len(frame), nbytes, page, emptied), frame])
+        data = pack_header(len(frame), nbytes, page, emptied) + frame
+        self._write((data,), len(data))
 
     def _load(self, cargo: Sequence[Region]) -> tuple[int, int]:
         nbytes = padded([region.nbytes for region in cargo])

@@ -6,12 +6,13 @@ import socket
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import accumulate
 
 from tensorex.errors import TransportError
 from tensorex.memory.regions import Region, batches, select
-from tensorex.quantities import MIB
+from tensorex.quantities import KIB, MIB
+from tensorex.transports.tcp.splice import Splicer
 
 _REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
 _CALL_BYTES = 64 * MIB
@@ -26,7 +27,7 @@ class Run:
         self._starts = [0, *accumulate(region.nbytes for region in regions)]
         self.nbytes = self._starts[-1]
 
-    def views(self, start: int, end: int) -> Iterator[list[memoryview]]:
+    def cut(self, start: int, end: int) -> Iterator[list[Region]]:
         """The bytes from `start` to `end`, in lists that one system call can take."""
         span = []
         index = bisect_right(self._starts, start) - 1
@@ -35,7 +36,7 @@ class Run:
             span.append(self._regions[index].slice(start - self._starts[index], size))
             start, index = start + size, index + 1
         for batch in batches(enumerate(region.nbytes for region in span), _CALL_BYTES):
-            yield [region.view() for region in select(span, batch)]
+            yield select(span, batch)
 
 
 def tune(sock: socket.socket) -> None:
@@ -51,30 +52,41 @@ class Lane:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(True)
         tune(sock)
+        # What waits in the socket goes cold. This does not limit what is in flight.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 * KIB)
         self._sock = sock
 
     def fetch(self, ticket: int, targets: Run, start: int, end: int) -> None:
         self._sock.sendall(_REQUEST.pack(ticket, start, end))
-        for views in targets.views(start, end):
-            _move(views, lambda rest: self._sock.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+        for regions in targets.cut(start, end):
+            _move(regions, lambda rest: self._sock.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
 
     def serve(self, offers: Mapping[int, Run]) -> None:
         """Answer requests until the connection ends or one is bad."""
-        with suppress(OSError, struct.error):
-            while self._serve_one(offers):
+        with suppress(OSError, struct.error), ExitStack() as stack:
+            try:
+                send = stack.enter_context(closing(Splicer(self._sock))).send
+            except OSError:
+                send = self._send_copy
+            while self._serve_one(offers, send):
                 pass
         self.interrupt()
 
-    def _serve_one(self, offers: Mapping[int, Run]) -> bool:
+    def _serve_one(
+        self, offers: Mapping[int, Run], send: Callable[[Sequence[Region]], None]
+    ) -> bool:
         ticket, start, end = _REQUEST.unpack(self._sock.recv(_REQUEST.size, socket.MSG_WAITALL))
         run = offers.get(ticket)
         if run is None or not start < end <= run.nbytes:
             return False
-        for views in run.views(start, end):
+        for regions in run.cut(start, end):
             if ticket not in offers:
                 return False
-            _move(views, lambda rest: self._sock.sendmsg(rest, (), socket.MSG_NOSIGNAL))
+            send(regions)
         return True
+
+    def _send_copy(self, regions: Sequence[Region]) -> None:
+        _move(regions, lambda rest: self._sock.sendmsg(rest, (), socket.MSG_NOSIGNAL))
 
     def interrupt(self) -> None:
         hang_up(self._sock)
@@ -90,8 +102,8 @@ def hang_up(sock: socket.socket) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
-    done = 0
+def _move(regions: Sequence[Region], call: Callable[[list[memoryview]], int]) -> None:
+    views, done = [region.view() for region in regions], 0
     while done < len(views):
         moved = call(views[done:])
         if moved == 0:

@@ -9,7 +9,7 @@ from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
 from tensorex.memory.space import ALIGNMENT, padded
-from tensorex.transports.socket_wire import HEADER, MAX_CARGO_BYTES, SocketWire
+from tensorex.transports.socket_wire import MAX_CARGO_BYTES, SocketWire, pack_header
 from tensorex.transports.tcp.lane import tune
 from tensorex.transports.wire import Cargo
 
@@ -34,11 +34,13 @@ class TcpWire(SocketWire):
 
     def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
         if not cargo:
-            return self._write([HEADER.pack(len(frame), 0, 0, 0), frame])
+            return super().send(frame)
         pieces: list[bytes | memoryview] = []
         for region in cargo:
             pieces += region.view(), _PADDING[: -region.nbytes % ALIGNMENT]
-        self._write([HEADER.pack(len(frame), sum(map(len, pieces)), 0, 0), frame, *pieces])
+        nbytes = sum(map(len, pieces))
+        head = pack_header(len(frame), nbytes, 0, 0) + frame
+        self._write([head, *pieces], len(head) + nbytes)
 
     def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
         try:
