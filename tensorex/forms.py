@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tensorex.dtypes import DType, dtype_name, dtype_named, is_string
 from tensorex.memory.space import ALIGNMENT, SHARED_BLOCK_BYTES
@@ -51,9 +53,21 @@ class Contents:
         self.parts, self.offsets = parts, offsets
         self.fits = list(map(attrgetter("fit"), specs))
         self.lone = specs[0] if nodes == LONE and specs[0].is_raw else None
-        sharing = Counter(parts)
-        self.loose = [index for index, part in enumerate(parts) if sharing[part] == 1]
-        self.bundled = [index for index, part in enumerate(parts) if sharing[part] > 1]
+
+    @cached_property
+    def _is_loose(self) -> NDArray[np.bool_]:
+        parts = np.array(self.parts, np.int64)
+        is_loose: NDArray[np.bool_] = np.bincount(parts)[parts] == 1
+        return is_loose
+
+    @cached_property
+    def loose(self) -> list[int]:
+        """The tensors that have a part of their own."""
+        return list(np.flatnonzero(self._is_loose).tolist())
+
+    @cached_property
+    def bundled(self) -> list[int]:
+        return list(np.flatnonzero(~self._is_loose).tolist())
 
     @cached_property
     def other_leaves(self) -> list[tuple[Path, Node]]:
@@ -108,20 +122,26 @@ def arrange(sizes: Sequence[int], loose: Sequence[int]) -> tuple[list[int], list
 
     Returns each tensor's part and offset, and each part's size.
     """
-    parts, offsets = [0] * len(sizes), [0] * len(sizes)
+    nbytes = np.array(sizes, np.int64)
+    parts, offsets = np.full(len(sizes), -1), np.zeros(len(sizes), np.int64)
+    parts[list(loose)] = range(len(loose))
     part_sizes = [sizes[index] for index in loose]
-    for part, index in enumerate(loose):
-        parts[index] = part
     # With the best aligned sizes first, each tensor is as aligned as its size, with no padding.
-    alignments = [-min(size & -size, ALIGNMENT) if size else -ALIGNMENT for size in sizes]
-    part, used = len(loose) - 1, SHARED_BLOCK_BYTES + 1
-    for index in sorted(sorted({*range(len(sizes))} - {*loose}), key=alignments.__getitem__):
-        if used + sizes[index] > SHARED_BLOCK_BYTES:
-            part, used = part + 1, 0
-            part_sizes.append(0)
-        parts[index], offsets[index] = part, used
-        part_sizes[part] = used = used + sizes[index]
-    return parts, offsets, part_sizes
+    rest = np.flatnonzero(parts < 0)
+    capped = nbytes[rest] | ALIGNMENT
+    rest = rest[np.argsort(-(capped & -capped), kind="stable")]
+    ends = np.cumsum(nbytes[rest])
+    first, base = 0, 0
+    while first < len(rest):
+        last = int(np.searchsorted(ends, base + SHARED_BLOCK_BYTES, side="right"))
+        members = rest[first:last]
+        parts[members], offsets[members] = (
+            len(part_sizes),
+            ends[first:last] - nbytes[members] - base,
+        )
+        part_sizes.append(int(ends[last - 1]) - base)
+        first, base = last, int(ends[last - 1])
+    return parts.tolist(), offsets.tolist(), part_sizes
 
 
 def _numbered(items: Sequence[Any]) -> dict[Any, int]:

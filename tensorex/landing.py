@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -122,6 +123,8 @@ class Landing:
     async def land(self, source: Source) -> Any:
         """Read a value and claim it. One that does not fit is refused first, with no write."""
         contents, lone = source.form.contents, self._lone
+        if len(contents.specs) > LEAVES_PER_TURN:
+            await asyncio.sleep(0)  # opening the manifest may have taken milliseconds
         if self._tree is None:
             return await self._land_anew(source, contents)
         if lone is not None and contents.lone is not None and contents.lone.fit == lone[0].fit:

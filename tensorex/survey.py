@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -75,9 +77,12 @@ class Survey:
 
     def _describe(self, count: int) -> None:
         first, specs, addresses = len(self.specs), self.specs, self.addresses
+        leaves = self.tree.tensors[first : first + count]
+        if self._describe_plain_arrays(leaves):
+            return
         marked: dict[Framework, dict[int, Layout]] = defaultdict(dict)
         kind: type | None = None
-        for index, leaf in enumerate(self.tree.tensors[first : first + count], first):
+        for index, leaf in enumerate(leaves, first):
             if type(leaf) is not kind:
                 kind, framework = type(leaf), framework_of(leaf)
                 uses_streams = framework is not None and framework.uses_streams()
@@ -96,7 +101,7 @@ class Survey:
             addresses.append(layout.address)
             if uses_streams:
                 marked[framework][index] = layout
-            elif kind is not _ARRAY or not _is_plain(spec, layout):
+            else:
                 self._keep(index, layout)
         for framework, layouts in marked.items():
             if self._writing:
@@ -104,6 +109,22 @@ class Survey:
             framework.mark(list(layouts.values()))
             for index, layout in layouts.items():
                 self._keep(index, layout)
+
+    def _describe_plain_arrays(self, leaves: list[Any]) -> bool:
+        """The same a column at a time, which is three times as fast, if that is all they are."""
+        usable = attrgetter("flags.carray" if self._writing else "flags.c_contiguous")
+        if set(map(type, leaves)) != {_ARRAY} or not all(map(usable, leaves)):
+            return False
+        dtypes, shapes = map(attrgetter("dtype"), leaves), map(attrgetter("shape"), leaves)
+        try:
+            specs = list(map(spec_of, repeat("numpy"), dtypes, shapes))
+        except InvalidArgumentError:
+            return False
+        if not all(spec.is_raw and spec.nbytes < SMALL_LEAF_BYTES for spec in set(specs)):
+            return False
+        self.specs += specs
+        self.addresses += map(address_of, leaves)
+        return True
 
     def _keep(self, index: int, layout: Layout) -> None:
         spec = self.specs[index]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -101,15 +101,14 @@ class _Tree(Outgoing):
         self._survey = Survey(tree, "value", writing=False)
         self.is_described = self._survey.is_complete
         if self.is_described:
-            self._find_tensors()
-            self._find_form()
+            for _ in self._find_form():
+                pass
 
     async def describe(self) -> None:
         if not self.is_described:
             await self._survey.complete()
-            self._find_tensors()
-            await asyncio.sleep(0)
-            self._find_form()
+            for _ in self._find_form():
+                await asyncio.sleep(0)
             self.is_described = True
 
     def _find_tensors(self) -> None:
@@ -147,10 +146,24 @@ class _Tree(Outgoing):
             )
         return spec, FRAMEWORKS["numpy"].describe(np.frombuffer(data, np.uint8))
 
-    def _find_form(self) -> None:
-        loose = tuple((index, layout.nbytes) for index, layout in self._layouts.items())
-        nodes = tuple(self._survey.tree.nodes)
-        self.form = _forms.find((nodes, tuple(self._specs), tuple(self._ties), loose))
+    def _find_form(self) -> Iterator[None]:
+        """Yields between steps, each of which takes milliseconds for a large tree."""
+        self._find_tensors()
+        yield
+        specs, nodes = self._specs, tuple(self._survey.tree.nodes)
+        loose = {index: layout.nbytes for index, layout in self._layouts.items()}
+        signature: Any = nodes, tuple(specs), tuple(self._ties), tuple(loose.items())
+        if (form := _forms.get(signature)) is None:
+            sizes = [loose.get(index, spec.nbytes) for index, spec in enumerate(specs)]
+            yield
+            parts, offsets, part_sizes = arrange(sizes, list(loose))
+            contents = Contents(nodes, specs, self._ties, parts, offsets)
+            yield
+            form = Form(contents.serialise(), part_sizes)
+            form.contents = contents
+            _forms.add(signature, form)
+            yield
+        self.form = form
         if len(self.form.manifest) + len(self.scalars) > MAX_DESCRIPTION_BYTES:
             raise InvalidArgumentError(
                 f"the tree's keys and scalars take over {format_size(MAX_DESCRIPTION_BYTES)}: "
@@ -210,22 +223,14 @@ class _Forms:
         self._known: dict[Hashable, Form] = {}
         self._leaves = 0
 
-    def find(self, signature: Any) -> Form:
-        if form := self._known.get(signature):
-            return form
-        nodes, specs, ties, loose = signature
-        sizes = [spec.nbytes for spec in specs]
-        for index, size in loose:
-            sizes[index] = size
-        parts, offsets, part_sizes = arrange(sizes, [index for index, _ in loose])
-        contents = Contents(nodes, specs, ties, parts, offsets)
-        form = Form(contents.serialise(), part_sizes)
-        form.contents = contents
-        self._leaves += 64 + len(nodes) + len(specs) + len(form.manifest) // 64
+    def get(self, signature: Hashable) -> Form | None:
+        return self._known.get(signature)
+
+    def add(self, signature: Hashable, form: Form) -> None:
+        self._leaves += 64 + len(form.manifest) // 4
         if self._leaves > MAX_CACHED_LEAVES:
             self._known, self._leaves = {}, 0
         self._known[signature] = form
-        return form
 
 
 _forms = _Forms()

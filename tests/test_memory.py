@@ -144,6 +144,9 @@ async def test_the_pool_reuses_a_block_only_after_its_last_view(monkeypatch):
     monkeypatch.setattr(pool_module, "IDLE_SECONDS", 0)
     pool.trim()
     assert pool.nbytes == 4 * MIB
+    monkeypatch.setattr(pool_module, "LONG_IDLE_SECONDS", 0)
+    pool.trim()
+    assert pool.nbytes == 0
 
 
 async def test_workers_that_come_and_go_leave_no_descriptors_or_tasks():

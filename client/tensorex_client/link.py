@@ -165,7 +165,7 @@ class Link:
 
     async def _open_wire(self) -> None:
         for name in WIRES:
-            if name in self.session.peer.transports and await self.works(name):
+            if name in self.session.peer.transports and name in self.endpoint.transports:
                 try:
                     wire = await self.manager(name).open_wire()
                 except (TensorexError, OSError) as error:

@@ -86,9 +86,9 @@ class Session:
             with self._reading:
                 while not self.closed and isinstance(frame := await self._read(), bytes):
                     self.grpc_frames += 1
-                    self.on_frame(pb.Frame.FromString(frame).records, None)
                     if self.grpc_frames >= BUSY_FRAMES:
                         self.on_busy()
+                    self.on_frame(pb.Frame.FromString(frame).records, None)
                 for _ in range(LAST_READS):  # the last words of an end that has just gone
                     if self._wire is None or not self._wire[1].poll():
                         break

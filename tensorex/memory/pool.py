@@ -15,6 +15,7 @@ from tensorex.memory.slabs import Block, Fate, Slab
 from tensorex.threads import waiters
 
 IDLE_SECONDS = 5.0  # before idle memory above the limit goes back to the system
+LONG_IDLE_SECONDS = 60.0  # before the rest does
 
 
 def round_up(nbytes: int, multiple: int) -> int:
@@ -93,13 +94,14 @@ class Pool:
         return self._arenas[-1], (0, slab.nbytes)
 
     def trim(self, *, everything: bool = False) -> None:
-        """Give idle slabs back to the system: those above the limit, or all of them."""
+        """Give idle slabs back to the system: those whose time is up, or all of them."""
         self._collect()
         idle = sorted((a for a in self._arenas if not a.blocks), key=lambda a: -a.idle_since)
-        kept, cutoff = 0, time.monotonic() - IDLE_SECONDS
+        kept, now = 0, time.monotonic()
         for arena in idle:
             kept += arena.slab.nbytes
-            if everything or (kept > self._idle_limit and arena.idle_since < cutoff):
+            patience = IDLE_SECONDS if kept > self._idle_limit else LONG_IDLE_SECONDS
+            if everything or now - arena.idle_since > patience:
                 self._arenas.remove(arena)
 
     def close(self) -> None:

@@ -38,7 +38,7 @@ class Wire(ABC):
         """Deliver frames from now on, beginning with those that came before."""
 
     def poll(self) -> bool:
-        """Deliver what has come, without waiting for the loop to notice it. False if nothing had."""
+        """Deliver what has come, before the loop has noticed it. False if nothing had."""
         return False
 
     def takes(self, regions: Sequence[Region]) -> bool:
