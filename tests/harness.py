@@ -12,7 +12,7 @@ import tempfile
 import textwrap
 import threading
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,14 @@ BULK = 3 * 2**20 + 24  # bytes: beyond the control message, and not a round numb
 def patience():
     """Seconds to allow for something that should happen at once."""
     return 20 * SLOW
+
+
+@contextmanager
+def within(seconds):
+    """These bounds are guarantees, not speeds."""
+    began = time.monotonic()
+    yield
+    assert time.monotonic() - began < seconds
 
 
 def free_address():

@@ -1,8 +1,6 @@
 """Peers that are killed, frozen, busy, late or restarted."""
 
 import asyncio
-import time
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -18,19 +16,12 @@ from tests.harness import (
     free_address,
     noise,
     until_stat,
+    within,
     workers,
 )
 from tests.proxy import Proxy
 
 pytestmark = pytest.mark.anyio
-
-
-@contextmanager
-def within(seconds):
-    """These bounds are guarantees, not speeds."""
-    began = time.monotonic()
-    yield
-    assert time.monotonic() - began < seconds
 
 
 async def fail_as(kind, *calls):

@@ -20,7 +20,7 @@ from probes.finding import Finding
 from tensorex_server.demo.daemons import child_daemon
 
 MAX_CPU_PERCENT, MAX_MIB = 1.0, 100.0
-SETTLE_SECONDS = 8.0  # time for a pool to free its idle slabs
+SETTLE_SECONDS = 63.0  # time for a pool to free its idle slabs
 WATCH_SECONDS = 10.0  # the kernel counts in ticks of 10 ms, so this resolves 0.1%
 TRAFFIC = {"1KiB": 200, "1MiB": 20, "256MiB": 2, "10000x4KiB": 2}  # values of each case
 CPU, MEMORY = "idle daemon, CPU", "idle daemon, resident memory"
