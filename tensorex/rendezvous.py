@@ -17,6 +17,13 @@ from tensorex.keys import Slot, Step
 MAX_NOTICES = 65_536
 
 
+class Opening:
+    """One sender's use of a key as a channel."""
+
+    was_read = False
+    deserted = False  # its receiver has been and gone, so nobody is to hear of its end
+
+
 class Entry:
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
@@ -24,6 +31,7 @@ class Entry:
         self.is_leased = self.overdue = False
         self.is_notice = False  # it holds no value, and only has something to tell its receiver
         self.ends_channel = False  # a notice that only a channel's receiver hears
+        self.opening: Opening | None = None
 
     def end(self, outcome: TensorexError | None) -> None:
         """The value has left the table: None if it was received. It is told once."""
@@ -45,14 +53,14 @@ class Waiter(Protocol[E_contra]):
 
 
 class _Queue(Generic[E]):
-    __slots__ = ("deserted", "free", "leased", "senders", "waiters")
+    __slots__ = ("free", "leased", "openings", "read_from", "waiters")
 
     def __init__(self) -> None:
         self.leased: dict[int, E] = {}
         self.free: OrderedDict[int, E] = OrderedDict()
         self.waiters: OrderedDict[Waiter[E], None] = OrderedDict()
-        self.senders = 0  # open channels
-        self.deserted = False  # its last receiver left of its own accord
+        self.openings: tuple[Opening, ...] = ()  # those that are not closed
+        self.read_from: Opening | None = None  # by the present receiver, last
 
 
 class Table(Generic[E]):
@@ -81,20 +89,30 @@ class Table(Generic[E]):
         self._steps.setdefault(slot[0], {})[sequence] = entry
         if entry.is_notice:
             self._note(entry)
+        elif queue.openings:
+            entry.opening = queue.openings[-1]
         self._match(slot, queue)
 
     def join(self, slot: Slot, waiter: Waiter[E]) -> None:
         """Grant the waiter leases once it is first in line, maybe now."""
         queue = self._queue(slot)
-        queue.waiters[waiter], queue.deserted = None, False
+        queue.waiters[waiter] = None
+        for opening in queue.openings:
+            opening.deserted &= opening.was_read
         self._match(slot, queue)
 
     def leave(self, slot: Slot, waiter: Waiter[E], *, for_good: bool) -> None:
         """End a waiter's leases without consuming their values, which are offered again."""
         queue = self._queues[slot]
-        released = list(queue.leased.values()) if next(iter(queue.waiters)) is waiter else []
+        was_first = next(iter(queue.waiters)) is waiter
+        released = list(queue.leased.values()) if was_first else []
         del queue.waiters[waiter]
-        queue.deserted = for_good and not queue.waiters
+        if for_good and was_first:
+            if queue.read_from is not None:
+                queue.read_from.deserted, queue.read_from = True, None
+            elif waiter.standing and not queue.waiters:
+                for opening in queue.openings:
+                    opening.deserted = True
         for entry in reversed(released):
             self._unlease(queue, entry)
             queue.free[entry.sequence] = entry
@@ -104,12 +122,16 @@ class Table(Generic[E]):
                 self.expire(entry)
         self._match(slot, queue)
 
-    def open_channel(self, slot: Slot) -> None:
-        self._queue(slot).senders += 1
+    def open_channel(self, slot: Slot) -> Opening:
+        queue = self._queue(slot)
+        queue.openings += (Opening(),)
+        return queue.openings[-1]
 
-    def close_channel(self, end: E) -> None:
-        """Put the notice of a channel's end. It is dropped if the receiver has been and gone."""
-        self._queues[end.slot].senders -= 1
+    def close_channel(self, end: E, opening: Opening) -> None:
+        """Put the notice of a channel's end."""
+        queue = self._queues[end.slot]
+        queue.openings = tuple(each for each in queue.openings if each is not opening)
+        end.is_notice, end.ends_channel, end.opening = True, True, opening
         self.put(end)
 
     def acknowledge(self, sequence: int) -> None:
@@ -151,6 +173,8 @@ class Table(Generic[E]):
             return
         queue, was_leased = self._queues[entry.slot], entry.is_leased
         self._forget(queue, entry)
+        if (opening := entry.opening) is not None and outcome is None:
+            opening.was_read, opening.deserted, queue.read_from = True, False, opening
         if was_leased and lost is not None:
             next(iter(queue.waiters)).revoke(entry, lost)
         if entry.ends_channel or not entry.is_notice:
@@ -178,7 +202,7 @@ class Table(Generic[E]):
         free, leased, waiters = queue.free, queue.leased, queue.waiters
         while free:
             entry, waiter = next(iter(free.values())), next(iter(waiters), None)
-            if entry.ends_channel and (queue.deserted if waiter is None else not waiter.standing):
+            if entry.ends_channel and _goes_unheard(entry, waiter, is_next=not leased):
                 self._forget(queue, entry)
                 entry.end(None)
             elif waiter is None or len(leased) >= waiter.room:
@@ -188,8 +212,13 @@ class Table(Generic[E]):
                 entry.is_leased = True
                 self.leases += 1
                 waiter.grant(entry)
-        if not (waiters or queue.senders) and self._queues.get(slot) is queue:
+        if not (waiters or queue.openings) and self._queues.get(slot) is queue:
             del self._queues[slot]
+
+
+def _goes_unheard(end: Entry, waiter: Waiter[E] | None, *, is_next: bool) -> bool:
+    assert end.opening is not None
+    return is_next and (end.opening.deserted or (waiter is not None and not waiter.standing))
 
 
 _ALREADY_RECEIVED = LeaseLostError("the value was already received")

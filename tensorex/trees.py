@@ -10,6 +10,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.scalars import decode_scalar, encode_scalar
 
 MAX_DEPTH = 100
 MAX_SCALAR_LENGTH = 1024  # a longer str or bytes takes the bulk path, as a tensor does
@@ -135,13 +136,20 @@ def path_of_tensor(nodes: Iterable[Node], index: int) -> Path:
     return next(islice((path for path, node in walk(nodes) if node == TENSOR), index, None))
 
 
-def check_keys(nodes: Iterable[Node]) -> None:
-    for path, node in walk(nodes):
+def with_plain_keys(nodes: list[Node]) -> list[Node]:
+    """Turn keys such as enums into the str or int that will arrive, and refuse any other."""
+    for path, node in walk(nodes, into_flat=False):
         for key in node.keys if isinstance(node, Branch) else ():
             if isinstance(key, bool) or not isinstance(key, str | int):
                 raise InvalidArgumentError(
                     f"{format_path('value', path)} has the key {key!r}, but keys must be str or int"
                 )
+    return [
+        node._replace(keys=tuple(decode_scalar(encode_scalar(key)) for key in node.keys))
+        if isinstance(node, Branch) and node.kind is dict
+        else node
+        for node in nodes
+    ]
 
 
 def format_path(root: str, path: Path) -> str:

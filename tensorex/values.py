@@ -24,7 +24,7 @@ from tensorex.quantities import MIB, format_size
 from tensorex.scalars import encode_scalars
 from tensorex.strings import encode_strings, encode_text
 from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey, locate_lone, lone_region
-from tensorex.trees import LONE, Flat, check_keys
+from tensorex.trees import LONE, Flat, with_plain_keys
 
 MAX_DESCRIPTION_BYTES = 64 * MIB
 MAX_CACHED_LEAVES = 1 << 18
@@ -96,7 +96,7 @@ class _Tree(Outgoing):
     def __init__(self, value: Any) -> None:
         tree = Flat(value)
         if tree.odd_keys:
-            check_keys(tree.nodes)
+            tree.nodes = with_plain_keys(tree.nodes)
         self.scalars = encode_scalars(tree.scalars) if tree.scalars else b""
         self._survey = Survey(tree, "value", writing=False)
         self.is_described = self._survey.is_complete

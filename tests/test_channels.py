@@ -10,6 +10,7 @@ import pytest
 
 import tensorex as tx
 from tensorex_client.channels import WINDOW
+from tensorex_client.export import Export
 from tensorex_client.session import Session
 from tests.harness import (
     BULK,
@@ -269,3 +270,71 @@ async def test_a_tight_loop_lets_other_tasks_run():
                     await call()
                 assert turns - before >= 10
     counter.cancel()
+
+
+async def test_a_daemon_that_loses_its_source_skips_none_of_its_clients_values():
+    async with ends("clients") as (a, b, both):
+        async with a.sender("c", to="b") as sender, b.receiver("c", src="a") as receiver:
+            for number in range(20):
+                await sender.send(number)
+            await eventually(lambda: len(receiver._feed.arrived) == 20)
+            feed, heads = receiver._feed, set()
+            feed.listener = lambda _: heads.update(list(feed.arrived)[:1])
+            first = next(iter(feed.arrived))
+            next(each for each in sessions(both[1]) if each.peer.name).close()
+            await eventually(lambda: heads and len(feed.arrived) == 20)
+            assert heads == {first}  # at no moment could a call have taken a later one
+            assert [await receiver.recv() for _ in range(20)] == list(range(20))
+
+
+async def test_a_handover_whose_claim_is_cut_off_is_offered_again(monkeypatch):
+    def vouch_then_cut(export, *, adopted):
+        vouch(export, adopted=adopted)
+        monkeypatch.undo()
+        export._link.session.close()
+
+    vouch = Export.vouch
+    async with workers("a", "b") as (a, b), tx.connect(b.address) as client:
+        async with a.sender("c", to="b") as sender, client.receiver("c", src="a") as receiver:
+            for value in (noise(), "behind it"):
+                await sender.send(value)
+            await until_stat(a, "leases", 2)
+            monkeypatch.setattr(Export, "vouch", vouch_then_cut)
+            assert_same([await receiver.recv(), await receiver.recv()], [noise(), "behind it"])
+
+
+async def test_a_receive_that_failed_keeps_none_of_its_daemons_room():
+    async with ends("clients", memory=BULK, transports=["tcp"]) as (a, b, both):
+        async with b.receiver("c", src="a") as receiver:
+            lending = asyncio.create_task(both[0].send("c", noise(), to="b", mode="lend"))
+            with pytest.raises(tx.InvalidArgumentError):
+                await receiver.recv(out=np.zeros(1))
+            await a.send("other", noise(seed=1), to="b")
+            assert_same(await b.recv("other", src="a"), noise(seed=1))
+            assert_same(await receiver.recv(), noise())
+            await lending
+
+
+async def test_a_crash_is_told_before_a_quick_successors_values():
+    source = """
+        with tx.blocking.connect(argv[0]) as node, node.sender("c", to="a") as sender:
+            sender.send("first"); input()
+    """
+    async with workers("a") as (a,), a.receiver("c", src="a") as receiver:
+        with Program(source, a.address):
+            assert await receiver.recv() == "first"
+        await eventually(lambda: not sessions(a))
+        async with a.sender("c", to="a") as sender:
+            await sender.send("second")
+        with pytest.raises(tx.UnavailableError):
+            await receiver.recv()
+        assert [value async for value in receiver] == ["second"]
+
+
+async def test_closing_a_channel_does_not_wait_for_a_dead_daemon():
+    async with tx.Worker("a") as a, tx.connect(a.address) as client:
+        sender = await client.sender("c", to="b").__aenter__()
+        await a.close()
+        await eventually(lambda: not client._daemon.links)
+        with within(1), pytest.raises(tx.UnavailableError):
+            await sender.__aexit__(None)

@@ -17,12 +17,6 @@ class Value(Entry):
         self.ends.append(outcome and type(outcome))
 
 
-class End(Entry):
-    def __init__(self):
-        super().__init__(SLOT)
-        self.is_notice = self.ends_channel = True
-
-
 class Reader:
     def __init__(self, table, window=0):
         self.standing, self.room = bool(window), window or 1
@@ -99,18 +93,40 @@ def test_notices_of_expiry_are_bounded(monkeypatch):
     assert [entry.slot[0] for entry in table] == [7, 8, 9]
 
 
+def channel(table, count):
+    opening = table.open_channel(SLOT)
+    return [Value(table) for _ in range(count)], lambda: close(table, opening)
+
+
+def close(table, opening):
+    table.close_channel(end := Entry(SLOT), opening)
+    return end
+
+
 def test_a_channels_end_waits_for_a_receiver_unless_one_has_been_and_gone():
     for for_good in (False, True):
         table = Table()
-        table.open_channel(SLOT)
-        table.leave(SLOT, Reader(table, window=2), for_good=for_good)
-        table.close_channel(end := End())
-        assert Reader(table, window=2).leased == ([] if for_good else [end])
+        (value,), end_it = channel(table, 1)
+        reader = Reader(table, window=2)
+        table.consume(value)
+        table.leave(SLOT, reader, for_good=for_good)
+        successor, end = Reader(table, window=2), end_it()
+        assert successor.leased == ([] if for_good else [end])
+
+
+def test_a_receiver_deserts_only_the_channel_that_it_read():
+    table = Table()
+    (value,), end_first = channel(table, 1)
+    end_first()
+    end_of_second = channel(table, 0)[1]()
+    reader = Reader(table, window=1)
+    table.consume(value)
+    table.leave(SLOT, reader, for_good=True)
+    assert Reader(table, window=9).leased == [end_of_second]
 
 
 def test_a_plain_receive_passes_over_a_channels_end():
     table = Table()
-    table.open_channel(SLOT)
-    table.close_channel(End())
+    channel(table, 0)[1]()
     value = Value(table)
     assert Reader(table).leased == list(table) == [value]

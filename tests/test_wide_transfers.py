@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import enum
 import random
 
 import numpy as np
@@ -74,6 +75,9 @@ async def test_trees_that_look_alike_are_not_confused():
         for tree in trees * 2:
             await a.send("x", tree, to="b")
             assert_same(await b.recv("x", src="a"), tree)
+        for tree in ({enum.StrEnum("Keys", ["k"]).k: x}, {"k": x}):
+            await a.send("x", tree, to="a")
+            assert [type(key) for key in await a.recv("x", src="a")] == [str]
         with pytest.raises(tx.InvalidArgumentError, match="keys must be"):
             await a.send("x", {True: x}, to="b")
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from tensorex.errors import TensorexError
 from tensorex.payloads import Payload
-from tensorex.values import Outgoing
+from tensorex.values import Outgoing, Ready
 from tensorex_client.routes import Route
 
 T = TypeVar("T")
@@ -24,6 +24,10 @@ class Dispatch:
 
     def __init__(self, route: Route, value: Outgoing, mode: Mode, ttl: float | None) -> None:
         self.route, self.value, self.mode, self.ttl = route, value, mode, ttl
+
+    @property
+    def ends_channel(self) -> bool:
+        return isinstance(self.value, Ready)
 
     def mark(self, payload: Payload) -> Payload:
         """Say what the caller has promised of a payload's memory."""

@@ -13,7 +13,7 @@ from tensorex.errors import (
     PeerRestartedError,
     SessionLostError,
 )
-from tensorex.keys import Step, step_to_wire
+from tensorex.keys import ANY_INCARNATION, Step, step_to_wire
 from tensorex.memory.space import Space
 from tensorex.names import DeviceName, WorkerName
 from tensorex.payloads import Payload
@@ -92,7 +92,10 @@ class Client(Node):
     async def _dispatch(self, dispatch: Dispatch) -> None:
         request_id, settlements = next(self._endpoint.request_ids), self._daemon.settlements
         try:
-            with self._daemon.attend():
+            # A channel's end is for the daemon that it was opened on, and waits for no other.
+            with self._daemon.attend(
+                self.incarnation if dispatch.ends_channel else ANY_INCARNATION
+            ):
                 async with self._order.take(dispatch.route.turn):
                     await dispatch.value.describe()
                     # The daemon's copy is the snapshot.
@@ -103,7 +106,7 @@ class Client(Node):
                         pass
                 if dispatch.mode == "lend":
                     await self._daemon.call(flush=pb.Flush(request_id=request_id))
-                elif payload.form.manifest:
+                elif not dispatch.ends_channel:
                     self._unflushed.add(self.incarnation)
         except BaseException:
             answer: asyncio.Future[pb.Message | None] = asyncio.get_running_loop().create_future()

@@ -41,6 +41,7 @@ class Delivery:
     claimed = True  # what is at hand is known to be the value
     adopted = False  # `fill` returned some of the holder's own memory
     kept = False  # and the holder now counts that as the receiver's
+    is_relayed = False  # a daemon keeps memory for it until its lease ends
     exposed = False  # a receiver further on has all that it needs to return the value
     lost: TensorexError | None = None
     on_lost: Callable[[TensorexError], Doubt | None] | None = None

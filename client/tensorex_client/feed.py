@@ -76,7 +76,7 @@ class Feed(ABC):
         self._count_handover_as_consumed()
         if not self.closed:
             self.error = error
-            self.close(pb.PARTING_ABANDONS if any(self._void(error)) else parting)
+            self.close(pb.PARTING_ABANDONS if self._void(error) else parting)
             self._wake()
             if listener is not None:
                 listener(None)
@@ -101,10 +101,14 @@ class Feed(ABC):
             self.listener(None)
         return doubt
 
-    def _void(self, error: TensorexError) -> list[Doubt]:
+    def _void(self, error: TensorexError) -> bool:
+        """Lose every arrival, and say whether a user may have the oldest all the same."""
+        doubt: Doubt = False
         lost = list(self.arrived.values())
         self.arrived.clear()
-        return [delivery.lose(error) for delivery in lost]
+        for delivery in reversed(lost):  # or a receiver further on could skip to a later one
+            doubt = delivery.lose(error)
+        return doubt is not False
 
     def _wake(self) -> None:
         waker, self._waker = self._waker, None
@@ -156,7 +160,7 @@ class Feed(ABC):
                 if delivery.lost is None:
                     self.renew()
             except BaseException:
-                if delivery.kept:
+                if self.window != ONCE and (delivery.kept or delivery.is_relayed):
                     self.renew()
                 raise
             else:

@@ -46,6 +46,7 @@ class Pull(Delivery):
 
     async def open(self, gpu: bytes) -> None:
         if self.payload is None and not hasattr(self, "_reply"):
+            self.is_relayed = True
             fetch = pb.Fetch(request_id=self._lease[0], sequence=self.sequence, gpu=gpu)
             self.learn((await self._link.session.call(fetch=fetch)).value)
 

@@ -102,7 +102,7 @@ class RemoteFeed(Feed, Attendant):
 
     def renew(self) -> None:
         if not self.closed:
-            self._release(pb.PARTING_ABANDONS if any(self._void(_BROKEN)) else pb.PARTING_RETURNS)
+            self._release(pb.PARTING_ABANDONS if self._void(_BROKEN) else pb.PARTING_RETURNS)
             self.request()
 
     def watch(self) -> None:

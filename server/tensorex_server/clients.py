@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from functools import partial
 
 from tensorex.errors import (
     AbortedError,
@@ -16,6 +17,7 @@ from tensorex.errors import (
 )
 from tensorex.keys import Key, Slot, slot_of, step_from_wire
 from tensorex.payloads import Arrival, Payload, notice
+from tensorex.rendezvous import Opening
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.link import Link
 from tensorex_client.pull import Pull
@@ -44,7 +46,7 @@ class ClientState:
     def __init__(self, exchange: Exchange, incarnation: int) -> None:
         self._exchange, self._outbox, self._incarnation = exchange, exchange.outbox, incarnation
         self._sends: dict[int, _Send] = {}
-        self._channels: dict[Slot, Key] = {}
+        self._channels: dict[Slot, tuple[Key, Opening]] = {}
         self._grace: asyncio.TimerHandle | None = None
         self.link: Link | None = None
 
@@ -53,6 +55,8 @@ class ClientState:
             self.link.session.close()
         if self._grace is not None:
             self._grace.cancel()
+        for slot in self._channels:
+            self._outbox.lapsing.pop(slot, None)
         self.link = link
         link.session.on_close.append(self._detach)
 
@@ -61,6 +65,8 @@ class ClientState:
         for request_id, send in list(self._sends.items()):
             if send.buffering is not None:
                 self._withdraw(self._sends.pop(request_id))
+        for slot in self._channels:
+            self._outbox.lapsing[slot] = partial(self._close_channel, slot, _CLIENT_LOST)
         self._grace = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._give_up)
 
     def _give_up(self) -> None:
@@ -68,13 +74,16 @@ class ClientState:
         for send in self._sends.values():
             if send.lend:
                 self._withdraw(send)
-        while self._channels:
-            self._outbox.close_channel(*self._channels.popitem(), _CLIENT_LOST)
+        for slot in list(self._channels):
+            self._outbox.lapsing.pop(slot, None)
+            self._close_channel(slot, _CLIENT_LOST)
+
+    def _close_channel(self, slot: Slot, end: Payload) -> None:
+        self._outbox.close_channel(slot, *self._channels.pop(slot), end)
 
     def open_channel(self, key: Key) -> None:
         if (slot := slot_of(key, None)) not in self._channels:
-            self._channels[slot] = key
-            self._outbox.table.open_channel(slot)
+            self._channels[slot] = key, self._outbox.open_channel(slot)
 
     def send(self, request_id: int, request: pb.Send, pull: Pull) -> asyncio.Task[None] | None:
         if request_id in self._sends:
@@ -89,7 +98,7 @@ class ClientState:
         payload, cost = pull.payload, cost_of(pull.form, pull.scalars, 0)
         if payload is not None and not payload.form.manifest:
             for slot in route.slots:
-                self._outbox.close_channel(slot, self._channels.pop(slot), payload)
+                self._close_channel(slot, payload)
         elif payload is not None and payload.content is not None and self._outbox.try_reserve(cost):
             send.consignments = self._outbox.hold(self._incarnation, route, payload, cost, ttl)
             self.link.inbound.count(pull)

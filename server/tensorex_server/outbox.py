@@ -19,7 +19,7 @@ from tensorex.memory.space import SMALL_BYTES
 from tensorex.names import WorkerName
 from tensorex.payloads import Payload
 from tensorex.quantities import KIB, format_size
-from tensorex.rendezvous import Entry, Table
+from tensorex.rendezvous import Entry, Opening, Table
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.delivery import Doubt
 from tensorex_client.routes import Route
@@ -91,6 +91,8 @@ class Outbox:
         self.limits = limits
         self._memory, self._device_memory = map(Budget, limits)
         self._slots = Budget(MAX_VALUES)
+        # Channels whose client is cut off, each with what ends it before a successor's begins.
+        self.lapsing: dict[Slot, Callable[[], None]] = {}
 
     def check_fits(self, cost: tuple[int, int]) -> None:
         for setting, needed, limit in zip(Footprint._fields, cost, self.limits, strict=True):
@@ -159,10 +161,13 @@ class Outbox:
         if parcel is not None and ttl is not None:
             parcel.timer = asyncio.get_running_loop().call_later(ttl, self._expire, consignments)
 
-    def close_channel(self, slot: Slot, key: Key, notice: Payload) -> None:
-        end = Consignment(slot, key, notice, None)
-        end.is_notice = end.ends_channel = True
-        self.table.close_channel(end)
+    def open_channel(self, slot: Slot) -> Opening:
+        if end_predecessor := self.lapsing.pop(slot, None):
+            end_predecessor()
+        return self.table.open_channel(slot)
+
+    def close_channel(self, slot: Slot, key: Key, opening: Opening, notice: Payload) -> None:
+        self.table.close_channel(Consignment(slot, key, notice, None), opening)
 
     def _expire(self, consignments: list[Consignment]) -> None:
         for consignment in consignments:

@@ -12,6 +12,7 @@ from tensorex.errors import InvalidArgumentError, NameTakenError
 from tensorex.keys import Step, step_to_wire
 from tensorex.memory.space import Space
 from tensorex.names import WorkerName
+from tensorex.rendezvous import Opening
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
 from tensorex_client.calls import Call, Dispatch
@@ -47,6 +48,7 @@ class Worker(Node):
         self._exchange = self._sessions.exchange
         self._outbox = self._exchange.outbox
         self._order = Turns()
+        self._openings: dict[Route, list[Opening]] = {}
         self._run = 0
         self._service: Service | None = None
 
@@ -136,9 +138,9 @@ class Worker(Node):
     async def _buffer(self, dispatch: Dispatch) -> list[Consignment]:
         route, outbox, cost = dispatch.route, self._outbox, _cost(dispatch)
         pack = partial(dispatch.value.pack, self._endpoint.space, snapshot=dispatch.mode == "copy")
-        if not dispatch.value.form.manifest:
-            for slot, key in zip(route.slots, route.keys, strict=True):
-                outbox.close_channel(slot, key, await pack())
+        if dispatch.ends_channel:
+            for each in zip(route.slots, route.keys, self._openings.pop(route), strict=True):
+                outbox.close_channel(*each, await pack())
             return []
         await outbox.reserve(cost, route)
         try:
@@ -161,8 +163,7 @@ class Worker(Node):
         return self._exchange.feed(route.keys[0], route.step, route.slots[0], window)
 
     async def _open_channel(self, route: Route) -> None:
-        for slot in route.slots:
-            self._outbox.table.open_channel(slot)
+        self._openings[route] = list(map(self._outbox.open_channel, route.slots))
 
     async def _flush(self, step: Step) -> None:
         await self._exchange.flush(OWN_CALLER, step)
