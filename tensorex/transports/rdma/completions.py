@@ -40,6 +40,10 @@ class CompletionQueue:
         except TransportError as error:
             if verbs.errno_of(error) != errno.EAGAIN:
                 raise
+        return self.poll()
+
+    def poll(self) -> list[Handle]:
+        """As `take`, with no system call. The loop may then be woken for nothing."""
         with verbs.attempting("poll for completions"):
             completions: list[Handle] = self.handle.poll(self._capacity)[1]
         return completions

@@ -65,6 +65,9 @@ class RdmaWire(Wire):
         self._sink = sink
         self._deliver()
 
+    def poll(self) -> bool:
+        return self._sink is not None and self.queue.poll()
+
     def takes(self, regions: Sequence[Region]) -> bool:
         return self._carries_cargo and self.queue.failure is None and self._dispatch.takes(regions)
 

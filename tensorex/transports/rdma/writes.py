@@ -14,6 +14,7 @@ from tensorex.transports.rdma import verbs
 from tensorex.transports.rdma.completions import CompletionQueue
 from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import Device
+from tensorex.transports.rdma.handles import Handle
 from tensorex.transports.rdma.queue_pair import QueuePair, describe, explain
 from tensorex.transports.rdma.verbs import Move
 from tensorex.v1.rdma_pb2 import RdmaAddress
@@ -42,7 +43,7 @@ class WriteQueue:
         self._device, self._counters, self._depth = device, counters, depth
         self._on_words, self._on_failure = on_words, on_failure
         self._loop = asyncio.get_running_loop()
-        self._completions = CompletionQueue(device, 2 * depth, self._collect)
+        self._completions = CompletionQueue(device, 2 * depth, self._on_ready)
         try:
             self._pair = QueuePair(device, self._completions.handle, writes=depth)
         except BaseException:
@@ -76,6 +77,10 @@ class WriteQueue:
             await flushed
         finally:
             self._flushes.remove(flushed)
+
+    def poll(self) -> bool:
+        """Handle what has completed, before the loop is woken for it. False if nothing had."""
+        return self.failure is None and self._collect(self._completions.poll)
 
     def fail(self, failure: str) -> None:
         """Close now, and say so in a later turn, since this may be inside any call."""
@@ -113,10 +118,15 @@ class WriteQueue:
         with verbs.attempting("post a receive"):
             verbs.post_receives(self._pair.handle, count)
 
-    def _collect(self) -> None:
+    def _on_ready(self) -> None:
+        self._collect(self._completions.take)
+
+    def _collect(self, take: Callable[[], list[Handle]]) -> bool:
         words: list[int] = []
         try:
-            for completion in self._completions.take():
+            if not (completions := take()):
+                return False
+            for completion in completions:
                 if completion.status != verbs.IBV_WC_SUCCESS:
                     ends = f"{self._peer} on {self._device.name}"
                     raise TransportError(f"a WRITE to {ends} failed: {explain(completion.status)}")
@@ -132,3 +142,4 @@ class WriteQueue:
         self._post()
         if words:
             self._on_words(words)
+        return True

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -68,6 +69,29 @@ async def test_frames_wait_for_start_and_outlive_a_sender_that_drained():
         a.wire.close()
         b.wire.start(b)
         assert await b.frames(CELLS + 50) == numbered(CELLS + 50)
+
+
+async def test_poll_delivers_with_no_turn_of_the_loop_which_still_wakes_afterwards():
+    async with wired(start=False) as (_, a, b):
+        a.wire.start(a)
+        assert not b.wire.poll()
+        b.wire.start(b)
+        deadline, count = time.monotonic() + patience(), CELLS + 50  # so credits are polled too
+        for frame in numbered(count):
+            a.wire.send(frame)
+        while b.arrived.qsize() < count:
+            assert time.monotonic() < deadline
+            a.wire.poll()
+            before = b.arrived.qsize()
+            assert b.wire.poll() or b.arrived.qsize() == before
+        assert await b.frames(count) == numbered(count)
+        await b.wire.drain()
+        assert not b.wire.poll()
+        a.wire.send(b"awaited")
+        assert await b.frames(1) == [b"awaited"]
+        a.wire.send(b"dropped")
+        b.wire.close()
+        assert not b.wire.poll()
 
 
 async def test_a_blocked_receiver_stops_the_sender_and_breaks_nothing():
