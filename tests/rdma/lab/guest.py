@@ -106,7 +106,9 @@ class Guest:
         self._connection.send("expose", paths=sorted(paths))
 
     def _environment(self, extra: Mapping[str, str]) -> dict[str, str]:
-        python_path = [extra.get("PYTHONPATH"), str(self._machine.lab.python_path)]
+        # Named, because the interpreter's own packages may be those of another checkout.
+        roots = [CHECKOUT, CHECKOUT / "client", CHECKOUT / "server", self._machine.lab.python_path]
+        python_path = [extra.get("PYTHONPATH"), *map(str, roots)]
         return {
             "PATH": f"{Path(sys.executable).parent}:{_SYSTEM_PATH}",
             "LANG": "C.UTF-8",
