@@ -73,8 +73,13 @@ class Outbound:
             self._session.tell(lazy=True, description=description)
         return number
 
-    def present(self, lease: Lease, payload: Payload, source: Delivery | None) -> Presented:
-        """Push a value's bytes if the wire takes them, or else say where they can be read."""
+    def present(
+        self, lease: Lease, payload: Payload, source: Delivery | None, awaited: bool = False
+    ) -> Presented:
+        """Push a value's bytes if the wire takes them, or else say where they can be read.
+
+        `awaited` says that one `recv` has asked for it, and so may have a place for it.
+        """
         content, nbytes = payload.content, payload.form.nbytes
         outline = pb.RecvTensorResponse(scalars=payload.scalars) if payload.scalars else None
         if content is None and nbytes <= SMALL_BYTES:
@@ -88,6 +93,7 @@ class Outbound:
             self._cargo_bytes + nbytes <= MAX_CARGO_BYTES
             and payload.arrival is None
             and not (payload.given and self._session.writes_by == "shm")  # it is handed over
+            and not (awaited and wire.prefers_reads)
             and wire.takes(payload.regions)
         ):
             self._cargo[lease] = nbytes

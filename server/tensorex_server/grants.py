@@ -66,7 +66,8 @@ class Grant:
         self._incarnation = delivery.incarnation
         presented = ANNOUNCEMENT
         if payload is not None:
-            presented = outbound.present((self._request_id, sequence), payload, delivery)
+            lease = self._request_id, sequence
+            presented = outbound.present(lease, payload, delivery, self.feed.window == ONCE)
         flags, reply = presented[:2]
         number = outbound.describe(delivery.form, delivery.incarnation, delivery.destination_gpu)
         body = b"" if reply is None else reply.SerializeToString()

@@ -32,6 +32,9 @@ class Wire(ABC):
     # False if `send` may read the cargo after it has returned. The receiver of lent memory must
     # then claim it, as after any one-sided read.
     copies_cargo: ClassVar[bool] = True
+    # True if a read fills a `recv`'s own target with no copy at all, which cargo cannot. Then only
+    # the values of a channel, which travel ahead of their calls, are pushed to a receiver.
+    prefers_reads: ClassVar[bool] = False
 
     @abstractmethod
     def start(self, sink: Sink) -> None:

@@ -34,6 +34,7 @@ class Ring(NamedTuple):
 
 class RdmaWire(Wire):
     copies_cargo = False
+    prefers_reads = True
 
     def __init__(self, kit: Kit) -> None:
         """Of use once it is connected."""
