@@ -17,10 +17,12 @@ import safetensors.numpy
 import tensorex as tx
 from tests import harness
 from tests.harness import assert_nothing_held, assert_same, noise
+from tests.rdma.guest.support import counters, session_of, until_wired
 
 MIB = 2**20
 SETTINGS = {"transports": ["rdma"], "token": "for-the-lab", "connect_timeout": 600}
 REPORT = "report: "
+STREAM = [100, 70_000, MIB + 1, 0, 70_000, 3 * MIB, 200_000]  # sizes
 
 
 def report(**facts):
@@ -109,6 +111,29 @@ async def outlive_sender(address, peer, mebibytes):
         out[:] = 0
         again = await node.recv("ones", src="a")
         report(written_since=bool(out.any()), again=int(again.sum()), received=await received(node))
+        await assert_nothing_held(node)
+
+
+async def stream_for_ever(address):
+    async with worker("a", address) as node, node.sender("stream", to="b") as sender:
+        report(ready=True)
+        await until_wired(node)
+        for seed, size in enumerate(STREAM):
+            await sender.send(noise(size, seed), mode=("copy", "lend", "give")[seed % 3])
+        await asyncio.Future()
+
+
+async def outlive_stream(address, peer):
+    async with worker("b", address, a=peer) as node, node.receiver("stream", src="a") as receiver:
+        await until_wired(node)
+        frames = session_of(node).grpc_frames
+        for seed, size in enumerate(STREAM):
+            assert_same(await receiver.recv(), noise(size, seed))
+        frames = session_of(node).grpc_frames - frames
+        report(received=await received(node), grpc_frames=frames, regrows=counters(node).regrows)
+        with pytest.raises(tx.UnavailableError) as failure:
+            await anext(receiver)
+        report(error=str(failure.value))
         await assert_nothing_held(node)
 
 

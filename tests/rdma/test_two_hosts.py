@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
 
-from tests.rdma.roles import MIB, REPORT, SETTINGS, fingerprints
+from tests.rdma.roles import MIB, REPORT, SETTINGS, STREAM, fingerprints
 
 SECONDS = 600
 pytestmark = pytest.mark.timeout(3 * SECONDS)
@@ -100,3 +100,19 @@ def test_a_sender_killed_mid_read_fails_the_recv_and_its_successor_is_reached(
     facts = next_report(receiver)
     assert facts == {"written_since": False, "again": 4 * MIB, "received": {"rdma": 4 * MIB}}
     assert (successor.wait(SECONDS), receiver.wait(SECONDS)) == (0, 0)
+
+
+def test_a_channel_crosses_on_the_wire_and_its_receiver_sees_the_sender_killed(
+    guests, start, addresses
+):
+    a, b = addresses
+    sender = start(guests[0], ROLES, "stream_for_ever", a)
+    assert next_report(sender) == {"ready": True}
+    receiver = start(guests[1], ROLES, "outlive_stream", b, a)
+    facts = next_report(receiver)
+    assert facts == {"received": {"rdma": sum(STREAM)}, "grpc_frames": 0, "regrows": 2}
+    sender.kill()
+    killed = time.monotonic()
+    assert "was lost" in next_report(receiver)["error"]
+    assert time.monotonic() - killed < 20
+    assert receiver.wait(SECONDS) == 0

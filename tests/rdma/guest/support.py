@@ -11,13 +11,24 @@ from tensorex.memory.layouts import region_of
 from tensorex.memory.space import Space
 from tensorex.transports.base import Site, pack
 from tensorex.transports.rdma import RdmaTransport
-from tests.harness import noise, workers
+from tests.harness import eventually, noise, workers
 
 MIB = 2**20
 
 
 def counters(worker):
     return worker._endpoint.transports["rdma"].counters
+
+
+def session_of(worker):
+    (link,) = worker._sessions.links
+    return link.session
+
+
+async def until_wired(*nodes):
+    await eventually(
+        lambda: all(node._sessions.links and session_of(node).reads_by == "rdma" for node in nodes)
+    )
 
 
 def pinned_bytes():
@@ -38,9 +49,18 @@ async def lend(a, b, value, out=None, name="x"):
 
 
 @asynccontextmanager
-async def two_workers():
-    """Two workers whose trial transfers are over, and whose pools are untouched."""
+async def wired_workers():
+    """Two workers whose session has moved to a wire, as a busy one would at some point."""
     async with workers("a", "b", transports=["rdma"]) as (a, b):
+        async with b.receiver("first", src="a"):
+            await until_wired(a, b)
+        yield a, b
+
+
+@asynccontextmanager
+async def two_workers(*, wired=True):
+    """Two workers whose trial transfers are over, and whose pools are untouched."""
+    async with wired_workers() if wired else workers("a", "b", transports=["rdma"]) as (a, b):
         await lend(a, b, noise(100_000), noise(100_000))
         await lend(b, a, noise(100_000), noise(100_000))
         yield a, b

@@ -75,7 +75,7 @@ async def test_loops_on_several_threads_share_the_limit():
 
 async def test_the_old_default_of_64_kib_is_enough(set_limit):
     set_limit(64 * 1024)
-    async with two_workers() as (a, b):
+    async with two_workers(wired=False) as (a, b):
         assert_same(await lend(a, b, noise(300_000)), noise(300_000))
 
 

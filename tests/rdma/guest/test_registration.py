@@ -133,26 +133,26 @@ async def test_read_only_memory_is_read_where_it_lies(tmp_path):
 
 
 async def test_memory_of_an_unknown_library_is_registered_for_one_transfer():
-    sent = noise(MIB)
+    sent, lasting = noise(MIB), 3  # the trial's bytes, and the wire's two rings
 
     class Foreign:
         __dlpack__ = staticmethod(sent.__dlpack__)
         __dlpack_device__ = staticmethod(sent.__dlpack_device__)
 
     async with two_workers() as (a, b):
-        await eventually(lambda: counters(a).registrations - counters(a).deregistrations == 1)
+        await eventually(lambda: counters(a).registrations - counters(a).deregistrations == lasting)
         before = registrations(a)
         assert_same(await lend(a, b, Foreign()), sent)
         assert registrations(a) == before + 1
-        await eventually(lambda: counters(a).registrations - counters(a).deregistrations == 1)
+        await eventually(lambda: counters(a).registrations - counters(a).deregistrations == lasting)
 
 
 async def test_many_tiny_tensors_are_staged_and_not_registered():
-    flat = noise(10_000 * 4096).reshape(10_000, 4096)
-    sent, out = [row.copy() for row in flat], [np.zeros(4096, np.uint8) for _ in flat]
+    flat = noise(1250 * 32768).reshape(1250, 32768)  # smaller ones would travel in bundles
+    sent, out = [row.copy() for row in flat], [np.zeros_like(row) for row in flat]
     async with two_workers() as (a, b):
         before, requests = registrations(a, b), counters(b).work_requests
         await lend(a, b, sent, out)
         assert_same(np.stack(out), flat)
         assert max(registrations(a, b) - before) <= 4  # the staging buffers
-        assert counters(b).work_requests - requests == 10  # one for each window
+        assert counters(b).work_requests - requests == 5  # one for each window of 8 MiB
