@@ -21,7 +21,8 @@ from tensorex.errors import (
     UnavailableError,
 )
 from tensorex.keys import Key
-from tensorex.stats import PeerStats, Stats, ValueStats, WaiterStats
+from tensorex.shards import Shard
+from tensorex.stats import PeerStats, Stats, ValueStats, VersionStats, WaiterStats
 from tensorex.trees import DEAD
 
 if TYPE_CHECKING:
@@ -48,11 +49,13 @@ __all__ = [
     "Rendezvous",
     "ResourceExhaustedError",
     "Sender",
+    "Shard",
     "Stats",
     "TensorexError",
     "UnauthenticatedError",
     "UnavailableError",
     "ValueStats",
+    "VersionStats",
     "WaiterStats",
     "Worker",
     "blocking",

@@ -50,7 +50,7 @@ class PeerRestartedError(AbortedError):
 
 
 class NotFoundError(TensorexError):
-    """The value was dropped when its `ttl` ran out."""
+    """The value was dropped when its `ttl` ran out, or the version was evicted."""
 
     code = StatusCode.NOT_FOUND
 
@@ -92,6 +92,10 @@ class LeaseLostError(AbortedError):
 
 class SessionLostError(UnavailableError):
     """The stream to the other end broke: try again on the next one."""
+
+
+class RedirectError(TensorexError):
+    """A relay is to serve this chunk. The message is its name and address."""
 
 
 class TransportError(UnavailableError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tensorex.dtypes import DType, dtype_name, dtype_named, is_string
 from tensorex.memory.space import ALIGNMENT, SHARED_BLOCK_BYTES
 from tensorex.scalars import decode_scalar, encode_scalar
+from tensorex.shards import Placement
 from tensorex.trees import LONE, TENSOR, Branch, Node, Path, walk
 from tensorex.v1 import tensor_pb2 as pb
 
@@ -48,7 +49,9 @@ class Contents:
         ties: Sequence[int],
         parts: Sequence[int],
         offsets: Sequence[int],
+        placements: Mapping[int, Placement] | None = None,
     ) -> None:
+        self.placements = placements or {}  # of the leaves that are shards
         self.nodes, self.specs, self.ties = nodes, specs, ties
         self.parts, self.offsets = parts, offsets
         self.fits = list(map(attrgetter("fit"), specs))
@@ -87,6 +90,7 @@ class Contents:
             parts=self.parts,
             offsets=self.offsets,
             ties=self.ties,
+            placements=[{"leaf": leaf, **its._asdict()} for leaf, its in self.placements.items()],
         ).SerializeToString()
 
     @staticmethod
@@ -103,6 +107,10 @@ class Contents:
             wire.ties[:],
             wire.parts[:],
             wire.offsets[:],
+            {
+                each.leaf: Placement((*each.offset,), (*each.global_shape,))
+                for each in wire.placements
+            },
         )
 
 

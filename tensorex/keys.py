@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import TypeAlias
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.names import DeviceName, WorkerName
+from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.v1 import worker_pb2 as pb
 
 Step: TypeAlias = int | str | None
@@ -47,7 +47,7 @@ class Key:
                 "frame:iter', with an incarnation of 16 hex digits"
             )
         src, incarnation, dst, name, frame, iteration = match.groups()
-        source, destination = DeviceName.parse(src), DeviceName.parse(dst)
+        source, destination = DeviceName.parse(src, True), DeviceName.parse(dst, True)
         return cls(source, int(incarnation, 16), destination, name, int(frame), int(iteration))
 
     def __str__(self) -> str:
@@ -60,6 +60,11 @@ class Key:
 def slot_of(key: Key, step: Step) -> Slot:
     """The fields on which a send and a receive meet."""
     return (step, key.src.worker, key.dst.worker, key.name, key.frame, key.iteration)
+
+
+def shared_slot(slot: Slot) -> Slot:
+    """Where the values wait that were sent to any task of the receiver's job."""
+    return (slot[0], slot[1], WorkerName(slot[2].job, 0, ANY_TASK), *slot[3:])
 
 
 def check_text(what: str, text: object) -> None:
@@ -78,6 +83,16 @@ def check_step(step: object) -> Step:
     if isinstance(step, Integral) and not isinstance(step, bool) and -(2**63) <= int(step) < 2**63:
         return int(step)
     raise InvalidArgumentError(f"a step must be a 64-bit int, a str or None, not {step!r}")
+
+
+def check_version(what: str, version: object) -> int:
+    if (
+        isinstance(version, Integral)
+        and not isinstance(version, bool)
+        and abs(int(version)) < 2**63
+    ):
+        return int(version)
+    raise InvalidArgumentError(f"{what} must be a 64-bit int, not {version!r}")
 
 
 def step_to_wire(step: Step) -> pb.Step:

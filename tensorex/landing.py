@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tensorex.concurrency import paced
-from tensorex.errors import InvalidArgumentError, ResourceExhaustedError
+from tensorex.errors import InvalidArgumentError, ResourceExhaustedError, TensorexError
 from tensorex.forms import Contents, Form, Spec
 from tensorex.frameworks import FRAMEWORKS
 from tensorex.frameworks.base import Framework
@@ -35,12 +35,35 @@ class Source(Protocol):
 
     form: Form
     scalars: bytes
-    destination_gpu: int | None
     space: Space
+
+    @property
+    def destination_gpu(self) -> int | None: ...
 
     async def fill(self, targets: Sequence[Region | None]) -> list[Region]: ...
 
     async def claim(self) -> None: ...
+
+
+class Filling:
+    """In a landing's place, for a value whose parts have their regions already."""
+
+    needs_preparing = False
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self._regions = regions
+
+    async def prepare(self) -> bytes:
+        return b""
+
+    def land_now(self, payload: Payload, senders_gpu: int | None) -> None:
+        return None
+
+    async def land(self, source: Source) -> None:
+        if list(source.form.sizes) != [region.nbytes for region in self._regions]:
+            raise TensorexError("the chunk that came is not the one that was asked for")
+        await source.fill(self._regions)
+        await source.claim()
 
 
 class Spot(NamedTuple):
@@ -54,7 +77,13 @@ class Landing:
     _framework: Framework | None = None
 
     def __init__(
-        self, out: Any, device: Any, framework: str | None, key_gpu: int | None, full_key: bool
+        self,
+        out: Any,
+        device: Any,
+        framework: str | None,
+        key_gpu: int | None,
+        full_key: bool,
+        sharded: bool = False,
     ) -> None:
         """With a short name in place of a full key, the key's device may be the sender's choice."""
         self._tree = out
@@ -64,9 +93,9 @@ class Landing:
             self._choose(framework, device)
         if self._gpu is not None:
             driver.load_if_imported()
-        self._lone = None if out is None else locate_lone(out, True)
-        self._out = None if out is None or self._lone else Out(out)
-        self.needs_preparing = self._out is not None or self._gpu is not None
+        self._lone = None if out is None or sharded else locate_lone(out, True)
+        self.out = None if out is None or self._lone else Out(out, sharded=sharded)
+        self.needs_preparing = self.out is not None or self._gpu is not None
         if out is None:
             # The caller's thread knows them, and the loop's may not.
             self._streams = {each: each.streams() for each in FRAMEWORKS.values()}
@@ -88,9 +117,9 @@ class Landing:
     async def prepare(self) -> bytes:
         """Do what needs no value. Returns the UUID of the GPU that it is bound for, if known."""
         gpus = [] if self._gpu is None or self._tree is not None else [self._gpu]
-        if self._out is not None:
-            await self._out.prepare()
-            gpus = self._out.gpus
+        if self.out is not None:
+            await self.out.prepare()
+            gpus = self.out.gpus
         return (await driver.load(gpus)).uuids[gpus[0]] if gpus else b""
 
     def land_now(self, payload: Payload, senders_gpu: int | None) -> Any:
@@ -131,7 +160,7 @@ class Landing:
             await source.fill([lone_region(*lone)])
             await source.claim()
             return self._tree
-        return await _land_in(self._out or Out(self._tree), source, contents)
+        return await _land_in(self.out or Out(self._tree), source, contents)
 
     def _gpu_for(self, senders_gpu: int | None) -> int | None:
         return senders_gpu if self._follows_sender and senders_gpu is not None else self._gpu

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from tensorex.errors import InvalidArgumentError
 
+ANY_TASK = "*"
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.\-]{0,252}"
-_SHORT = re.compile(rf"(?P<job>{_WORD})(?::(?P<task>{_WORD}))?")
+_SHORT = re.compile(rf"(?P<job>{_WORD})(?::(?P<task>{_WORD}|\*))?")
 _FULL = re.compile(
-    rf"/job:(?P<job>{_WORD})(?:/replica:(?P<replica>[0-9]{{1,9}}))?(?:/task:(?P<task>{_WORD}))?"
+    rf"/job:(?P<job>{_WORD})(?:/replica:(?P<replica>[0-9]{{1,9}}))?(?:/task:(?P<task>{_WORD}|\*))?"
     r"(?:/(?:device:)?(?P<kind>CPU|GPU|cpu|gpu):(?P<index>[0-9]{1,4}))?"
 )
 
@@ -37,10 +38,16 @@ class DeviceName(NamedTuple):
     number: int = 0
 
     @staticmethod
-    def parse(text: str) -> DeviceName:
+    def parse(text: str, wildcard: bool = False) -> DeviceName:
+        """With `wildcard`, "job:*" stands for any task of a job."""
         if not isinstance(text, str):
             raise InvalidArgumentError(f"a worker's name must be a str, not {type(text).__name__}")
-        return _parse(text)
+        device = _parse(text)
+        if not wildcard and device.worker.task == ANY_TASK:
+            raise InvalidArgumentError(
+                f"{text!r} is not one worker's name: only `send` and `recv` take a wildcard"
+            )
+        return device
 
     @property
     def gpu(self) -> int | None:
@@ -62,7 +69,6 @@ def _parse(text: str) -> DeviceName:
         )
     fields = {name: found for name, found in match.groupdict().items() if found}
     task = fields.get("task", "0")
-    worker = WorkerName(
-        fields["job"], int(fields.get("replica", 0)), str(int(task)) if task.isdigit() else task
-    )
+    replica = 0 if task == ANY_TASK else int(fields.get("replica", 0))
+    worker = WorkerName(fields["job"], replica, str(int(task)) if task.isdigit() else task)
     return DeviceName(worker, fields.get("kind", "CPU").upper(), int(fields.get("index", 0)))

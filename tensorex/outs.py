@@ -13,6 +13,7 @@ import numpy as np
 from tensorex.errors import InvalidArgumentError
 from tensorex.forms import Contents
 from tensorex.frameworks import framework_of
+from tensorex.shards import unwrap_shards
 from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey
 from tensorex.trees import DEAD, SCALAR, TENSOR, Flat, Path, build, format_path, walk
 
@@ -34,8 +35,9 @@ def _misfit(path: Path, problem: str) -> InvalidArgumentError:
 
 
 class Out:
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, *, sharded: bool = False) -> None:
         self._tree, self._flat = tree, Flat(tree)
+        self.placements = unwrap_shards(self._flat, "out") if sharded else {}
         self.survey = Survey(self._flat, "out", writing=True)
         self._apart: bool | None = None
 
@@ -168,8 +170,8 @@ class Out:
         """Tensors whose library must be told that they were filled, which only happens on GPUs."""
         if self.gpus:
             paths = (path for path, node in walk(self._flat.nodes) if node == TENSOR)
-            for path, tensor in zip(paths, self._flat.tensors, strict=True):
-                if (framework := framework_of(tensor)) is not None:
+            for leaf, (path, tensor) in enumerate(zip(paths, self._flat.tensors, strict=True)):
+                if leaf not in self.placements and (framework := framework_of(tensor)) is not None:
                     yield path, framework.written(tensor)
 
 

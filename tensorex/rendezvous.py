@@ -2,17 +2,23 @@
 
 A value stays in the table until it is acknowledged. Only the first waiter on a key holds leases,
 and those are of the oldest values, so a transfer that fails cannot be overtaken.
+
+A value for any task of a job waits in a shared queue. It moves to the queue of the task that has
+waited longest, and back if that one lets go of it.
 """
 
 from __future__ import annotations
 
 import itertools
+import secrets
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
-from tensorex.keys import Slot, Step
+from tensorex.keys import Slot, Step, shared_slot
+from tensorex.names import ANY_TASK
 
 MAX_NOTICES = 65_536
 
@@ -26,7 +32,7 @@ class Opening:
 
 class Entry:
     def __init__(self, slot: Slot) -> None:
-        self.slot = slot
+        self.slot = self.home = slot
         self.sequence = 0  # rises along a key, and is never used twice in a table
         self.is_leased = self.overdue = False
         self.is_notice = False  # it holds no value, and only has something to tell its receiver
@@ -69,7 +75,12 @@ class Table(Generic[E]):
         self._entries: dict[int, E] = {}
         self._steps: dict[Step, dict[int, E]] = {}
         self._notices: OrderedDict[int, None] = OrderedDict()
-        self._sequences = itertools.count(1)
+        self._sequences = itertools.count(
+            secrets.randbits(62) | 1 << 32
+        )  # unlike any other table's
+        # Kept from the first shared value on: for each shared slot, the slots that wait, in order.
+        self._takers: dict[Slot, OrderedDict[Slot, None]] | None = None
+        self._observers: dict[Slot, dict[Callable[[], object], Slot]] = {}
         self.leases = 0
 
     def __iter__(self) -> Iterator[E]:
@@ -91,6 +102,11 @@ class Table(Generic[E]):
             self._note(entry)
         elif queue.openings:
             entry.opening = queue.openings[-1]
+        if self._takers is None and slot[2].task == ANY_TASK:
+            self._takers = {}
+            for other, its in list(self._queues.items()):
+                if its.waiters:
+                    self._match(other, its)
         self._match(slot, queue)
 
     def join(self, slot: Slot, waiter: Waiter[E]) -> None:
@@ -115,12 +131,35 @@ class Table(Generic[E]):
                     opening.deserted = True
         for entry in reversed(released):
             self._unlease(queue, entry)
-            queue.free[entry.sequence] = entry
-            queue.free.move_to_end(entry.sequence, last=False)
+            entry.slot = entry.home
+            free = self._queue(entry.slot).free
+            free[entry.sequence] = entry
+            free.move_to_end(entry.sequence, last=False)
         for entry in released:
             if entry.overdue:
                 self.expire(entry)
         self._match(slot, queue)
+        if released and (home := released[0].home) != slot and home in self._queues:
+            self._match(home, self._queues[home])
+
+    def observe(self, slot: Slot, hear: Callable[[], object]) -> Callable[[], None]:
+        """Call `hear` once, when a new waiter would get a value. Returns what cancels it."""
+        for each in (slot, shared_slot(slot)):
+            self._observers.setdefault(each, {})[hear] = slot
+        self._tell_observers(slot)
+        return partial(self._stop_observing, slot, hear)
+
+    def _tell_observers(self, changed: Slot) -> None:
+        for hear, slot in list(self._observers[changed].items()):
+            own, shared = self._queues.get(slot), self._queues.get(shared_slot(slot))
+            if not (own and own.waiters) and ((own and own.free) or (shared and shared.free)):
+                self._stop_observing(slot, hear)
+                hear()
+
+    def _stop_observing(self, slot: Slot, hear: Callable[[], object]) -> None:
+        for each in (slot, shared_slot(slot)):
+            if self._observers.get(each, {}).pop(hear, None) and not self._observers[each]:
+                del self._observers[each]
 
     def open_channel(self, slot: Slot) -> Opening:
         queue = self._queue(slot)
@@ -206,14 +245,41 @@ class Table(Generic[E]):
                 self._forget(queue, entry)
                 entry.end(None)
             elif waiter is None or len(leased) >= waiter.room:
-                return
+                break
             else:
                 leased[entry.sequence] = free.pop(entry.sequence)
                 entry.is_leased = True
                 self.leases += 1
                 waiter.grant(entry)
-        if not (waiters or queue.openings) and self._queues.get(slot) is queue:
+        if self._takers is not None:
+            self._share(slot, queue, self._takers)
+        if self._observers and slot in self._observers:
+            self._tell_observers(slot)
+        if not (waiters or free or queue.openings) and self._queues.get(slot) is queue:
             del self._queues[slot]
+
+    def _share(
+        self, slot: Slot, queue: _Queue[E], takers: dict[Slot, OrderedDict[Slot, None]]
+    ) -> None:
+        """Note whether a slot waits for a shared value, and deal out those that can be dealt."""
+        home = shared_slot(slot)
+        first = next(iter(queue.waiters), None)
+        # A channel's receiver takes none: it would hoard a window of them.
+        if first is not None and first.room and not (first.standing or queue.leased):
+            takers.setdefault(home, OrderedDict())[slot] = None
+        elif home in takers:
+            takers[home].pop(slot, None)
+        while takers.get(home) and (shared := self._queues.get(home)) and shared.free:
+            taker, (sequence, entry) = (
+                takers[home].popitem(last=False)[0],
+                shared.free.popitem(False),
+            )
+            if not shared.free:
+                del self._queues[home]
+            entry.slot, self._queues[taker].free[sequence] = taker, entry
+            self._match(taker, self._queues[taker])
+        if not takers.get(home):
+            takers.pop(home, None)
 
 
 def _goes_unheard(end: Entry, waiter: Waiter[E] | None, *, is_next: bool) -> bool:

@@ -39,6 +39,14 @@ class WaiterStats:
 
 
 @dataclass(frozen=True)
+class VersionStats:
+    name: str
+    version: int
+    nbytes: int
+    pinned: bool  # it is being read
+
+
+@dataclass(frozen=True)
 class Stats:
     buffered_bytes: int  # what counts against `memory`
     buffered_device_bytes: int  # what counts against `device_memory`
@@ -46,11 +54,14 @@ class Stats:
     leases: int
     bytes_received: Mapping[str, int]  # from peers, by transport; an unused one reads 0
     client_bytes_received: Mapping[str, int]  # likewise, from this worker's clients
+    bytes_sent: int  # what peers have received from it
+    cached_bytes: int  # of other workers' versions
     pool_bytes: int  # the size of the pool's slabs, touched or not
     device_pool_bytes: int
     peers: tuple[PeerStats, ...]
     values: tuple[ValueStats, ...]
     waiting: tuple[WaiterStats, ...]
+    versions: tuple[VersionStats, ...]
 
 
 def add_waiters(wire: pb.Stats, waiters: Iterable[tuple[Key, Step, float]]) -> None:
@@ -67,6 +78,11 @@ def stats_from_wire(wire: pb.Stats) -> Stats:
         leases=wire.leases,
         bytes_received=MappingProxyType(Counter(dict(wire.bytes_received))),
         client_bytes_received=MappingProxyType(Counter(dict(wire.client_bytes_received))),
+        bytes_sent=wire.bytes_sent,
+        cached_bytes=wire.cached_bytes,
+        versions=tuple(
+            VersionStats(v.name, v.version, v.nbytes, v.pins > 0) for v in wire.versions
+        ),
         pool_bytes=wire.pool_bytes,
         peers=tuple(
             PeerStats(

@@ -22,6 +22,7 @@ from tensorex.memory.space import SMALL_BYTES, Space
 from tensorex.payloads import Payload
 from tensorex.quantities import MIB, format_size
 from tensorex.scalars import encode_scalars
+from tensorex.shards import unwrap_shards
 from tensorex.strings import encode_strings, encode_text
 from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey, locate_lone, lone_region
 from tensorex.trees import LONE, Flat, with_plain_keys
@@ -50,9 +51,9 @@ class Outgoing(ABC):
         """Make every part one run of bytes: all in new memory, or only those that need it."""
 
 
-def take_apart(value: Any) -> Outgoing:
+def take_apart(value: Any, sharded: bool = False) -> Outgoing:
     lone = locate_lone(value, False)
-    return _Tree(value) if lone is None else _Tensor(lone)
+    return _Tree(value, sharded) if lone is None else _Tensor(lone)
 
 
 class Ready(Outgoing):
@@ -93,8 +94,9 @@ def _lone_form(spec: Spec) -> Form:
 
 
 class _Tree(Outgoing):
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, sharded: bool) -> None:
         tree = Flat(value)
+        self._placements = unwrap_shards(tree, "value") if sharded else {}
         if tree.odd_keys:
             tree.nodes = with_plain_keys(tree.nodes)
         self.scalars = encode_scalars(tree.scalars) if tree.scalars else b""
@@ -142,7 +144,7 @@ class _Tree(Outgoing):
         else:
             raise InvalidArgumentError(
                 f"{self._survey.where(index)}: a {type(leaf).__name__} cannot be sent: leaves are "
-                "tensors, None, bool, int, float, str, bytes or DEAD"
+                "tensors, None, bool, int, float, str, bytes or DEAD, and in `publish` a Shard"
             )
         return spec, FRAMEWORKS["numpy"].describe(np.frombuffer(data, np.uint8))
 
@@ -152,12 +154,18 @@ class _Tree(Outgoing):
         yield
         specs, nodes = self._specs, tuple(self._survey.tree.nodes)
         loose = {index: layout.nbytes for index, layout in self._layouts.items()}
-        signature: Any = nodes, tuple(specs), tuple(self._ties), tuple(loose.items())
+        signature: Any = (
+            nodes,
+            tuple(specs),
+            tuple(self._ties),
+            *loose.items(),
+            *self._placements.items(),
+        )
         if (form := _forms.get(signature)) is None:
             sizes = [loose.get(index, spec.nbytes) for index, spec in enumerate(specs)]
             yield
             parts, offsets, part_sizes = arrange(sizes, list(loose))
-            contents = Contents(nodes, specs, self._ties, parts, offsets)
+            contents = Contents(nodes, specs, self._ties, parts, offsets, self._placements)
             yield
             form = Form(contents.serialise(), part_sizes)
             form.contents = contents

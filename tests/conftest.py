@@ -41,3 +41,9 @@ def private_settings(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield
+
+
+@pytest.fixture(params=["workers", "clients"])
+def through(request):
+    """Whether a test calls embedded workers, or clients of them."""
+    return request.param

@@ -12,7 +12,7 @@ import tempfile
 import textwrap
 import threading
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -218,3 +218,13 @@ class Daemon(Process):
         except BaseException:
             self.kill()
             raise
+
+
+@asynccontextmanager
+async def nodes(through, *names, **settings):
+    """The workers themselves, or a client of each."""
+    async with workers(*names, **settings) as started, AsyncExitStack() as stack:
+        if through == "workers":
+            yield started
+        else:
+            yield [await stack.enter_async_context(tx.connect(each.address)) for each in started]

@@ -38,11 +38,6 @@ async def ends(through, **settings):
         yield *nodes, both
 
 
-@pytest.fixture(params=["workers", "clients"])
-def through(request):
-    return request.param
-
-
 def sessions(*workers):
     return [link.session for worker in workers for link in worker._sessions.links]
 

@@ -57,6 +57,10 @@ class BlockingNode:
 
     send = _blocking(Node.send)
     recv = _blocking(Node.recv)
+    recv_from = _blocking(Node.recv_from)
+    publish = _blocking(Node.publish)
+    unpublish = _blocking(Node.unpublish)
+    fetch = _blocking(Node.fetch)
     empty = _blocking(Node.empty)
     flush = _blocking(Node.flush)
     abort = _blocking(Node.abort)

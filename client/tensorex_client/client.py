@@ -13,7 +13,8 @@ from tensorex.errors import (
     PeerRestartedError,
     SessionLostError,
 )
-from tensorex.keys import ANY_INCARNATION, Step, step_to_wire
+from tensorex.keys import ANY_INCARNATION, Key, Step, slot_of, step_to_wire
+from tensorex.landing import Filling
 from tensorex.memory.space import Space
 from tensorex.names import DeviceName, WorkerName
 from tensorex.payloads import Payload
@@ -23,7 +24,7 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
 from tensorex_client.calls import Dispatch
 from tensorex_client.endpoint import Endpoint
-from tensorex_client.feed import Feed
+from tensorex_client.feed import ONCE, Feed
 from tensorex_client.link import Link
 from tensorex_client.node import Node
 from tensorex_client.options import ClientOptions, ConnectionSettings
@@ -106,7 +107,7 @@ class Client(Node):
                         pass
                 if dispatch.mode == "lend":
                     await self._daemon.call(flush=pb.Flush(request_id=request_id))
-                elif not dispatch.ends_channel:
+                elif not (dispatch.ends_channel or dispatch.route.publication):
                     self._unflushed.add(self.incarnation)
         except BaseException:
             answer: asyncio.Future[pb.Message | None] = asyncio.get_running_loop().create_future()
@@ -133,8 +134,9 @@ class Client(Node):
                 lend=dispatch.mode == "lend",
                 value=presented[1],
                 on_channel=route.on_channel,
+                **({} if route.publication is None else route.publication._asdict()),
             ).SerializeToString()
-            number = outbound.describe(payload.form, 0, None)
+            number = outbound.describe(payload.form)
             dispatch.in_doubt |= bool(presented[0] & CLAIMED)
             post = partial(outbound.post, SEND, number, request_id, body=body, of=presented)
             await link.session.call_by(post)
@@ -147,6 +149,15 @@ class Client(Node):
 
     def _feed(self, route: Route, window: int) -> Feed:
         return RemoteFeed(self._daemon, route.keys[0], route.step, route.slots[0], window)
+
+    def _query(self, key: Key, query: pb.Query) -> Feed:
+        return RemoteFeed(self._daemon, key, None, slot_of(key, None), ONCE, query)
+
+    async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
+        await self._query(key, pb.Query(read=read)).take_once(filling)
+
+    async def _unpublish(self, name: str) -> None:
+        await self._ask(unpublish=name)
 
     async def _open_channel(self, route: Route) -> None:
         for key in route.keys:

@@ -11,6 +11,7 @@ from tensorex.forms import Form
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import shared_block
 from tensorex.memory.space import SMALL_BYTES, Space
+from tensorex.names import WorkerName
 from tensorex.payloads import Arrival, Payload
 from tensorex.v1 import worker_pb2 as pb
 
@@ -33,7 +34,8 @@ class Delivery:
     form: Form
     scalars = b""
     sequence = 0
-    incarnation = 0  # of the worker that it comes from
+    source: WorkerName
+    incarnation = 0  # of its source
     destination_gpu: int | None = None  # the GPU in the sender's key
     space: Space
     payload: Payload | None = None
@@ -66,7 +68,7 @@ class Delivery:
         if payload.exclusive:
             pairs = zip(payload.regions, targets, strict=True)
             targets = [t or (source if shared_block(source) else None) for source, t in pairs]
-        return await self._complete(targets)
+        return await self.space.complete(self.form.sizes, targets)
 
     async def move(self, regions: Sequence[Region], arrival: Arrival | None = None) -> None:
         """The second half, which may report its progress."""
@@ -114,10 +116,3 @@ class Delivery:
             assert self.lost is not None
             raise self.lost.reworded()
         return self.payload
-
-    async def _complete(self, targets: Sequence[Region | None]) -> list[Region]:
-        """The targets, with new memory for those that are missing."""
-        missing = [size for size, t in zip(self.form.sizes, targets, strict=True) if t is None]
-        bulk = self.form.nbytes > SMALL_BYTES
-        fresh = iter(await self.space.allocate(missing, bulk=bulk) if missing else ())
-        return [target or next(fresh) for target in targets]

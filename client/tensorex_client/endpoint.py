@@ -14,6 +14,7 @@ from weakref import WeakSet
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TransportError
 from tensorex.memory.space import Space
+from tensorex.names import WorkerName
 from tensorex.polling import Poller
 from tensorex.transports import TRANSPORTS
 from tensorex.transports.base import Site, Transport
@@ -24,6 +25,8 @@ STRAGGLER_SECONDS = 0.25
 
 
 class Endpoint:
+    worker: WorkerName  # a client has none
+
     def __init__(
         self, space: Space, demanded: Sequence[str] | None, connect_timeout: float | None
     ) -> None:
@@ -38,6 +41,7 @@ class Endpoint:
         self.stragglers: WeakSet[asyncio.Task[Any]] = WeakSet()
         self.transports: dict[str, Transport] = {}
         self.unavailable: dict[str, str] = {}
+        self.bytes_sent = 0  # that peers have acknowledged
         self.stopped = False
         self._born = time.monotonic()
 

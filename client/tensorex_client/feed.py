@@ -11,7 +11,7 @@ from typing import Any
 from tensorex.concurrency import Scope
 from tensorex.errors import InvalidArgumentError, LeaseLostError, SessionLostError, TensorexError
 from tensorex.keys import Key, Slot, Step
-from tensorex.landing import Landing
+from tensorex.landing import Filling, Landing
 from tensorex.payloads import error_in
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.delivery import Delivery, Doubt
@@ -20,9 +20,12 @@ ONCE = 0  # the window of a request that ends with its first value
 
 
 class Feed(ABC):
+    is_optional = False  # it is refused unless a value is there, and its failures are no one's
+
     def __init__(self, key: Key, step: Step, slot: Slot, window: int) -> None:
         self.key, self.step, self.slot, self.window = key, step, slot, window
         self.arrived: dict[int, Delivery] = {}  # by sequence number, in order
+        self.source = slot[1]  # of the last arrival
         self.since = monotonic()
         self.error: TensorexError | None = None
         self.closed = False
@@ -75,8 +78,8 @@ class Feed(ABC):
         listener = self.listener
         self._count_handover_as_consumed()
         if not self.closed:
-            self.error = error
-            self.close(pb.PARTING_ABANDONS if self._void(error) else parting)
+            self.error, lost = error, LeaseLostError(str(error)) if self.is_optional else error
+            self.close(pb.PARTING_ABANDONS if self._void(lost) else parting)
             self._wake()
             if listener is not None:
                 listener(None)
@@ -122,7 +125,7 @@ class Feed(ABC):
         waker = self._waker = asyncio.get_running_loop().create_future()
         return waker
 
-    def take_now(self, landing: Landing) -> Any:
+    def take_now(self, landing: Landing | Filling) -> Any:
         """Receive the next value if that needs no wait, or else return None."""
         for delivery in self.arrived.values():
             if delivery.claimed and delivery.form.manifest and not self.is_congested:
@@ -137,7 +140,14 @@ class Feed(ABC):
             break
         return None
 
-    async def take(self, landing: Landing) -> Any:
+    async def take_once(self, landing: Landing | Filling) -> Any:
+        self.start()
+        try:
+            return await self.take(landing)
+        finally:
+            self.close()
+
+    async def take(self, landing: Landing | Filling) -> Any:
         """Receive the next value, or the one after if it is withdrawn. One caller at a time."""
         gpu = await landing.prepare() if landing.needs_preparing else b""
         while True:
@@ -167,7 +177,7 @@ class Feed(ABC):
                 self.consume(delivery)
                 return value
 
-    async def _land(self, landing: Landing, delivery: Delivery, gpu: bytes) -> Any:
+    async def _land(self, landing: Landing | Filling, delivery: Delivery, gpu: bytes) -> Any:
         with Scope() as scope:
             delivery.on_lost = scope.fail
             try:

@@ -12,6 +12,7 @@ from tensorex.errors import error_named
 from tensorex.forms import Form
 from tensorex.keys import Key, Step, step_to_wire
 from tensorex.memory.space import lay_out
+from tensorex.names import DeviceName, WorkerName
 from tensorex.payloads import Payload
 from tensorex.transports.base import pack
 from tensorex.transports.wire import Cargo
@@ -32,16 +33,16 @@ class Inbound:
         self._link, self._session, self._received = link, link.session, received
         self.feeds: dict[int, RemoteFeed] = {}
         self.landings: set[int] = set()  # requests for one value that have got it
-        self._descriptions: dict[int, tuple[Form, int, int | None]] = {}
+        self._descriptions: dict[int, tuple[Form, WorkerName, int, int | None]] = {}
         link.session.record_handlers[VALUE] = self._on_value
         link.session.handlers |= {"description": self._describe, "revoked": self._on_revoked}
 
-    def request(self, feed: RemoteFeed, key: Key, step: Step, window: int) -> int:
+    def request(self, feed: RemoteFeed, key: Key, step: Step, window: int, query: bytes) -> int:
         link, request_id = self._link, next(self._link.endpoint.request_ids)
         self.feeds[request_id] = feed
         # Joined protobufs parse as one.
         body = pb.RecvTensorRequest(rendezvous_key=str(key)).SerializeToString()
-        body += _rest_of_request(step, window, *link.proven)
+        body += _rest_of_request(step, window, *link.proven) + query
         self._session.writer.post(record(REQUEST, body, request_id))
         if window:
             link.seek_wire()
@@ -67,7 +68,7 @@ class Inbound:
     ) -> Pull:
         """The value of a VALUE or a SEND."""
         pull = Pull(self._link, lease)
-        form, pull.incarnation, pull.destination_gpu = self._descriptions[number]
+        form, pull.source, pull.incarnation, pull.destination_gpu = self._descriptions[number]
         pull.form, pull.claimed = form, bool(flags & CLAIMED)
         if reply is not None:
             pull.learn(reply)
@@ -100,8 +101,9 @@ class Inbound:
 
     def _describe(self, said: pb.Description) -> None:
         gpu = said.destination_gpu if said.HasField("destination_gpu") else None
+        source = DeviceName.parse(said.source or "client").worker
         form = Form(said.manifest, said.sizes[:])
-        self._descriptions[said.number % DESCRIPTIONS] = form, said.incarnation, gpu
+        self._descriptions[said.number % DESCRIPTIONS] = form, source, said.incarnation, gpu
 
     def _on_revoked(self, said: pb.Revoked) -> Reply | Awaitable[Reply]:
         feed, error = (

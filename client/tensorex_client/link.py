@@ -69,6 +69,7 @@ class Link:
     def __init__(self, endpoint: Endpoint, session: Session, received: Counter[str]) -> None:
         self.endpoint, self.session, self.space = endpoint, session, endpoint.space
         self.label = str(DeviceName.parse(name).worker) if (name := session.peer.name) else "client"
+        self.is_to_peer = bool(name)
         self.window_numbers = itertools.count(1)
         self.proven: list[str] = []  # by this end, for reading
         self.refused: dict[str, str] = {}

@@ -6,7 +6,7 @@ import asyncio
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from tensorex.errors import (
     TensorexError,
 )
 from tensorex.frameworks import FRAMEWORKS
-from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text
-from tensorex.landing import Landing
+from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text, check_version
+from tensorex.landing import Filling, Landing
 from tensorex.memory.gpu.driver import parse_device
 from tensorex.memory.layouts import Layout
 from tensorex.names import DeviceName, WorkerName
@@ -29,10 +29,36 @@ from tensorex_client.addresses import Address
 from tensorex_client.calls import Call, Dispatch, Mode, eager
 from tensorex_client.channels import Receiver, Sender
 from tensorex_client.feed import ONCE, Feed
+from tensorex_client.fetching import Fetch
 from tensorex_client.lifecycle import Lifecycle, about
-from tensorex_client.routes import Route
+from tensorex_client.routes import Publication, Route
 
 MODES = get_args(Mode)
+
+
+def _parse_workers(what: str, names: Any, wildcard: bool) -> list[DeviceName]:
+    if isinstance(names, str) or not isinstance(names, list | tuple | set | frozenset):
+        return [DeviceName.parse(names, wildcard)]
+    devices = [DeviceName.parse(each, wildcard) for each in names]
+    if not devices or len({device.worker for device in devices}) < len(devices):
+        raise InvalidArgumentError(
+            f"`{what}` must name one or more different workers, not {names!r}"
+        )
+    return devices
+
+
+def _landing(
+    route: Route,
+    out: Any,
+    device: Any,
+    framework: Any,
+    full_key: bool = False,
+    sharded: bool = False,
+) -> Landing:
+    try:
+        return Landing(out, device, framework, route.keys[0].dst.gpu, full_key, sharded)
+    except TensorexError as error:
+        raise about(route, error) from error.__cause__
 
 
 class Node(Lifecycle):
@@ -73,13 +99,13 @@ class Node(Lifecycle):
         ttl: float | None = None,
         timeout: float | None = None,
     ) -> Call[None]:
-        """Send a tensor, or a tree of them, to one worker or to several.
+        """Send a tensor or a tree: to one worker, to several, or to the first of "job:*" to ask.
 
         `copy` returns once a snapshot is buffered. `lend` takes no snapshot and returns once the
         value has been received. `give` takes none either, and the caller never touches the value
         again. A value that is unclaimed after `ttl` seconds is dropped.
         """
-        route = Route("send", self._keys_to(name, to), check_step(step))
+        route = Route("send", self._keys_to(name, to, wildcard=True), check_step(step))
         return self._prepare_send(route, value, mode, ttl, timeout)
 
     @eager
@@ -94,17 +120,101 @@ class Node(Lifecycle):
         framework: str | None = None,
         timeout: float | None = None,
     ) -> Call[Any]:
-        """Wait for the next value under a name, and return it, or fill `out` and return that."""
-        route = Route("recv", [self._key_from(name, src)], check_step(step))
-        return self._prepare_recv(route, out, device, framework, timeout, full_key=False)
+        """Wait for the next value under a name, and return it, or fill `out` and return that.
+
+        `src="job:*"` takes in turn from every task of a job, and outlives any one of them.
+        """
+        route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
+        return self._recv(route, _landing(route, out, device, framework), timeout)
+
+    @eager
+    def recv_from(
+        self,
+        name: str,
+        *,
+        src: str,
+        step: Step = None,
+        out: Any = None,
+        device: Any = None,
+        framework: str | None = None,
+        timeout: float | None = None,
+    ) -> Call[tuple[str, Any]]:
+        """As `recv`, but returns the name of the worker that sent the value too."""
+        route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
+        return self._recv(route, _landing(route, out, device, framework), timeout, True)
+
+    @eager
+    def publish(
+        self,
+        name: str,
+        value: Any,
+        *,
+        version: int,
+        keep: int = 2,
+        mode: Literal["copy", "give"] = "copy",
+        timeout: float | None = None,
+    ) -> Call[None]:
+        """Offer a version that any number of workers can `fetch`. The last `keep` stay."""
+        self._check_open()
+        publication = Publication(check_version("version", version), check_version("keep", keep))
+        key = Key(self._device, ANY_INCARNATION, self._device, name)
+        route = Route("publish", [key], None, publication=publication)
+        if not 0 < publication.keep < 2**32:
+            raise InvalidArgumentError(f"{route}: keep must be 1 or more, not {keep}")
+        if mode not in ("copy", "give"):
+            raise InvalidArgumentError(f"{route}: mode must be 'copy' or 'give', not {mode!r}")
+        return self._prepare_send(route, value, mode, None, timeout)
+
+    async def unpublish(self, name: str) -> None:
+        """Evict every version of a name. Fetches that have begun get to finish."""
+        with self._call("unpublish"):
+            check_text("a tensor's name", name)
+            await self._unpublish(name)
+
+    @eager
+    def fetch(
+        self,
+        name: str,
+        *,
+        src: str | Sequence[str],
+        version: int | None = None,
+        after: int | None = None,
+        out: Any = None,
+        device: Any = None,
+        framework: str | None = None,
+        timeout: float | None = None,
+    ) -> Call[tuple[int, Any]]:
+        """Wait for a version, or the newest above `after` that every worker in `src` holds.
+
+        Returns it and the value. With `out`, only the leaves and shards in it are read.
+        """
+        self._check_open()
+        sources = _parse_workers("src", src, False)
+        keys = [Key(source, ANY_INCARNATION, self._device, name) for source in sources]
+        route = Route("fetch", keys, None)
+        if version is not None and after is not None:
+            raise InvalidArgumentError(f"{route}: give `version` or `after`, not both")
+        version = None if version is None else check_version("version", version)
+        after = None if after is None else check_version("after", after)
+        landing = _landing(route, out, device, framework, full_key=True, sharded=True)
+
+        async def run() -> tuple[int, Any]:
+            with self._call(route, timeout):
+                return await Fetch(self, keys, landing).run(version, after)
+
+        return run()
 
     def sender(self, name: str, *, to: str | Sequence[str]) -> Sender:
         """The sending end of a channel, for `async with`. It does not wait for the other end."""
-        return Sender(self, Route("send", self._keys_to(name, to), None, on_channel=True))
+        return Sender(
+            self, Route("send", self._keys_to(name, to, wildcard=False), None, on_channel=True)
+        )
 
     def receiver(self, name: str, *, src: str) -> Receiver:
         """The receiving end of a channel, for `async with`. Values travel ahead of its calls."""
-        return Receiver(self, Route("recv", [self._key_from(name, src)], None, on_channel=True))
+        return Receiver(
+            self, Route("recv", [self._key_from(name, src, wildcard=False)], None, on_channel=True)
+        )
 
     async def empty(self, shape: int | Sequence[int], dtype: Any, *, device: Any = None) -> Any:
         """An uninitialised array in pool memory: NumPy's on the host, CuPy's on a GPU."""
@@ -161,18 +271,14 @@ class Node(Lifecycle):
         """The layer below `send` and `recv`, which takes full keys."""
         return Rendezvous(self, check_step(step))
 
-    def _keys_to(self, name: str, to: Any) -> list[Key]:
+    def _keys_to(self, name: str, to: Any, *, wildcard: bool) -> list[Key]:
         self._check_open()
-        if not isinstance(to, list | tuple | set | frozenset):
-            return [Key(self._device, ANY_INCARNATION, DeviceName.parse(to), name)]
-        devices = [DeviceName.parse(each) for each in to]
-        if not devices or len({device.worker for device in devices}) < len(devices):
-            raise InvalidArgumentError(f"`to` must name one or more different workers, not {to!r}")
+        devices = _parse_workers("to", to, wildcard)
         return [Key(self._device, ANY_INCARNATION, device, name) for device in devices]
 
-    def _key_from(self, name: str, src: str) -> Key:
+    def _key_from(self, name: str, src: str, *, wildcard: bool) -> Key:
         self._check_open()
-        return Key(DeviceName.parse(src), ANY_INCARNATION, self._device, name)
+        return Key(DeviceName.parse(src, wildcard), ANY_INCARNATION, self._device, name)
 
     def _prepare_send(
         self, route: Route, value: Any, mode: Mode, ttl: Any, timeout: Any
@@ -181,7 +287,10 @@ class Node(Lifecycle):
             if mode not in MODES:
                 raise InvalidArgumentError(f"mode must be 'copy', 'lend' or 'give', not {mode!r}")
             seconds = None if ttl is None else check_seconds("ttl", ttl)
-            return self._send(Dispatch(route, take_apart(value), mode, seconds), timeout)
+            return self._send(
+                Dispatch(route, take_apart(value, route.publication is not None), mode, seconds),
+                timeout,
+            )
         except TensorexError as error:
             raise about(route, error) from error.__cause__
 
@@ -214,23 +323,13 @@ class Node(Lifecycle):
                 ended = self._sends[dispatch] = self._sends[dispatch] or asyncio.Event()
                 await ended.wait()
 
-    def _prepare_recv(
-        self, route: Route, out: Any, device: Any, framework: Any, timeout: Any, *, full_key: bool
-    ) -> Call[Any]:
-        try:
-            landing = Landing(out, device, framework, route.keys[0].dst.gpu, full_key)
-        except TensorexError as error:
-            raise about(route, error) from error.__cause__
-        return self._recv(route, landing, timeout)
-
-    async def _recv(self, route: Route, landing: Landing, timeout: float | None) -> Any:
+    async def _recv(
+        self, route: Route, landing: Landing, timeout: float | None, with_source: bool = False
+    ) -> Any:
         with self._call(route, timeout):
             feed = self._feed(route, ONCE)
-            feed.start()
-            try:
-                return await feed.take(landing)
-            finally:
-                feed.close()
+            value = await feed.take_once(landing)
+            return (str(feed.source), value) if with_source else value
 
     @abstractmethod
     def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
@@ -239,6 +338,15 @@ class Node(Lifecycle):
     @abstractmethod
     def _feed(self, route: Route, window: int) -> Feed:
         """A request, yet to be started."""
+
+    @abstractmethod
+    def _query(self, key: Key, query: pb.Query) -> Feed: ...
+
+    @abstractmethod
+    async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None: ...
+
+    @abstractmethod
+    async def _unpublish(self, name: str) -> None: ...
 
     @abstractmethod
     async def _open_channel(self, route: Route) -> None: ...
@@ -291,7 +399,9 @@ class Rendezvous:
     ) -> Call[Any]:
         """Receive on a key whose destination is this worker."""
         route = Route("recv", [self._own(key, "dst")], self.step)
-        return self._node._prepare_recv(route, out, device, framework, timeout, full_key=True)
+        return self._node._recv(
+            route, _landing(route, out, device, framework, full_key=True), timeout
+        )
 
     def _own(self, key: Key | str, end: str) -> Key:
         self._node._check_open()

@@ -9,6 +9,7 @@ from tensorex.errors import LeaseLostError, SessionLostError
 from tensorex.forms import Form
 from tensorex.memory.regions import Region
 from tensorex.memory.space import SMALL_BYTES
+from tensorex.names import WorkerName
 from tensorex.payloads import Payload
 from tensorex.quantities import MIB
 from tensorex.v1 import worker_pb2 as pb
@@ -53,9 +54,15 @@ class Outbound:
         }
         link.session.on_close.append(self._on_close)
 
-    def describe(self, form: Form, incarnation: int, destination_gpu: int | None) -> int:
+    def describe(
+        self,
+        form: Form,
+        source: WorkerName | None = None,
+        incarnation: int = 0,
+        destination_gpu: int | None = None,
+    ) -> int:
         """The number of a description, which is sent unless the other end still has it."""
-        subject = form, incarnation, destination_gpu
+        subject = form, incarnation, destination_gpu  # no two sources have one incarnation
         number = self._numbers.get(subject)
         if number is None:
             number = self._next_number = self._next_number % (DESCRIPTIONS - 1) + 1
@@ -67,6 +74,7 @@ class Outbound:
                 number=number,
                 manifest=form.manifest,
                 sizes=form.sizes,
+                source=None if source is None else str(source),
                 incarnation=incarnation,
                 destination_gpu=destination_gpu,
             )

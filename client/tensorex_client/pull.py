@@ -59,7 +59,7 @@ class Pull(Delivery):
         spare = [i for i in self._unread if targets[i] is None and memories[i] == pb.MEMORY_POOL]
         adopted = await self._adopt(spare) if spare and self._reply.exclusive else {}
         self._unread = [index for index in self._unread if index not in adopted]
-        return await self._complete([adopted.get(i, each) for i, each in enumerate(targets)])
+        return await self.space.complete(sizes, [adopted.get(i, t) for i, t in enumerate(targets)])
 
     async def move(self, regions: Sequence[Region], arrival: Arrival | None = None) -> None:
         if self.payload is not None or self.lost is not None:

@@ -13,6 +13,7 @@ from tensorex.errors import (
     UnavailableError,
 )
 from tensorex.keys import Key, Slot, Step
+from tensorex.names import ANY_TASK
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.attendance import Attendant
 from tensorex_client.delivery import Delivery, Doubt
@@ -24,31 +25,47 @@ if TYPE_CHECKING:
 
 
 class RemoteFeed(Feed, Attendant):
-    def __init__(self, remote: Remote, key: Key, step: Step, slot: Slot, window: int) -> None:
+    def __init__(
+        self,
+        remote: Remote,
+        key: Key,
+        step: Step,
+        slot: Slot,
+        window: int,
+        query: pb.Query | None = None,
+    ) -> None:
         Feed.__init__(self, key, step, slot, window)
+        self._query = (
+            b"" if query is None else pb.RecvTensorRequest(query=query).SerializeToString()
+        )
+        if query is not None and not query.HasField("if_present"):
+            self.slot = (*slot[:5], -id(self))  # it takes no value, so it waits behind no one
         self._remote = remote
         self.link: Link | None = None  # the one that the request was made on
         self.request_id = self._source_incarnation = self._consumed = 0
 
     def start(self) -> None:
-        remote = self._remote
-        remote.enrol(self, self.key.incarnation if remote.name else 0)
+        remote, bound = self._remote, self.key.incarnation
+        remote.enrol(self, bound if bound and remote.name == str(self.slot[1]) else 0)
         # One at a time on a key, so that a request that is made again keeps its place.
         line = remote.feeds.setdefault(self.slot, {})
         line[self] = None
         if len(line) == 1:
             self.request()
+        elif self.is_optional:
+            self.fail(_BROKEN)
 
     def request(self) -> None:
         if not self.request_id and self._remote.links:
             link = self.link = self._remote.links[0]
-            known = self._source_incarnation
-            key = replace(self.key, incarnation=known) if known else self.key
-            self.request_id = link.inbound.request(self, key, self.step, self.window)
+            key, known = self.key, self._source_incarnation
+            if known and not key.incarnation and key.src.worker.task != ANY_TASK:
+                key = replace(key, incarnation=known)
+            self.request_id = link.inbound.request(self, key, self.step, self.window, self._query)
 
     def on_value(self, delivery: Delivery) -> None:
         assert self.link is not None
-        self._source_incarnation = delivery.incarnation
+        self.source, self._source_incarnation = delivery.source, delivery.incarnation
         if self.window == ONCE:
             self.link.inbound.landings.add(self.request_id)
         # A daemon that had to ask again passes on values whose acknowledgements are on their way.
@@ -88,7 +105,7 @@ class RemoteFeed(Feed, Attendant):
         link = self.link
         if link is not None:
             link.inbound.count(delivery)
-        settlement = self.request_id, self.slot[1], delivery.incarnation, sequence
+        settlement = self.request_id, delivery.source, delivery.incarnation, sequence
         if self.window == ONCE:
             self._forget_request()
             self._remote.settlements.acknowledge(
@@ -101,7 +118,9 @@ class RemoteFeed(Feed, Attendant):
                 self.renew()
 
     def renew(self) -> None:
-        if not self.closed:
+        if self.is_optional:
+            self.fail(_BROKEN)
+        elif not self.closed:
             self._release(pb.PARTING_ABANDONS if self._void(_BROKEN) else pb.PARTING_RETURNS)
             self.request()
 

@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 from itertools import repeat
+from typing import NamedTuple
 
 from tensorex.keys import Key, Step, slot_of
+
+
+class Publication(NamedTuple):
+    version: int
+    keep: int
 
 
 class Route:
     """`str` gives the call's subject, for its errors."""
 
-    __slots__ = ("keys", "on_channel", "slots", "step", "turn", "verb")
+    __slots__ = ("keys", "on_channel", "publication", "slots", "step", "turn", "verb")
 
-    def __init__(self, verb: str, keys: list[Key], step: Step, on_channel: bool = False) -> None:
-        self.verb, self.keys, self.step, self.on_channel = verb, keys, step, on_channel
+    def __init__(
+        self,
+        verb: str,
+        keys: list[Key],
+        step: Step,
+        on_channel: bool = False,
+        publication: Publication | None = None,
+    ) -> None:
+        self.verb, self.keys, self.step = verb, keys, step
+        self.on_channel, self.publication = on_channel, publication
         self.slots = list(map(slot_of, keys, repeat(step)))
         self.turn = step, keys[0].name  # sends that share one keep their order
 
     def __str__(self) -> str:
+        if self.publication is not None:
+            return f"publish {self.keys[0].name!r}, version {self.publication.version}"
         sends = self.verb == "send"
         whom = ", ".join(str((key.dst if sends else key.src).worker) for key in self.keys)
         when = "" if self.step is None else f" in step {self.step!r}"

@@ -156,8 +156,13 @@ class Session:
         self._calls[call_id] = on_reply
         return call_id
 
-    def ask(self, on_reply: OnReply, **body: Any) -> None:
-        self.tell(id=self.expect(on_reply), **body)
+    def ask(self, on_reply: OnReply, **body: Any) -> int:
+        self.tell(id=(call_id := self.expect(on_reply)), **body)
+        return call_id
+
+    def abandon(self, call_id: int) -> None:
+        if self._calls.pop(call_id, None):
+            self.tell(cancel=call_id)
 
     async def call(self, **body: Any) -> pb.Message:
         return await self.call_by(lambda call_id: self.tell(id=call_id, **body))
@@ -170,8 +175,7 @@ class Session:
             post(call_id)
             message = await reply
         finally:
-            if self._calls.pop(call_id, None):
-                self.tell(cancel=call_id)
+            self.abandon(call_id)
         if message is None:
             raise SessionLostError("the connection broke")
         return raise_if_error(message)

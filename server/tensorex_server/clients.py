@@ -21,7 +21,7 @@ from tensorex.rendezvous import Opening
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.link import Link
 from tensorex_client.pull import Pull
-from tensorex_client.routes import Route
+from tensorex_client.routes import Publication, Route
 from tensorex_client.session import Reply
 from tensorex_server.exchange import Exchange
 from tensorex_server.grants import GRACE_SECONDS
@@ -38,6 +38,7 @@ class _Send:
     """Kept until the client settles it, so that a retry buffers no second copy."""
 
     lend: bool
+    is_published: bool = False  # which cannot be withdrawn
     buffering: asyncio.Task[None] | None = None  # until all of it is here
     consignments: list[Consignment] = field(default_factory=list)
 
@@ -90,6 +91,8 @@ class ClientState:
             return None
         assert self.link is not None
         route = Route("send", list(map(Key.parse, request.keys)), step_from_wire(request.step))
+        if request.HasField("version"):
+            route.publication = Publication(request.version, request.keep)
         self._exchange.admit(route)
         for key in route.keys if request.on_channel else ():
             self.open_channel(key)
@@ -99,7 +102,12 @@ class ClientState:
         if payload is not None and not payload.form.manifest:
             for slot in route.slots:
                 self._close_channel(slot, payload)
-        elif payload is not None and payload.content is not None and self._outbox.try_reserve(cost):
+        elif (
+            payload
+            and payload.content is not None
+            and not route.publication
+            and self._outbox.try_reserve(cost)
+        ):
             send.consignments = self._outbox.hold(self._incarnation, route, payload, cost, ttl)
             self.link.inbound.count(pull)
         else:
@@ -128,13 +136,13 @@ class ClientState:
     ) -> None:
         outbox = self._outbox
         cost = cost_of(pull.form, pull.scalars, 0 if gpu is None else pull.gpu_bytes)
-        await outbox.reserve(cost, route)
+        await self._exchange.reserve(route, cost)
         arrival = None
         try:
             regions = await pull.place(await pull.buffers_on(gpu))
             payload = Payload(pull.form, pull.scalars, regions)
             payload.exclusive, payload.given = len(route.keys) == 1, pull.adopted
-            if is_worth_overlapping(pull):
+            if is_worth_overlapping(pull) and route.publication is None:
                 arrival = payload.arrival = Arrival(pull.form)
                 send.consignments = outbox.hold(self._incarnation, route, payload, cost, None)
             await pull.move(regions, arrival)
@@ -147,7 +155,8 @@ class ClientState:
                 arrival.end(LeaseLostError("the sender withdrew the value"))
             raise
         if arrival is None:
-            send.consignments = outbox.hold(self._incarnation, route, payload, cost, ttl)
+            send.consignments = self._exchange.hold(self._incarnation, route, payload, cost, ttl)
+            send.is_published = route.publication is not None
         else:
             arrival.end()
             outbox.limit_life(send.consignments, ttl)
@@ -160,7 +169,8 @@ class ClientState:
         self._withdraw(send)
 
         async def answer() -> Reply:
-            return {"settle": pb.Settle(done=await self._outbox.is_in_doubt(send.consignments))}
+            doubt = send.is_published or await self._outbox.is_in_doubt(send.consignments)
+            return {"settle": pb.Settle(done=doubt)}
 
         return answer()
 

@@ -7,8 +7,9 @@ import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 
-from tensorex.concurrency import run_all
+from tensorex.concurrency import resolve, run_all
 from tensorex.errors import (
     AbortedError,
     InvalidArgumentError,
@@ -16,21 +17,27 @@ from tensorex.errors import (
     ResourceExhaustedError,
     SessionLostError,
 )
-from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, step_from_wire
-from tensorex.names import WorkerName
+from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, slot_of, step_from_wire
+from tensorex.landing import Filling
+from tensorex.names import ANY_TASK, WorkerName
+from tensorex.payloads import Payload
 from tensorex.stats import add_waiters
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.endpoint import Endpoint
-from tensorex_client.feed import Feed
+from tensorex_client.feed import ONCE, Feed
 from tensorex_client.remote_feed import RemoteFeed
 from tensorex_client.routes import Route
 from tensorex_client.session import Session
+from tensorex_server.answers import Answer, AnswerFeed
+from tensorex_server.chunks import ChunkCache, ChunkReader
 from tensorex_server.local import LocalFeed
-from tensorex_server.outbox import Footprint, Outbox
+from tensorex_server.outbox import Consignment, Footprint, Outbox
 from tensorex_server.peers import Peers
 from tensorex_server.receipts import received
 from tensorex_server.relays import Relays
+from tensorex_server.shelf import Shelf
 from tensorex_server.steps import Steps, abort_error
+from tensorex_server.wildcards import AnyFeed, Wildcards
 
 MAX_WAITERS = 65_536
 ABORT_SECONDS = 2.0  # how long an abort waits to hear that its peers have it
@@ -51,10 +58,15 @@ class Exchange:
         self.from_peers: Counter[str] = Counter()
         self.from_clients: Counter[str] = Counter()
         self.relays = Relays(endpoint, limits)
+        self.shelf = Shelf(name, self.outbox, endpoint.space)
+        self.wildcards = Wildcards(endpoint, self.outbox.table, self.peers)
+        self._chunks = ChunkReader(self.peers)
+        self._cache = ChunkCache(endpoint, self._chunks, limits.memory)
         self._feeds: dict[Feed, None] = {}
 
     def _attend(self, name: WorkerName) -> AbstractContextManager[None]:
-        return nullcontext() if name == self.name else self.peers[name].attend()
+        remote = self.peers.other(name)
+        return nullcontext() if remote is None else remote.attend()
 
     def _check_source(self, key: Key) -> None:
         if key.src.worker != self.name:
@@ -71,23 +83,83 @@ class Exchange:
             self._check_source(key)
         self.steps.check(route.step)
 
+    async def reserve(self, route: Route, cost: tuple[int, int]) -> None:
+        """Wait for room for a value that is sent or published."""
+        if route.publication is not None:
+            self.shelf.make_room(route.keys[0].name, route.publication, cost)
+        self.outbox.check_fits(cost, self.outbox.kept)
+        await self.outbox.reserve(cost, route)
+
+    def hold(
+        self,
+        sender: Hashable,
+        route: Route,
+        payload: Payload,
+        cost: tuple[int, int],
+        ttl: float | None,
+    ) -> list[Consignment]:
+        if route.publication is None:
+            return self.outbox.hold(sender, route, payload, cost, ttl)
+        self.shelf.add(route.keys[0].name, route.publication, payload, cost)
+        return []
+
     async def flush(self, sender: Hashable, step: Step) -> None:
         with nullcontext() if step is None else self.steps.guard(step):
             await received(self.outbox.pending(sender, step), self.peers)
 
-    def feed(self, key: Key, step: Step, slot: Slot, window: int) -> Feed:
+    def feed(
+        self, key: Key, step: Step, slot: Slot, window: int, query: pb.Query | None = None
+    ) -> Feed:
         """A request to this worker's table, or to its source's. The caller starts it."""
         if len(self._feeds) >= MAX_WAITERS:
             raise ResourceExhaustedError(f"{MAX_WAITERS} receives are already waiting here")
+        source, is_for_us = slot[1], slot[2] == self.name
         feed: Feed
-        if key.src.worker == self.name or key.dst.worker != self.name:
+        if query is not None and (answer := self._answer_to(key, query)):
+            feed = AnswerFeed(self.endpoint, key, answer)
+        elif source == self.name or not is_for_us:
             self._check_source(key)
+            if slot[2].task == ANY_TASK:
+                raise InvalidArgumentError("a receiver must give its own name, not a wildcard")
             feed = LocalFeed(self.outbox.table, self.endpoint, key, step, slot, window)
+            if query is not None:
+                feed.is_optional = True
+        elif source.task == ANY_TASK:
+            feed = AnyFeed(self.wildcards, key, step, slot)
         else:
-            feed = RemoteFeed(self.peers[key.src.worker], key, step, slot, window)
+            feed = RemoteFeed(self.peers[source], key, step, slot, window, query)
         self.steps.enrol(step, feed)
         self._feeds[feed], feed.on_close = None, self._forget
         return feed
+
+    def _answer_to(self, key: Key, query: pb.Query) -> Answer | None:
+        """How to answer a question about a published value, if this worker is the one to."""
+        is_publisher, reader = key.src.worker == self.name, key.dst.worker
+        if is_publisher:
+            self._check_source(key)
+        if query.HasField("version") and is_publisher:
+            return partial(self.shelf.find, key.name, query.version)
+        if not query.HasField("read"):
+            return None
+        if is_publisher:
+            return partial(self.shelf.read, query.read, reader, self.peers.locate)
+        return partial(self._cache.get, key, query.read, may_load=reader == self.name)
+
+    async def read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
+        """For this worker's own caller, straight into whose tensors the bytes go."""
+        if key.src.worker == self.name:
+            await self.feed(key, None, slot_of(key, None), ONCE, pb.Query(read=read)).take_once(
+                filling
+            )
+        else:
+            await self._chunks.read(key, read, filling)
+
+    def await_value(self, key: Key, step: Step) -> asyncio.Future[None]:
+        self._check_source(key)
+        there: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        stop = self.outbox.table.observe(slot_of(key, step), partial(resolve, there, None))
+        there.add_done_callback(lambda _: stop())
+        return there
 
     def _forget(self, feed: Feed) -> None:
         del self._feeds[feed]
@@ -96,6 +168,11 @@ class Exchange:
     def close(self) -> None:
         for feed in reversed(list(self._feeds)):
             feed.close(pb.PARTING_ABANDONS)
+        self._drop_versions()
+
+    def _drop_versions(self) -> None:
+        self.shelf.drop()
+        self._cache.clear()
 
     def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
         """Consume a value whose lease has already ended."""
@@ -124,20 +201,26 @@ class Exchange:
     def cleanup(self, step: Step) -> None:
         self.steps.aborts.pop(step, None)
         self._end_step(step, AbortedError(f"step {step!r} was cleaned up on {self.name}"))
+        if step is None:
+            self._drop_versions()
 
     def _end_step(self, step: Step, error: AbortedError) -> None:
         self.steps.fail_calls(step, error)
+        self.wildcards.drop_step(step)
         self.outbox.table.drop_step(step, error)
 
     async def stats(self) -> pb.Stats:
         stats = pb.Stats(
             leases=self.relays.count,
+            bytes_sent=self.endpoint.bytes_sent,
+            cached_bytes=self._cache.nbytes,
             bytes_received=self.from_peers,
             client_bytes_received=self.from_clients,
             pool_bytes=self.endpoint.space.pool.nbytes,
             device_pool_bytes=self.endpoint.space.devices.pool_bytes,
         )
         self.outbox.describe(stats, self.endpoint.incarnation)
+        self.shelf.describe(stats)
         self.peers.describe(stats)
         add_waiters(stats, ((feed.key, feed.step, feed.since) for feed in self._feeds))
         return stats

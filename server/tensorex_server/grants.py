@@ -9,7 +9,7 @@ from functools import partial
 from tensorex.concurrency import resolve
 from tensorex.errors import LeaseLostError, SessionLostError, TensorexError
 from tensorex.keys import Key, Step, slot_of, step_from_wire
-from tensorex.names import DeviceName
+from tensorex.names import DeviceName, WorkerName
 from tensorex.payloads import Payload
 from tensorex.quantities import MIB
 from tensorex.v1 import worker_pb2 as pb
@@ -40,7 +40,8 @@ class Grant:
         self._exchange, self.link, self._request_id, self.feed = exchange, link, request_id, feed
         self._sent: dict[int, int] = {}  # by sequence number, the bytes that were pushed
         self._fetches: dict[int, tuple[asyncio.Task[None], asyncio.Future[Reply]]] = {}
-        self._incarnation = self._pushed_bytes = 0  # the incarnation is the source's
+        self._pushed_bytes = 0
+        self._recalled: dict[int, tuple[WorkerName, int]] = {}  # whose acknowledgement may come
         self._held_back: deque[Delivery] | None = None
         feed.listener = self._on_change
 
@@ -63,13 +64,14 @@ class Grant:
 
     def _send(self, delivery: Delivery) -> None:
         outbound, sequence, payload = self.link.outbound, delivery.sequence, delivery.payload
-        self._incarnation = delivery.incarnation
         presented = ANNOUNCEMENT
         if payload is not None:
             lease = self._request_id, sequence
             presented = outbound.present(lease, payload, delivery, self.feed.window == ONCE)
         flags, reply = presented[:2]
-        number = outbound.describe(delivery.form, delivery.incarnation, delivery.destination_gpu)
+        number = outbound.describe(
+            delivery.form, delivery.source, delivery.incarnation, delivery.destination_gpu
+        )
         body = b"" if reply is None else reply.SerializeToString()
         outbound.post(VALUE, number, self._request_id, sequence, body, presented)
         pushed = self._sent[sequence] = delivery.form.nbytes if flags & (CONTENT | CARGO) else 0
@@ -116,10 +118,14 @@ class Grant:
             session.tell(revoked=revoked | error_body(error))
             return False
         doubt: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        session.ask(
-            lambda reply: resolve(doubt, reply is None or reply.settle.done),
-            revoked=revoked | error_body(error),
-        )
+        sequence = delivery.sequence
+        self._recalled[sequence] = delivery.source, delivery.incarnation
+
+        def on_reply(reply: pb.Message | None) -> None:
+            self._recalled.pop(sequence, None)
+            resolve(doubt, reply is None or reply.settle.done)
+
+        session.ask(on_reply, revoked=revoked | error_body(error))
         return doubt
 
     def _end_lease(self, sequence: int) -> None:
@@ -129,14 +135,15 @@ class Grant:
             fetch[0].cancel()
             fetch[1].cancel()  # its asker hears that the lease has ended
 
-    def acknowledge(self, sequence: int, incarnation: int = 0) -> None:
+    def acknowledge(self, sequence: int, origin: tuple[WorkerName, int] | None) -> None:
         feed = self.feed
         self._end_lease(sequence)
         if (delivery := feed.arrived.get(sequence)) is not None:
+            if self.link.is_to_peer:
+                self._exchange.endpoint.bytes_sent += delivery.form.nbytes
             feed.consume(delivery)
-        else:
-            source = feed.key.src.worker
-            self._exchange.acknowledge(source, incarnation or self._incarnation, sequence)
+        elif origin := origin or self._recalled.get(sequence):
+            self._exchange.acknowledge(*origin, sequence)
         if self._held_back:
             self._send_held_back()
 
@@ -185,7 +192,8 @@ class Grants:
             try:
                 key, step = parse_request(request)
                 window = min(request.window, MAX_WINDOW)
-                feed = self._exchange.feed(key, step, slot_of(key, step), window)
+                query = request.query if request.HasField("query") else None
+                feed = self._exchange.feed(key, step, slot_of(key, step), window, query)
             except TensorexError as error:
                 return refuse(link, request_id, error)
             grants[receiver, request_id] = Grant(self._exchange, link, request_id, feed)
@@ -202,12 +210,18 @@ class Grants:
             return grants[receiver, fetch.request_id].fetch(fetch.sequence, fetch.gpu)
 
         session.record_handlers |= {REQUEST: on_request, ACK: on_ack}
-        session.handlers |= {"fetch": on_fetch, "settle": partial(self.settle, link)}
+        session.handlers |= {
+            "fetch": on_fetch,
+            "settle": partial(self.settle, link),
+            "await_value": lambda request: self._exchange.await_value(*parse_request(request)),
+        }
         session.on_close.append(partial(self._orphan, link))
 
-    def _acknowledge(self, name: tuple[int, int], sequence: int, incarnation: int = 0) -> None:
+    def _acknowledge(
+        self, name: tuple[int, int], sequence: int, origin: tuple[WorkerName, int] | None = None
+    ) -> None:
         grant = self._grants[name]
-        grant.acknowledge(sequence, incarnation)
+        grant.acknowledge(sequence, origin)
         if grant.feed.window == ONCE:
             del self._grants[name]
             grant.close(pb.PARTING_LEAVES)
@@ -217,11 +231,12 @@ class Grants:
         if not settle.done:
             if grant := self._grants.pop(name, None):
                 grant.close(settle.parting)
-        elif name in self._grants:
-            self._acknowledge(name, receipt.sequence, receipt.incarnation)
         elif receipt.sequence:
-            source = DeviceName.parse(receipt.source).worker
-            self._exchange.acknowledge(source, receipt.incarnation, receipt.sequence)
+            origin = DeviceName.parse(receipt.source).worker, receipt.incarnation
+            if name in self._grants:
+                self._acknowledge(name, receipt.sequence, origin)
+            else:
+                self._exchange.acknowledge(*origin, receipt.sequence)
 
     def _orphan(self, link: Link) -> None:
         orphans = [name for name, grant in self._grants.items() if grant.link is link]

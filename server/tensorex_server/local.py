@@ -22,6 +22,7 @@ class LocalDelivery(Delivery):
         self.entry, self.sequence, self.form = entry, entry.sequence, payload.form
         self.scalars, self.destination_gpu = payload.scalars, entry.key.dst.gpu
         self.space, self.incarnation = endpoint.space, endpoint.incarnation
+        self.source = endpoint.worker
         if payload.arrival is not None:
             self.claimed = payload.arrival.is_complete
 
@@ -51,6 +52,8 @@ class LocalFeed(Feed):
 
     def start(self) -> None:
         self._table.join(self.slot, self)
+        if self.is_optional and not self.arrived:
+            self.fail(NotFoundError("no value is there"))
 
     def grant(self, entry: Consignment) -> None:
         self._arrive(LocalDelivery(entry, self._endpoint))

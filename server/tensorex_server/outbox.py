@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -90,16 +90,22 @@ class Outbox:
         self._attend = attend
         self.limits = limits
         self._memory, self._device_memory = map(Budget, limits)
+        self.kept = Footprint()  # published versions, which no receiver will free
         self._slots = Budget(MAX_VALUES)
         # Channels whose client is cut off, each with what ends it before a successor's begins.
         self.lapsing: dict[Slot, Callable[[], None]] = {}
 
-    def check_fits(self, cost: tuple[int, int]) -> None:
-        for setting, needed, limit in zip(Footprint._fields, cost, self.limits, strict=True):
-            if needed > limit:
+    def check_fits(self, cost: tuple[int, int], kept: Sequence[int] = (0, 0)) -> None:
+        """Raise if a value can never fit beside some published versions."""
+        for setting, needed, taken, limit in zip(
+            Footprint._fields, cost, kept, self.limits, strict=True
+        ):
+            if needed + taken > limit:
+                beside = f" and the versions that are kept {format_size(taken)}" if taken else ""
+                remedy = "keep fewer" if taken else "send the value in parts"
                 raise ResourceExhaustedError(
-                    f"the value takes {format_size(needed)}, but the worker's `{setting}` is "
-                    f"{format_size(limit)}: raise it, or send the value in parts"
+                    f"the value takes {format_size(needed)}{beside}, but the worker's `{setting}` "
+                    f"is {format_size(limit)}: raise it, or {remedy}"
                 )
 
     def try_reserve(self, cost: tuple[int, int]) -> bool:
@@ -114,7 +120,6 @@ class Outbox:
         return False
 
     async def reserve(self, cost: tuple[int, int], route: Route) -> None:
-        self.check_fits(cost)
         budgets = self._slots, self._memory, self._device_memory
         with ExitStack() as undo:
             for budget, amount in zip(budgets, (1, *cost), strict=True):

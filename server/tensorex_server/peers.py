@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
 from tensorex.errors import FailedPreconditionError, NameTakenError, SessionLostError
-from tensorex.names import DeviceName, WorkerName
+from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
 from tensorex_client.endpoint import Endpoint
@@ -40,8 +40,17 @@ class Peers:
         return self._remotes[name]
 
     def other(self, name: WorkerName) -> Remote | None:
-        """None for this worker itself."""
-        return self._remotes.get(name) or (None if name == self._own else self[name])
+        """None for this worker itself, and for "any task", which cannot be lost."""
+        found = self._remotes.get(name)
+        return found or (None if name == self._own or name.task == ANY_TASK else self[name])
+
+    def connected(self) -> list[WorkerName]:
+        return [name for name, remote in self._remotes.items() if remote.links]
+
+    def locate(self, name: str) -> str | None:
+        """The address of a worker that is connected."""
+        remote = self._remotes.get(DeviceName.parse(name).worker)
+        return str(remote.address) if remote and remote.links and remote.address else None
 
     def add(self, name: WorkerName, address: Address) -> None:
         if name != self._own:  # so that one list of peers serves a whole job

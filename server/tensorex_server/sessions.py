@@ -95,6 +95,7 @@ class Sessions:
         if not remote.links:
             log.info("connected to %s", remote)
         remote.adopt(link)
+        self.exchange.wildcards.welcome(DeviceName.parse(remote.name).worker)
 
     def _welcome_client(self, link: Link) -> None:
         exchange, incarnation = self.exchange, link.session.peer.incarnation
@@ -138,6 +139,7 @@ class Sessions:
         link.session.handlers |= {
             "open_channel": lambda key: client.open_channel(Key.parse(key)),
             "settle": settle,
+            "unpublish": exchange.shelf.drop,
             "flush": client.flush,
             "cleanup": lambda step: exchange.cleanup(step_from_wire(step)),
             "add_peer": add_peer,

@@ -9,7 +9,8 @@ from typing import Unpack
 
 from tensorex.concurrency import Turns, run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
-from tensorex.keys import Step, step_to_wire
+from tensorex.keys import Key, Step, slot_of, step_to_wire
+from tensorex.landing import Filling
 from tensorex.memory.space import Space
 from tensorex.names import WorkerName
 from tensorex.rendezvous import Opening
@@ -17,7 +18,7 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
 from tensorex_client.calls import Call, Dispatch
 from tensorex_client.endpoint import Endpoint
-from tensorex_client.feed import Feed
+from tensorex_client.feed import ONCE, Feed
 from tensorex_client.node import Node
 from tensorex_client.routes import Route
 from tensorex_server.outbox import Consignment, Footprint, cost_of
@@ -42,7 +43,7 @@ class Worker(Node):
         self._device, self._linger = settings.name, settings.linger
         space = Space(settings.memory)
         self._endpoint = Endpoint(space, settings.transports, settings.connect_timeout)
-        self._endpoint.name = str(self._device)
+        self._endpoint.name, self._endpoint.worker = str(self._device), self._device.worker
         limits = Footprint(settings.memory, settings.device_memory)
         self._sessions = Sessions(self._endpoint, self._device.worker, limits)
         self._exchange = self._sessions.exchange
@@ -86,6 +87,7 @@ class Worker(Node):
         # Only a client could still take what this worker sent to itself.
         ignore = None if self._sessions.has_clients else self._device.worker
         await self._outbox.emptied(ignore)
+        await self._exchange.shelf.unpinned()
 
     async def _farewell(self) -> None:
         await run_all(peer.farewell() for peer in self._exchange.peers)
@@ -109,7 +111,8 @@ class Worker(Node):
         if route.step is not None or route.keys[0].incarnation:
             self._exchange.admit(route)
         self._run += 1
-        if value.is_described and self._run % RUN and route.turn not in self._order:
+        is_plain = value.is_described and route.publication is None
+        if is_plain and self._run % RUN and route.turn not in self._order:
             payload = value.pack_now(snapshot=mode == "copy")
             cost = _cost(dispatch)
             if payload is not None and payload.form.manifest and outbox.try_reserve(cost):
@@ -142,13 +145,13 @@ class Worker(Node):
             for each in zip(route.slots, route.keys, self._openings.pop(route), strict=True):
                 outbox.close_channel(*each, await pack())
             return []
-        await outbox.reserve(cost, route)
+        await self._exchange.reserve(route, cost)
         try:
             payload = dispatch.mark(await pack())
         except BaseException:
             outbox.unreserve(cost)
             raise
-        return outbox.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
+        return self._exchange.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
 
     async def _lend(self, dispatch: Dispatch, held: list[Consignment]) -> None:
         try:
@@ -161,6 +164,15 @@ class Worker(Node):
 
     def _feed(self, route: Route, window: int) -> Feed:
         return self._exchange.feed(route.keys[0], route.step, route.slots[0], window)
+
+    def _query(self, key: Key, query: pb.Query) -> Feed:
+        return self._exchange.feed(key, None, slot_of(key, None), ONCE, query)
+
+    async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
+        await self._exchange.read_chunk(key, read, filling)
+
+    async def _unpublish(self, name: str) -> None:
+        self._exchange.shelf.drop(name)
 
     async def _open_channel(self, route: Route) -> None:
         self._openings[route] = list(map(self._outbox.open_channel, route.slots))

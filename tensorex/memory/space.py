@@ -45,6 +45,14 @@ class Space:
             regions.update(zip(indexes, made, strict=True))
         return [regions[index] for index in range(len(sizes))]
 
+    async def complete(
+        self, sizes: Sequence[int], targets: Sequence[Region | None]
+    ) -> list[Region]:
+        """The targets for a value's parts, with new memory for those that are missing."""
+        missing = [size for size, target in zip(sizes, targets, strict=True) if target is None]
+        fresh = iter(await self.allocate(missing, bulk=sum(sizes) > SMALL_BYTES) if missing else ())
+        return [target or next(fresh) for target in targets]
+
     async def _allocate_on(self, gpu: int | None, sizes: list[int], bulk: bool) -> list[Region]:
         if gpu is not None:  # never handed to a user, so it comes and goes as one
             return lay_out((await self.devices.allocate(gpu, padded(sizes))).region(), sizes)
@@ -70,9 +78,13 @@ class Space:
             await (copy_on_host(*pairs) if gpu is None else self.devices.copy(gpu, *pairs))
 
     async def rearrange(self, source: Layout, target: Layout) -> None:
-        """Copy between tensors of one shape and any strides. Across devices, `source` is packed."""
+        """Copy between tensors of one shape and any strides."""
         if source.strides is None and target.strides is None:
             return await self.copy([source.region()], [target.region()])
+        if source.gpu != target.gpu and source.strides is not None:
+            packed = source.packed_in((await self.allocate([source.nbytes], [source.gpu]))[0])
+            await self.rearrange(source, packed)
+            return await self.rearrange(packed, target)
         if source.gpu != target.gpu:
             moved = await self.allocate([source.nbytes], [target.gpu])
             await self.copy([source.region()], moved)

@@ -76,7 +76,7 @@ class TensorProto(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., tensor_shape: _Optional[_Union[TensorShapeProto, _Mapping]] = ..., tensor_content: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("distinct_nodes", "nodes", "distinct_specs", "specs", "parts", "offsets", "ties")
+    __slots__ = ("distinct_nodes", "nodes", "distinct_specs", "specs", "parts", "offsets", "ties", "placements")
     DISTINCT_NODES_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     DISTINCT_SPECS_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class Manifest(_message.Message):
     PARTS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     TIES_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     distinct_nodes: _containers.RepeatedCompositeFieldContainer[Node]
     nodes: _containers.RepeatedScalarFieldContainer[int]
     distinct_specs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
@@ -91,7 +92,18 @@ class Manifest(_message.Message):
     parts: _containers.RepeatedScalarFieldContainer[int]
     offsets: _containers.RepeatedScalarFieldContainer[int]
     ties: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, distinct_nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes: _Optional[_Iterable[int]] = ..., distinct_specs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., specs: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., ties: _Optional[_Iterable[int]] = ...) -> None: ...
+    placements: _containers.RepeatedCompositeFieldContainer[Placement]
+    def __init__(self, distinct_nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes: _Optional[_Iterable[int]] = ..., distinct_specs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., specs: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., ties: _Optional[_Iterable[int]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("leaf", "offset", "global_shape")
+    LEAF_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    leaf: int
+    offset: _containers.RepeatedScalarFieldContainer[int]
+    global_shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, leaf: _Optional[int] = ..., offset: _Optional[_Iterable[int]] = ..., global_shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("kind", "size", "keys", "flat")

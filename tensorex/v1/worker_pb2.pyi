@@ -36,7 +36,7 @@ class Step(_message.Message):
     def __init__(self, number: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class RecvTensorRequest(_message.Message):
-    __slots__ = ("step_id", "rendezvous_key", "dma_ok", "transport_options", "request_id", "step", "window")
+    __slots__ = ("step_id", "rendezvous_key", "dma_ok", "transport_options", "request_id", "step", "window", "query")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_KEY_FIELD_NUMBER: _ClassVar[int]
     DMA_OK_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class RecvTensorRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     rendezvous_key: str
     dma_ok: bool
@@ -51,7 +52,92 @@ class RecvTensorRequest(_message.Message):
     request_id: int
     step: Step
     window: int
-    def __init__(self, step_id: _Optional[int] = ..., rendezvous_key: _Optional[str] = ..., dma_ok: bool = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., request_id: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., window: _Optional[int] = ...) -> None: ...
+    query: Query
+    def __init__(self, step_id: _Optional[int] = ..., rendezvous_key: _Optional[str] = ..., dma_ok: bool = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., request_id: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., window: _Optional[int] = ..., query: _Optional[_Union[Query, _Mapping]] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("if_present", "version", "read")
+    IF_PRESENT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    if_present: Nothing
+    version: VersionQuery
+    read: Read
+    def __init__(self, if_present: _Optional[_Union[Nothing, _Mapping]] = ..., version: _Optional[_Union[VersionQuery, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ...) -> None: ...
+
+class VersionQuery(_message.Message):
+    __slots__ = ("exactly", "above", "pin", "serial")
+    class Pin(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PIN_NONE: _ClassVar[VersionQuery.Pin]
+        PIN_IT: _ClassVar[VersionQuery.Pin]
+        PIN_ALL: _ClassVar[VersionQuery.Pin]
+    PIN_NONE: VersionQuery.Pin
+    PIN_IT: VersionQuery.Pin
+    PIN_ALL: VersionQuery.Pin
+    EXACTLY_FIELD_NUMBER: _ClassVar[int]
+    ABOVE_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    exactly: int
+    above: int
+    pin: VersionQuery.Pin
+    serial: int
+    def __init__(self, exactly: _Optional[int] = ..., above: _Optional[int] = ..., pin: _Optional[_Union[VersionQuery.Pin, str]] = ..., serial: _Optional[int] = ...) -> None: ...
+
+class Edition(_message.Message):
+    __slots__ = ("held", "version", "serial", "manifest", "sizes", "scalars")
+    class HeldEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
+    held: _containers.ScalarMap[int, int]
+    version: int
+    serial: int
+    manifest: bytes
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    scalars: bytes
+    def __init__(self, held: _Optional[_Mapping[int, int]] = ..., version: _Optional[int] = ..., serial: _Optional[int] = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., scalars: _Optional[bytes] = ...) -> None: ...
+
+class Read(_message.Message):
+    __slots__ = ("serial", "boxes", "will_serve", "failed", "unreachable")
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    BOXES_FIELD_NUMBER: _ClassVar[int]
+    WILL_SERVE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    boxes: bytes
+    will_serve: bool
+    failed: _containers.RepeatedScalarFieldContainer[str]
+    unreachable: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, serial: _Optional[int] = ..., boxes: _Optional[bytes] = ..., will_serve: bool = ..., failed: _Optional[_Iterable[str]] = ..., unreachable: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Boxes(_message.Message):
+    __slots__ = ("boxes",)
+    class Box(_message.Message):
+        __slots__ = ("part", "offset", "shape", "strides")
+        PART_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        STRIDES_FIELD_NUMBER: _ClassVar[int]
+        part: int
+        offset: int
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        strides: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, part: _Optional[int] = ..., offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
+    BOXES_FIELD_NUMBER: _ClassVar[int]
+    boxes: _containers.RepeatedCompositeFieldContainer[Boxes.Box]
+    def __init__(self, boxes: _Optional[_Iterable[_Union[Boxes.Box, _Mapping]]] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("source", "incarnation", "sequence")
@@ -98,18 +184,20 @@ class RecvTensorResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., is_dead: bool = ..., send_start_micros: _Optional[int] = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., require_ack: bool = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., scalars: _Optional[bytes] = ..., memories: _Optional[_Iterable[_Union[Memory, str]]] = ..., transport: _Optional[str] = ..., claimed: bool = ..., exclusive: bool = ..., transport_answer: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., gpu: _Optional[bytes] = ..., arriving: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("number", "manifest", "sizes", "incarnation", "destination_gpu")
+    __slots__ = ("number", "manifest", "sizes", "incarnation", "source", "destination_gpu")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_GPU_FIELD_NUMBER: _ClassVar[int]
     number: int
     manifest: bytes
     sizes: _containers.RepeatedScalarFieldContainer[int]
     incarnation: int
+    source: str
     destination_gpu: int
-    def __init__(self, number: _Optional[int] = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., incarnation: _Optional[int] = ..., destination_gpu: _Optional[int] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., incarnation: _Optional[int] = ..., source: _Optional[str] = ..., destination_gpu: _Optional[int] = ...) -> None: ...
 
 class MarkRecvFinishedRequest(_message.Message):
     __slots__ = ("request_id",)
@@ -130,7 +218,7 @@ class Frame(_message.Message):
     def __init__(self, greeting: _Optional[_Union[Message, _Mapping]] = ..., records: _Optional[bytes] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "open_channel", "flush", "cleanup", "add_peer", "get_stats", "stats")
+    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "await_value", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "open_channel", "unpublish", "flush", "cleanup", "add_peer", "get_stats", "stats")
     ID_FIELD_NUMBER: _ClassVar[int]
     IS_REPLY_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +228,7 @@ class Message(_message.Message):
     SWITCH_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
+    AWAIT_VALUE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     CLOSE_WINDOW_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +238,7 @@ class Message(_message.Message):
     ABORT_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
     OPEN_CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    UNPUBLISH_FIELD_NUMBER: _ClassVar[int]
     FLUSH_FIELD_NUMBER: _ClassVar[int]
     CLEANUP_FIELD_NUMBER: _ClassVar[int]
     ADD_PEER_FIELD_NUMBER: _ClassVar[int]
@@ -163,6 +253,7 @@ class Message(_message.Message):
     switch: Nothing
     description: Description
     fetch: Fetch
+    await_value: RecvTensorRequest
     value: RecvTensorResponse
     window: Window
     close_window: Window
@@ -172,12 +263,13 @@ class Message(_message.Message):
     abort: Abort
     revoked: Revoked
     open_channel: str
+    unpublish: str
     flush: Flush
     cleanup: Step
     add_peer: AddPeer
     get_stats: Nothing
     stats: Stats
-    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., open_channel: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., await_value: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., open_channel: _Optional[str] = ..., unpublish: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -297,20 +389,24 @@ class Abort(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., reason: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Send(_message.Message):
-    __slots__ = ("keys", "step", "ttl", "lend", "value", "on_channel")
+    __slots__ = ("keys", "step", "ttl", "lend", "value", "on_channel", "version", "keep")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     ON_CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     step: Step
     ttl: float
     lend: bool
     value: RecvTensorResponse
     on_channel: bool
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., ttl: _Optional[float] = ..., lend: bool = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., on_channel: bool = ...) -> None: ...
+    version: int
+    keep: int
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., ttl: _Optional[float] = ..., lend: bool = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., on_channel: bool = ..., version: _Optional[int] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Flush(_message.Message):
     __slots__ = ("step", "request_id")
@@ -329,7 +425,7 @@ class AddPeer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes")
+    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes", "versions", "cached_bytes", "bytes_sent")
     class Peer(_message.Message):
         __slots__ = ("name", "address", "connected", "incarnation", "transports", "refused")
         class RefusedEntry(_message.Message):
@@ -374,6 +470,17 @@ class Stats(_message.Message):
         step: Step
         age: float
         def __init__(self, key: _Optional[str] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., age: _Optional[float] = ...) -> None: ...
+    class Version(_message.Message):
+        __slots__ = ("name", "version", "nbytes", "pins")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        NBYTES_FIELD_NUMBER: _ClassVar[int]
+        PINS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        version: int
+        nbytes: int
+        pins: int
+        def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., nbytes: _Optional[int] = ..., pins: _Optional[int] = ...) -> None: ...
     class BytesReceivedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -398,6 +505,9 @@ class Stats(_message.Message):
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     BUFFERED_DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     buffered_bytes: int
     leases: int
     bytes_received: _containers.ScalarMap[str, int]
@@ -408,4 +518,7 @@ class Stats(_message.Message):
     pool_bytes: int
     buffered_device_bytes: int
     device_pool_bytes: int
-    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ...) -> None: ...
+    versions: _containers.RepeatedCompositeFieldContainer[Stats.Version]
+    cached_bytes: int
+    bytes_sent: int
+    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Stats.Version, _Mapping]]] = ..., cached_bytes: _Optional[int] = ..., bytes_sent: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,110 @@
+"""One `fetch`: agrees on a version, pins it at each source, and reads the chunks that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tensorex.assembly import Assembly, Published
+from tensorex.blocks import Move
+from tensorex.concurrency import run_all
+from tensorex.errors import NotFoundError
+from tensorex.forms import Form
+from tensorex.keys import Key
+from tensorex.landing import Filling, Landing
+from tensorex.memory.boxes import Chunk, encode_boxes
+from tensorex.memory.regions import Region
+from tensorex.threads import waiters
+from tensorex.v1 import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from tensorex_client.node import Node
+
+CHUNKS_IN_FLIGHT = 3  # from each source, so that packing, moving and unpacking overlap
+
+
+class Fetch:
+    form: Form
+    scalars: bytes
+    destination_gpu = None
+
+    def __init__(self, node: Node, keys: list[Key], landing: Landing) -> None:
+        self._node, self._landing, self.space = node, landing, node._endpoint.space
+        # Bound to an incarnation by its first answer, so that nothing comes from a later one.
+        self._keys = list(keys)
+        self._editions = [pb.Edition() for _ in keys]
+
+    async def run(self, version: int | None, after: int | None) -> tuple[int, Any]:
+        await self._landing.prepare()
+        while True:
+            try:
+                with ExitStack() as pins:
+                    await self._pin(version, after, pins)
+                    return self._editions[0].version, await self._land()
+            except NotFoundError:  # a broken connection cost us the pin, and there is a newer one
+                if version is not None:
+                    raise
+
+    async def _pin(self, version: int | None, after: int | None, pins: ExitStack) -> None:
+        everyone, editions = range(len(self._keys)), self._editions
+        ask = partial(pb.VersionQuery, exactly=version, above=after)
+        if len(everyone) == 1:
+            return await self._ask(0, ask(pin="PIN_IT"), pins)
+        while True:
+            # Nothing is pinned while we wait for one source, or another could wait for us.
+            await run_all(self._ask(source, ask(), None) for source in everyone)
+            with ExitStack() as all_pins:  # or a quick publisher could outrun us for ever
+                await run_all(self._ask(each, ask(pin="PIN_ALL"), all_pins) for each in everyone)
+                common = set.intersection(*(set(edition.held) for edition in editions))
+                newest = version if version is not None else max(common, default=None)
+                if newest is not None and (after is None or newest > after):
+                    chosen = [ask(pin="PIN_IT", serial=each.held[newest]) for each in editions]
+                    return await run_all(self._ask(*each, pins) for each in enumerate(chosen))
+            # Versions rise, so the next common one must be new at the source that is behind.
+            behind = min(everyone, key=lambda source: editions[source].version)
+            await self._ask(behind, pb.VersionQuery(above=editions[behind].version), None)
+
+    async def _ask(self, source: int, query: pb.VersionQuery, pins: ExitStack | None) -> None:
+        """A pin is the lease on the answer."""
+        with ExitStack() as stack:
+            feed = self._node._query(self._keys[source], pb.Query(version=query))
+            feed.start()
+            (pins or stack).callback(feed.close)
+            while not feed.arrived:
+                await feed.changed()
+            (answer,) = feed.arrived.values()
+            self._keys[source] = replace(self._keys[source], incarnation=answer.incarnation)
+            self._editions[source] = pb.Edition.FromString(answer.scalars)
+
+    async def _land(self) -> Any:
+        sources = [
+            Published(str(key.src.worker), Form(each.manifest, each.sizes[:]), each.scalars)
+            for key, each in zip(self._keys, self._editions, strict=True)
+        ]
+        assembly = await waiters.run(partial(Assembly, sources, self._landing.out))
+        self.form, self.scalars, self._chunks = assembly.form, assembly.scalars, assembly.chunks
+        return await self._landing.land(self)
+
+    async def fill(self, targets: Sequence[Region | None]) -> list[Region]:
+        regions = await self.space.complete(self.form.sizes, targets)
+
+        async def work(source: int, chunks: Any) -> None:
+            for moves in chunks:
+                await self._read(source, moves, regions)
+
+        queues = [iter(chunks) for chunks in self._chunks]
+        await run_all(work(*each) for each in enumerate(queues) for _ in range(CHUNKS_IN_FLIGHT))
+        return regions
+
+    async def _read(self, source: int, moves: list[Move], regions: list[Region]) -> None:
+        chunk = await Chunk.of([move.target.within(regions) for move in moves], self.space)
+        boxes = encode_boxes(move.source for move in moves)
+        read = pb.Read(serial=self._editions[source].serial, boxes=boxes)
+        await self._node._read_chunk(self._keys[source], read, Filling(chunk.regions))
+        await chunk.unpack(self.space)
+
+    async def claim(self) -> None:
+        """Each chunk was claimed as it came."""
