@@ -43,6 +43,7 @@ class _Wanted:
 
     shape: tuple[int, ...]
     placement: Placement | None
+    identity: Hashable
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +128,13 @@ class Assembly:
                 )
             block = Block.at(wanted.placement.offset, wanted.shape)
         identity = block, *((held.source, held.tensor, held.block) for held in holders)
+        if isinstance(wanted, _Wanted):
+            # Leaves of `out` that are tied are one tensor if any source says so too.
+            twins = [(wanted.identity, block, held.source, held.tensor) for held in holders]
+            known = next((self._numbers[twin] for twin in twins if twin in self._numbers), None)
+            if known is not None:
+                return _Made(known)
+            self._numbers |= dict.fromkeys(twins, self._numbers.get(identity, len(self._specs)))
         if identity not in self._numbers:
             self._numbers[identity] = len(self._specs)
             self._add(holders, block, path)
@@ -198,7 +206,10 @@ def _tree_of(source: int, published: Published) -> Any:
 
 def _wishes_of(out: Out) -> Any:
     tree, specs = out.survey.tree, out.survey.specs
-    leaves = (_Wanted(spec.shape, out.placements.get(leaf)) for leaf, spec in enumerate(specs))
+    leaves = (
+        _Wanted(spec.shape, out.placements.get(leaf), out.survey.identity(leaf))
+        for leaf, spec in enumerate(specs)
+    )
     return build(tree.nodes, leaves, tree.scalars)
 
 

@@ -147,7 +147,8 @@ class Out:
                 if survey.layout(leaf).overlaps(survey.layout(other)):
                     raise InvalidArgumentError(
                         f"{survey.where(leaf)} shares memory with {survey.where(other)}, but they "
-                        "were not sent tied: tie them at the sender, or give each its own memory"
+                        "were not sent tied: tie them at the sender, give each its own memory, or "
+                        "in a `fetch` leave one out"
                     )
             reaching.append((end, leaf))
 

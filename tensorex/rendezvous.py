@@ -133,8 +133,10 @@ class Table(Generic[E]):
             self._unlease(queue, entry)
             entry.slot = entry.home
             free = self._queue(entry.slot).free
+            older = list(itertools.takewhile(entry.sequence.__gt__, free))  # only in a shared queue
             free[entry.sequence] = entry
-            free.move_to_end(entry.sequence, last=False)
+            for sequence in (entry.sequence, *reversed(older)):
+                free.move_to_end(sequence, last=False)
         for entry in released:
             if entry.overdue:
                 self.expire(entry)

@@ -122,3 +122,13 @@ def test_a_shard_must_lie_in_its_tensor():
     for offset, shape in mistakes:
         with pytest.raises(tx.InvalidArgumentError):
             tx.Shard(np.ones((2, 4)), offset=offset, global_shape=shape)
+
+
+async def test_tied_leaves_of_out_are_read_once_if_any_source_ties_them():
+    weight, mine = noise(64), np.zeros(64, np.uint8)
+    async with published({"wte": weight, "head": weight}, {"head": weight}) as fetch:
+        await fetch(out={"wte": mine, "head": mine})
+        assert_same(mine, weight)
+    async with published({"wte": weight}, {"head": weight}) as fetch:
+        with pytest.raises(tx.InvalidArgumentError, match="leave one out"):
+            await fetch(out={"wte": mine, "head": mine})

@@ -2,9 +2,11 @@
 
 from tensorex import rendezvous
 from tensorex.errors import AbortedError, LeaseLostError, NotFoundError
+from tensorex.names import WorkerName
 from tensorex.rendezvous import Entry, Table
 
-SLOT = (1, "a", "b", "x", 0, 0)
+A = WorkerName("a", 0, "0")
+SLOT = (1, A, WorkerName("b", 0, "0"), "x", 0, 0)
 
 
 class Value(Entry):
@@ -18,10 +20,10 @@ class Value(Entry):
 
 
 class Reader:
-    def __init__(self, table, window=0):
+    def __init__(self, table, window=0, slot=SLOT):
         self.standing, self.room = bool(window), window or 1
         self.leased, self.lost = [], []
-        table.join(SLOT, self)
+        table.join(slot, self)
 
     def grant(self, entry):
         self.leased.append(entry)
@@ -91,6 +93,15 @@ def test_notices_of_expiry_are_bounded(monkeypatch):
     for index in range(10):
         table.expire(Value(table, (index, *SLOT[1:])))
     assert [entry.slot[0] for entry in table] == [7, 8, 9]
+
+
+def test_shared_values_that_are_given_back_keep_their_order():
+    table, job = Table(), WorkerName("b", 0, "*")
+    values = [Value(table, (1, A, job, "x", 0, 0)) for _ in range(3)]
+    slots = [(1, A, job._replace(task=task), "x", 0, 0) for task in "12"]
+    for slot, reader in [(slot, Reader(table, slot=slot)) for slot in slots]:
+        table.leave(slot, reader, for_good=True)
+    assert [Reader(table, slot=slot).leased for slot in [*slots, SLOT]] == [[v] for v in values]
 
 
 def channel(table, count):

@@ -10,6 +10,7 @@ from tensorex_client.fetching import Fetch
 from tests.harness import (
     BULK,
     Daemon,
+    Program,
     assert_same,
     free_address,
     nodes,
@@ -128,7 +129,7 @@ async def test_several_sources_give_the_newest_version_that_all_hold(through):
         for node, key, version in ((second, "b", 5), (first, "a", 6), (second, "b", 6)):
             await asyncio.sleep(0.02)
             assert not fetching.done()
-            assert not any(each.pinned for each in (await first.stats()).versions)
+            await until_stat(first, "leases", 0)  # nothing stays pinned while it waits
             await node.publish("m", {key: version}, version=version, keep=9)
         assert await fetching == (6, {"a": 6, "b": 6})
         await asyncio.gather(first.unpublish("m"), second.unpublish("m"))
@@ -235,3 +236,53 @@ async def test_bad_calls(through):
                 await call
         assert await node.fetch("m", src="p") == (3, 1)
         await node.unpublish("m")
+
+
+async def test_a_reader_that_blocks_its_loop_has_already_let_go_of_its_version():
+    source = """
+        async def main():
+            async with tx.Worker("r", peers={"p": argv[0]}) as node:
+                await node.fetch("m", src="p")
+                print("fetched"); input()
+        asyncio.run(main())
+    """
+    async with workers("p") as (publisher,):
+        await publisher.publish("m", noise(), version=1)
+        with Program(source, publisher.address) as program:
+            assert await program.line() == "fetched"
+            await publisher.unpublish("m")
+            await until_stat(publisher, "versions", ())
+
+
+async def test_a_value_that_waits_for_room_is_refused_once_a_version_takes_it(through):
+    async with nodes(through, "p", memory=BULK + 100) as (node,):
+        calls = [node.publish(name, noise(), version=1) for name in "mn"]
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        assert {type(each) for each in outcomes} == {type(None), tx.ResourceExhaustedError}
+        await node.cleanup(None)
+
+
+async def test_an_old_version_goes_only_when_that_makes_room_for_the_new():
+    async with workers("p", memory=1000) as (node,):
+        await node.publish("m", noise(600), version=1, keep=1)
+        await node.send("x", noise(300), to="p")
+        with pytest.raises(tx.DeadlineExceededError):
+            await node.publish("m", noise(800), version=2, keep=1, timeout=0.05)
+        assert await held(node) == [1]
+        await node.publish("m", noise(500), version=2, keep=1)
+        await asyncio.gather(
+            node.publish("m", noise(800), version=3, keep=1), node.recv("x", src="p")
+        )
+        assert await held(node) == [3]
+        await node.unpublish("m")
+
+
+async def test_a_source_that_is_lost_fails_a_fetch_that_waits_for_another(through):
+    async with nodes(through, "p:1", "r") as (slow, reader):
+        async with tx.Worker("p:0", peers={"r": reader.address}, linger=0) as quick:
+            await quick.publish("m", 1, version=1)
+            fetching = asyncio.create_task(reader.fetch("m", src=["p:0", "p:1"]))
+            await until_stat(slow, "waiters", 2)
+            await asyncio.sleep(0.05)
+        with within(1), pytest.raises(tx.UnavailableError):
+            await fetching

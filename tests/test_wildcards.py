@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorex as tx
+from tensorex_server.local import LocalFeed
 from tests.harness import BULK, Program, assert_same, nodes, noise, until_stat, within, workers
 
 pytestmark = pytest.mark.anyio
@@ -185,3 +186,27 @@ async def test_only_send_and_recv_take_a_wildcard():
         for call in (a.add_peer("w:*", "127.0.0.1:1"), a.fetch("x", src="w:*")):
             with pytest.raises(tx.InvalidArgumentError, match="only `send` and `recv` take"):
                 await call
+
+
+async def test_senders_that_are_all_slow_to_answer_are_still_heard(monkeypatch):
+    def start_late(feed):
+        asyncio.get_running_loop().call_later(0.15, lambda: feed.closed or start(feed))
+
+    def leave_if_joined(feed, parting):
+        if feed._table.waiters(feed.slot):
+            stop(feed, parting)
+
+    start, stop = LocalFeed.start, LocalFeed._stop
+    async with workers("hub", "w:0", "w:1", "w:2") as (hub, *tasks):
+        for task in tasks:
+            await task.send("x", task.name, to="hub")
+        monkeypatch.setattr(LocalFeed, "start", start_late)
+        monkeypatch.setattr(LocalFeed, "_stop", leave_if_joined)
+        assert {await hub.recv("x", src="w:*") for _ in tasks} == {"w", "w:1", "w:2"}
+
+
+async def test_work_is_never_handed_over_for_good_to_a_task_that_may_die():
+    async with workers("boss", "w") as (boss, task):
+        work = await boss.empty(BULK, "u1")
+        await boss.send("work", work, to="w:*", mode="give")
+        assert not np.shares_memory(await task.recv("work", src="boss"), work)

@@ -32,7 +32,7 @@ class Dispatch:
     def mark(self, payload: Payload) -> Payload:
         """Say what the caller has promised of a payload's memory."""
         payload.lent, payload.given = self.mode == "lend", self.mode == "give"
-        payload.exclusive = not payload.lent and len(self.route.keys) == 1
+        payload.exclusive = not payload.lent and self.route.has_one_receiver
         return payload
 
 

@@ -74,6 +74,10 @@ class Feed(ABC):
                 self.on_close(self)
             self._stop(parting)
 
+    async def close_and_tell(self) -> None:
+        """See the release out too, for a caller who may go on to block the loop."""
+        self.close()
+
     def fail(self, error: TensorexError, parting: pb.Parting = pb.PARTING_RETURNS) -> None:
         listener = self.listener
         self._count_handover_as_consumed()

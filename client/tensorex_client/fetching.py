@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorex.assembly import Assembly, Published
 from tensorex.blocks import Move
-from tensorex.concurrency import run_all
+from tensorex.concurrency import Scope, run_all
 from tensorex.errors import NotFoundError
 from tensorex.forms import Form
 from tensorex.keys import Key
@@ -19,11 +19,18 @@ from tensorex.memory.boxes import Chunk, encode_boxes
 from tensorex.memory.regions import Region
 from tensorex.threads import waiters
 from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.feed import Feed
 
 if TYPE_CHECKING:
     from tensorex_client.node import Node
 
 CHUNKS_IN_FLIGHT = 3  # from each source, so that packing, moving and unpacking overlap
+_NEVER_ANSWERED = pb.Query(version={"above": 2**63 - 1})
+
+
+def _fail_with(scope: Scope, feed: Feed, _: object) -> None:
+    if feed.error is not None:
+        scope.fail(feed.error)
 
 
 class Fetch:
@@ -43,16 +50,31 @@ class Fetch:
             try:
                 with ExitStack() as pins:
                     await self._pin(version, after, pins)
-                    return self._editions[0].version, await self._land()
+                    value = await self._land()
+                    for pin in self._pins:
+                        await pin.close_and_tell()
+                    return self._editions[0].version, value
             except NotFoundError:  # a broken connection cost us the pin, and there is a newer one
                 if version is not None:
                     raise
 
     async def _pin(self, version: int | None, after: int | None, pins: ExitStack) -> None:
+        self._pins: list[Feed] = []
+        if len(self._keys) == 1:
+            return await self._ask(
+                0, pb.VersionQuery(exactly=version, above=after, pin="PIN_IT"), pins
+            )
+        with Scope() as scope, ExitStack() as watches:
+            for key in self._keys:  # so that a source's death is seen while we wait for another
+                feed = self._node._query(key, _NEVER_ANSWERED)
+                feed.start()
+                feed.listener = partial(_fail_with, scope, feed)
+                watches.callback(feed.close)
+            await self._pin_common(version, after, pins)
+
+    async def _pin_common(self, version: int | None, after: int | None, pins: ExitStack) -> None:
         everyone, editions = range(len(self._keys)), self._editions
         ask = partial(pb.VersionQuery, exactly=version, above=after)
-        if len(everyone) == 1:
-            return await self._ask(0, ask(pin="PIN_IT"), pins)
         while True:
             # Nothing is pinned while we wait for one source, or another could wait for us.
             await run_all(self._ask(source, ask(), None) for source in everyone)
@@ -75,6 +97,8 @@ class Fetch:
             (pins or stack).callback(feed.close)
             while not feed.arrived:
                 await feed.changed()
+            if query.pin == query.PIN_IT:
+                self._pins.append(feed)
             (answer,) = feed.arrived.values()
             self._keys[source] = replace(self._keys[source], incarnation=answer.incarnation)
             self._editions[source] = pb.Edition.FromString(answer.scalars)

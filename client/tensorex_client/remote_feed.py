@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -22,6 +24,8 @@ from tensorex_client.link import Link
 
 if TYPE_CHECKING:
     from tensorex_client.remote import Remote
+
+TELL_SECONDS = 1.0
 
 
 class RemoteFeed(Feed, Attendant):
@@ -123,6 +127,14 @@ class RemoteFeed(Feed, Attendant):
         elif not self.closed:
             self._release(pb.PARTING_ABANDONS if self._void(_BROKEN) else pb.PARTING_RETURNS)
             self.request()
+
+    async def close_and_tell(self) -> None:
+        link = self.link
+        self.close()
+        if link is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TELL_SECONDS):
+                    await link.session.drain()
 
     def watch(self) -> None:
         if self.link is not None and (writer := self.link.session.writer).poller is not None:

@@ -6,6 +6,7 @@ from itertools import repeat
 from typing import NamedTuple
 
 from tensorex.keys import Key, Step, slot_of
+from tensorex.names import ANY_TASK
 
 
 class Publication(NamedTuple):
@@ -30,6 +31,11 @@ class Route:
         self.on_channel, self.publication = on_channel, publication
         self.slots = list(map(slot_of, keys, repeat(step)))
         self.turn = step, keys[0].name  # sends that share one keep their order
+
+    @property
+    def has_one_receiver(self) -> bool:
+        """Whether memory may be handed over, after which it cannot go to any other."""
+        return len(self.keys) == 1 and self.slots[0][2].task != ANY_TASK
 
     def __str__(self) -> str:
         if self.publication is not None:

@@ -29,6 +29,7 @@ from tensorex_server.shelf import chunk_payload
 log = logging.getLogger("tensorex")
 RELAY_CONNECT_SECONDS = 2.0
 SHUN_SECONDS = 60.0  # how long a relay that could not be reached is passed over
+MOST_FAILURES = 3  # of relays, after which the publisher must serve
 KEEP_SECONDS = 60.0  # how long a chunk that nobody uses is kept
 
 
@@ -43,6 +44,7 @@ class ChunkReader:
             now = time.monotonic()
             self._shunned = {name: until for name, until in self._shunned.items() if until > now}
             read.unreachable[:] = [*self._shunned, *read.failed]
+            read.direct = read.direct or len(read.unreachable) >= MOST_FAILURES
             try:
                 return await _take(self._peers[key.src.worker], key, read, filling)
             except RedirectError as redirect:

@@ -141,7 +141,7 @@ class ClientState:
         try:
             regions = await pull.place(await pull.buffers_on(gpu))
             payload = Payload(pull.form, pull.scalars, regions)
-            payload.exclusive, payload.given = len(route.keys) == 1, pull.adopted
+            payload.exclusive, payload.given = route.has_one_receiver, pull.adopted
             if is_worth_overlapping(pull) and route.publication is None:
                 arrival = payload.arrival = Arrival(pull.form)
                 send.consignments = outbox.hold(self._incarnation, route, payload, cost, None)

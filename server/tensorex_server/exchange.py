@@ -86,8 +86,7 @@ class Exchange:
     async def reserve(self, route: Route, cost: tuple[int, int]) -> None:
         """Wait for room for a value that is sent or published."""
         if route.publication is not None:
-            self.shelf.make_room(route.keys[0].name, route.publication, cost)
-        self.outbox.check_fits(cost, self.outbox.kept)
+            await self.shelf.make_room(route.keys[0].name, route.publication, cost)
         await self.outbox.reserve(cost, route)
 
     def hold(

@@ -45,6 +45,6 @@ class Fanout:
             is_better = best is None or relay.children < best[0].children
             if usable and is_better and (address := locate(name)) is not None:
                 best = relay, f"{name} {address}"
-        if best is not None:
+        if best is not None and not read.direct:
             best[0].children += 1
             raise RedirectError(best[1])

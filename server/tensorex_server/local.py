@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
 from tensorex.keys import Key, Slot, Step
-from tensorex.payloads import notice
+from tensorex.names import WorkerName
+from tensorex.payloads import Payload, notice
 from tensorex.rendezvous import Table
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.delivery import Delivery, Doubt
@@ -12,13 +13,16 @@ from tensorex_client.endpoint import Endpoint
 from tensorex_client.feed import Feed
 from tensorex_server.outbox import Consignment
 
-_EXPIRED = notice(NotFoundError("the value expired: its ttl ran out before this call"))
 _RELEASED = LeaseLostError("the lease has ended")
+
+
+def _expired(holder: WorkerName) -> Payload:
+    return notice(NotFoundError(f"the value expired at {holder}: its ttl ran out before this call"))
 
 
 class LocalDelivery(Delivery):
     def __init__(self, entry: Consignment, endpoint: Endpoint) -> None:
-        payload = self.payload = entry.payload or _EXPIRED
+        payload = self.payload = entry.payload or _expired(endpoint.worker)
         self.entry, self.sequence, self.form = entry, entry.sequence, payload.form
         self.scalars, self.destination_gpu = payload.scalars, entry.key.dst.gpu
         self.space, self.incarnation = endpoint.space, endpoint.incarnation

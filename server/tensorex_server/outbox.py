@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from tensorex.concurrency import Budget, resolve
+from tensorex.concurrency import Budget, Scope, resolve
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
 from tensorex.forms import Form
 from tensorex.keys import Key, Slot, Step, step_to_wire
@@ -91,6 +91,8 @@ class Outbox:
         self.limits = limits
         self._memory, self._device_memory = map(Budget, limits)
         self.kept = Footprint()  # published versions, which no receiver will free
+        self._reserving: dict[Scope, tuple[int, int]] = {}
+        self._changed: asyncio.Event | None = None
         self._slots = Budget(MAX_VALUES)
         # Channels whose client is cut off, each with what ends it before a successor's begins.
         self.lapsing: dict[Slot, Callable[[], None]] = {}
@@ -121,13 +123,39 @@ class Outbox:
 
     async def reserve(self, cost: tuple[int, int], route: Route) -> None:
         budgets = self._slots, self._memory, self._device_memory
-        with ExitStack() as undo:
+        self.check_fits(cost, self.kept)
+        with Scope() as scope, ExitStack() as undo, ExitStack() as listed:
+            self._reserving[scope] = cost
+            listed.callback(self._reserving.pop, scope)
             for budget, amount in zip(budgets, (1, *cost), strict=True):
                 if not budget.try_take(amount, overtake=sum(cost) <= SMALL_BYTES):
                     with self.watching(route):
                         await budget.take(amount)
                 undo.callback(budget.give, amount)
             undo.pop_all()
+
+    def has_room(self, cost: tuple[int, int]) -> bool:
+        budgets = self._memory, self._device_memory
+        return all(each.used + n <= each.limit for each, n in zip(budgets, cost, strict=True))
+
+    async def changed(self) -> None:
+        """Wait until room is freed, or more of it is kept for good."""
+        self._changed = self._changed or asyncio.Event()
+        await self._changed.wait()
+
+    def _announce_change(self) -> None:
+        changed, self._changed = self._changed, None
+        if changed is not None:
+            changed.set()
+
+    def reconsider(self) -> None:
+        """Refuse the values that wait for room which published versions have now taken."""
+        self._announce_change()
+        for scope, cost in self._reserving.items():
+            try:
+                self.check_fits(cost, self.kept)
+            except ResourceExhaustedError as error:
+                scope.fail(error)
 
     def watching(self, route: Route) -> ExitStack:
         """For a wait on room, since what a dead receiver takes up will never come free."""
@@ -141,6 +169,8 @@ class Outbox:
         self._memory.give(cost[0])
         if cost[1]:
             self._device_memory.give(cost[1])
+        if self._changed is not None:
+            self._announce_change()
 
     def hold(
         self,

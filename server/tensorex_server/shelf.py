@@ -47,16 +47,22 @@ class Shelf:
         self._editions: dict[int, _Edition] = {}  # those that are kept or pinned
         self._changed = asyncio.Event()
 
-    def make_room(self, name: str, publication: Publication, cost: tuple[int, int]) -> None:
-        """Refuse a version that is out of order or can never fit. If it fits only in the place of
-        those that it will push out, push them out now."""
-        self._check_order(name, publication.version)
-        leaving = self._surplus(name, publication.keep - 1)
-        kept, limits = self._outbox.kept, self._outbox.limits
-        staying = [kept[kind] - sum(each.cost[kind] for each in leaving) for kind in (0, 1)]
-        self._outbox.check_fits(cost, staying)
-        if any(kept[kind] + cost[kind] > limits[kind] for kind in (0, 1)):
-            self._evict(leaving)
+    async def make_room(self, name: str, publication: Publication, cost: tuple[int, int]) -> None:
+        """Wait until a version fits, if need be in the place of those that it will push out.
+
+        They go only then, so that a call that fails here leaves them.
+        """
+        outbox = self._outbox
+        while True:
+            self._check_order(name, publication.version)
+            leaving = self._surplus(name, publication.keep - 1)
+            freed = [sum(each.cost[kind] for each in leaving) for kind in (0, 1)]
+            outbox.check_fits(cost, [outbox.kept[kind] - freed[kind] for kind in (0, 1)])
+            if outbox.has_room(cost):
+                return None
+            if outbox.has_room((cost[0] - freed[0], cost[1] - freed[1])):
+                return self._evict(leaving)
+            await outbox.changed()
 
     def add(
         self, name: str, publication: Publication, payload: Payload, cost: tuple[int, int]
@@ -71,6 +77,7 @@ class Shelf:
         self._kept.setdefault(name, {})[edition.version] = self._editions[edition.serial] = edition
         self._count(edition, 1)
         self._evict(self._surplus(name, publication.keep))
+        self._outbox.reconsider()
         self._changed.set()
 
     def drop(self, name: str | None = None) -> None:

@@ -8,6 +8,7 @@ however many tasks there are, and nothing is leased that no call is waiting for.
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,7 +28,8 @@ from tensorex_server.outbox import Consignment
 from tensorex_server.peers import Peers
 
 MAX_IDLE_LINES = 1024
-PATIENCE_SECONDS = 0.1  # for a task that has a value but does not answer, while others have too
+# For a task that does not answer while others have values. It grows where all are slow.
+LEAST_PATIENCE, MOST_PATIENCE = 0.1, 10.0
 IF_PRESENT = pb.Query(if_present=pb.Nothing())
 
 
@@ -36,6 +38,7 @@ class Wildcards:
         self.endpoint, self.table, self.peers = endpoint, table, peers
         self._lines: OrderedDict[Slot, _Line] = OrderedDict()  # least recently used first
         self.turns = 0
+        self.patience = LEAST_PATIENCE
 
     def line(self, key: Key, step: Step, slot: Slot) -> _Line:
         line = self._lines.pop(slot, None)
@@ -153,14 +156,18 @@ class AnyFeed(Feed):
     def try_source(self, name: WorkerName, child: Feed) -> None:
         self._child, self.source, self._has_seen_value = child, name, False
         child.arrived, child.listener = self.arrived, self._on_child
+        self._asked = time.monotonic()
         self._be_patient()
         child.start()
 
     def _be_patient(self) -> None:
-        self._patience = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._on_silence)
+        self._patience = asyncio.get_running_loop().call_later(
+            self._home.patience, self._on_silence
+        )
 
     def _on_silence(self) -> None:
         if self._line.ready:
+            self._home.patience = min(2 * self._home.patience, MOST_PATIENCE)
             self.renew()
         else:
             self._be_patient()
@@ -169,7 +176,9 @@ class AnyFeed(Feed):
         if delivery is not None:
             assert self._patience is not None
             self._patience.cancel()
-            self._has_seen_value = True
+            self._has_seen_value, home = True, self._home
+            took = time.monotonic() - self._asked
+            home.patience = min(max(LEAST_PATIENCE, 0.8 * home.patience, 3 * took), MOST_PATIENCE)
             self._arrive(delivery)
         elif not self.arrived:
             self.renew()

@@ -109,18 +109,20 @@ class Edition(_message.Message):
     def __init__(self, held: _Optional[_Mapping[int, int]] = ..., version: _Optional[int] = ..., serial: _Optional[int] = ..., manifest: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., scalars: _Optional[bytes] = ...) -> None: ...
 
 class Read(_message.Message):
-    __slots__ = ("serial", "boxes", "will_serve", "failed", "unreachable")
+    __slots__ = ("serial", "boxes", "will_serve", "failed", "unreachable", "direct")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     BOXES_FIELD_NUMBER: _ClassVar[int]
     WILL_SERVE_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     serial: int
     boxes: bytes
     will_serve: bool
     failed: _containers.RepeatedScalarFieldContainer[str]
     unreachable: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, serial: _Optional[int] = ..., boxes: _Optional[bytes] = ..., will_serve: bool = ..., failed: _Optional[_Iterable[str]] = ..., unreachable: _Optional[_Iterable[str]] = ...) -> None: ...
+    direct: bool
+    def __init__(self, serial: _Optional[int] = ..., boxes: _Optional[bytes] = ..., will_serve: bool = ..., failed: _Optional[_Iterable[str]] = ..., unreachable: _Optional[_Iterable[str]] = ..., direct: bool = ...) -> None: ...
 
 class Boxes(_message.Message):
     __slots__ = ("boxes",)
