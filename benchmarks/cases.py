@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,13 +37,13 @@ class Case:
         }[self.unit]
 
 
-def gpt2_small() -> list[int]:
-    """Byte sizes of GPT-2 small's 148 float32 parameters (497.8 MB)."""
+def gpt2_shapes() -> list[tuple[int, ...]]:
+    """GPT-2 small's 148 parameters (497.8 MB in float32)."""
     d = 768
-    norm = [d, d]
-    attention = [d * 3 * d, 3 * d, d * d, d]
-    mlp = [d * 4 * d, 4 * d, 4 * d * d, d]
-    return [4 * n for n in [50257 * d, 1024 * d, *(norm + attention + norm + mlp) * 12, *norm]]
+    norm = [(d,), (d,)]
+    attention = [(d, 3 * d), (3 * d,), (d, d), (d,)]
+    mlp = [(d, 4 * d), (4 * d,), (4 * d, d), (d,)]
+    return [(50257, d), (1024, d), *(norm + attention + norm + mlp) * 12, *norm]
 
 
 CASES = {
@@ -52,7 +53,7 @@ CASES = {
         Case("1MiB", "1 MiB", "GB/s", [MIB]),
         Case("16MiB", "16 MiB", "GB/s", [16 * MIB]),
         Case("256MiB", "256 MiB", "GB/s", [256 * MIB]),
-        Case("gpt2", "GPT-2", "ms", gpt2_small()),
+        Case("gpt2", "GPT-2", "ms", [4 * math.prod(shape) for shape in gpt2_shapes()]),
         Case("10000x4KiB", "10,000 of 4 KiB", "tensors/s", [4 * KIB] * 10_000),
     )
 }

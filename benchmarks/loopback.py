@@ -1,8 +1,9 @@
-"""Brings up loopback in a new network namespace, on machines that lack `ip` too."""
+"""Loopback in a new network namespace: bringing it up without `ip`, and counting its bytes."""
 
 import fcntl
 import socket
 import struct
+from pathlib import Path
 
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 0x1
@@ -16,6 +17,11 @@ def bring_up_loopback() -> None:
 
 def only_loopback() -> bool:
     return [name for _, name in socket.if_nameindex()] == ["lo"]
+
+
+def loopback_bytes() -> int:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(x.split(":")[1].split()[0]) for x in lines if x.strip().startswith("lo:"))
 
 
 if __name__ == "__main__":

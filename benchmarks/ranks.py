@@ -58,9 +58,13 @@ def run_job(job: Job, timeout: float = CASE_TIMEOUT_S) -> Iterator[Row]:
                 process.join()
 
 
-def _work(job: Job, rank: int, scratch: Path, pipe: Connection, report: Connection) -> None:
+def defer_to_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
     os.dup2(2, 1)  # keep the peers' logging out of the tables
+
+
+def _work(job: Job, rank: int, scratch: Path, pipe: Connection, report: Connection) -> None:
+    defer_to_parent()
     adapter: type[Peer] = importlib.import_module(f"adapters.{job.entry.module}").Adapter
     large = max(sum(case.sizes) + GAP * len(case.sizes) for case in job.cases)
     source = arena(large if rank == 0 else PAGE)

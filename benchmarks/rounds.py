@@ -6,9 +6,9 @@ import math
 import os
 import statistics
 import time
-from pathlib import Path
 
 from cases import Case, carve, checksum, renew
+from loopback import loopback_bytes
 from peer import Peer
 from ranks import Row
 from resident import peak_mib, reset_peak, resident_mib
@@ -66,9 +66,9 @@ def time_case(peer: Peer, case: Case, seconds: float = CASE_SECONDS) -> Row:
     peer.collect()
     renew(peer.outbox)  # what is verified below must come from the timed rounds
 
-    before = _loopback_bytes()
+    before = loopback_bytes()
     times = play_for(peer, seconds, at_least=3)
-    tcp_share = (_loopback_bytes() - before) / len(times) / sum(case.sizes)
+    tcp_share = (loopback_bytes() - before) / len(times) / sum(case.sizes)
     peak = peak_mib(pids)
     growth = (round(peak - mib_before_case, 1), round(peak - ctx.baseline_mib, 1))
     over_case, over_start = zip(growth, ctx.swap(growth), strict=True)  # this rank's first
@@ -88,8 +88,3 @@ def time_case(peer: Peer, case: Case, seconds: float = CASE_SECONDS) -> Row:
         "peak_mib_over_start": over_start,
         "load": round(os.getloadavg()[0], 1),
     }
-
-
-def _loopback_bytes() -> int:
-    lines = Path("/proc/net/dev").read_text().splitlines()
-    return next(int(x.split(":")[1].split()[0]) for x in lines if x.strip().startswith("lo:"))

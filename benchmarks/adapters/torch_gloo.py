@@ -2,10 +2,22 @@
 
 import os
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from peer import TIMEOUT_S, Context, Peer, Tensor
+
+
+def join_group(scratch: Path, rank: int, size: int) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(
+        "gloo",
+        init_method=(scratch / "store").as_uri(),  # a file, so no store port is opened
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=TIMEOUT_S),
+    )
 
 
 class Adapter(Peer):
@@ -13,14 +25,7 @@ class Adapter(Peer):
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group(
-            "gloo",
-            init_method=(ctx.scratch / "store").as_uri(),  # a file, so no store port is opened
-            rank=ctx.rank,
-            world_size=2,
-            timeout=timedelta(seconds=TIMEOUT_S),
-        )
+        join_group(ctx.scratch, ctx.rank, 2)
         self.other = 1 - ctx.rank
 
     def prepare(self, outbox: list[Tensor], inbox: list[Tensor]) -> None:
