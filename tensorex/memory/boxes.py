@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.layouts import Layout, strides_unless_packed
 from tensorex.memory.regions import Region, carve
 from tensorex.memory.space import Space
 from tensorex.quantities import KIB
+from tensorex.threads import copiers
 from tensorex.v1 import worker_pb2 as pb
 
 SMALL_BOX_BYTES = 32 * KIB
@@ -92,7 +93,12 @@ class Chunk:
 async def _copy_all(pairs: list[tuple[Layout, Layout]], space: Space) -> None:
     packed = [(a, b) for a, b in pairs if a.strides is None and b.strides is None]
     await space.copy([a.region() for a, _ in packed], [b.region() for _, b in packed])
-    gapped = [(a, b) for a, b in pairs if a.strides is not None or b.strides is not None]
-    async for some in paced(len(gapped), 4):
-        for source, target in gapped[some]:
+    jobs = []
+    for source, target in pairs:
+        if source.strides is None and target.strides is None:
+            continue
+        if source.gpu is None and target.gpu is None:
+            jobs.append(partial(np.copyto, np.asarray(target), np.asarray(source)))
+        else:
             await space.rearrange(source, target)
+    await copiers.share(jobs)
