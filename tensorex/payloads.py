@@ -15,7 +15,8 @@ from tensorex.quantities import MIB
 from tensorex.v1.worker_pb2 import Status
 
 NOTICE = Form(b"", ())
-SLICE_BYTES = 32 * MIB  # what is read at a time of a value that is being passed on
+SLICE_BYTES = 32 * MIB  # the least that is read at a time of a value that is being passed on
+SLICES = 4  # each ends with idle threads and a round trip, so there are few
 
 
 class Arrival:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,7 +79,7 @@ class Link:
         self._trials: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._stopping: asyncio.Task[None] | None = None
         self._seeks_wire = session.dialed_ip is not None
-        session.handlers["transport"] = self._answer
+        session.handlers["transport"] = self._hear
         session.on_close.append(self._on_close)
         session.on_busy = self.seek_wire
 
@@ -175,6 +175,9 @@ class Link:
                 else:
                     self.session.accept_wire(name, wire, self.endpoint.poller)
                     return self.session.switch()
+
+    def _hear(self, message: pb.TransportMessage) -> Awaitable[Reply] | None:
+        return None if self.manager(message.transport).hear(message.body) else self._answer(message)
 
     async def _answer(self, message: pb.TransportMessage) -> Reply:
         try:

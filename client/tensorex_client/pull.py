@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorex.errors import FailedPreconditionError, TensorexError, TransportError, UnavailableError
 from tensorex.memory.regions import Piece, Region, batches, select
-from tensorex.payloads import SLICE_BYTES, Arrival, Payload
+from tensorex.payloads import SLICE_BYTES, SLICES, Arrival, Payload
 from tensorex.transports import preference
 from tensorex.transports.base import unpack
 from tensorex.v1 import worker_pb2 as pb
@@ -73,7 +73,8 @@ class Pull(Delivery):
             names = preference(min(memories[index] for index in parts), to_gpu=to_gpu)
             slices = [[(index, 0, sizes[index]) for index in parts]]
             if arrival is not None or self._reply.arriving:
-                slices = list(batches(((index, sizes[index]) for index in parts), SLICE_BYTES))
+                slice_bytes = max(SLICE_BYTES, -(-self.form.nbytes // SLICES))
+                slices = list(batches(((index, sizes[index]) for index in parts), slice_bytes))
             for pieces in slices:
                 await self._read(names, pieces, select(regions, pieces), from_gpu or to_gpu)
                 if arrival is not None:

@@ -142,7 +142,7 @@ class ClientState:
             regions = await pull.place(await pull.buffers_on(gpu))
             payload = Payload(pull.form, pull.scalars, regions)
             payload.exclusive, payload.given = route.has_one_receiver, pull.adopted
-            if is_worth_overlapping(pull) and route.publication is None:
+            if is_worth_overlapping(pull) and self._will_be_copied_on(route):
                 arrival = payload.arrival = Arrival(pull.form)
                 send.consignments = outbox.hold(self._incarnation, route, payload, cost, None)
             await pull.move(regions, arrival)
@@ -160,6 +160,14 @@ class ClientState:
         else:
             arrival.end()
             outbox.limit_life(send.consignments, ttl)
+
+    def _will_be_copied_on(self, route: Route) -> bool:
+        """False if it stays here, or will be handed over to a sole receiver on this host."""
+        remote = self._exchange.peers.other(route.slots[0][2])
+        is_near = remote is not None and any(
+            "shm" in each.outbound.read_by for each in remote.links
+        )
+        return route.publication is None and not (is_near and route.has_one_receiver)
 
     def settle(self, settle: pb.Settle) -> Awaitable[Reply] | None:
         """Forget a send, or withdraw it and say whether a receiver may have it all the same."""

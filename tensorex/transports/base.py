@@ -93,6 +93,10 @@ class RemoteMemoryManager(ABC):
     async def stop(self) -> None:  # noqa: B027
         """Fail the transfers in progress, and release everything."""
 
+    def hear(self, notice: Packed) -> bool:
+        """Handle at once a notice that nothing may overtake. False leaves it to `answer`."""
+        return False
+
     async def answer(self, question: Packed) -> Message | None:
         """Handle what the twin asked or told."""
         raise TransportError(f"unexpected transport message {question.type_url!r}")

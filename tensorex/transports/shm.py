@@ -86,19 +86,24 @@ class ShmManager(PromptManager):
         self._offers[options.ticket] = list(places)
         return options, partial(self._offers.pop, options.ticket)
 
-    async def answer(self, question: Packed) -> None:
-        if holds(question, ShmReturn):
-            notice = unpack(question, ShmReturn)
-            if (block := self._loans.pop(notice.loan, None)) and notice.retired:
+    def hear(self, notice: Packed) -> bool:
+        if holds(notice, ShmReturn):
+            returned = unpack(notice, ShmReturn)
+            if (block := self._loans.pop(returned.loan, None)) and returned.retired:
                 block.fate.retired = True
-        elif holds(question, ShmBorrow):
-            borrow = unpack(question, ShmBorrow)
+        elif holds(notice, ShmBorrow):
+            borrow = unpack(notice, ShmBorrow)
             blocks = self._offered(borrow.ticket)
             self._loans.update(zip(borrow.loans, (blocks[i] for i in borrow.blocks), strict=True))
-        elif holds(question, ShmMap):
+        elif holds(notice, ShmForget):
+            self._mapped.pop(unpack(notice, ShmForget).slab, None)
+        else:
+            return False
+        return True
+
+    async def answer(self, question: Packed) -> None:
+        if holds(question, ShmMap):
             self._pass_descriptor(unpack(question, ShmMap))
-        elif holds(question, ShmForget):
-            self._mapped.pop(unpack(question, ShmForget).slab, None)
         elif (dial := unpack(question, LocalDial)).wire:
             answer_wire(self.line, dial, with_hold=True)
         else:
@@ -144,14 +149,10 @@ class ShmManager(PromptManager):
             if not block.fate.retired
         }
         loans = {i: next(self._numbers) for i in range(len(places)) if i not in blocks}
-        try:
-            if loans:
-                borrow = ShmBorrow(ticket=offer.ticket, blocks=loans.keys(), loans=loans.values())
-                await self.line.ask(borrow)
-        except BaseException:
-            for loan in loans.values():
-                self.line.tell(ShmReturn(loan=loan))
-            raise
+        if loans:  # it needs no answer: if the offer has ended, the claim that follows fails
+            self.line.tell(
+                ShmBorrow(ticket=offer.ticket, blocks=loans.keys(), loans=loans.values())
+            )
         for index, loan in loans.items():
             slab, place = places[index]
             release = partial(_return_loan, self._loop, self.line, loan)
