@@ -145,3 +145,19 @@ async def test_a_clients_concurrent_receives_keep_their_order_across_cuts():
                 await asyncio.sleep(delay / 500)
                 cable.cut()
                 assert_same(await receiving, values)
+
+
+async def test_a_client_that_is_cut_off_while_its_daemon_claims_a_handover_loses_nothing(
+    monkeypatch,
+):
+    def vouch_then_cut(export, *, adopted):
+        vouch(export, adopted=adopted)
+        monkeypatch.undo()
+        next(link for link in b._sessions.links if not link.is_to_peer).session.close()
+
+    vouch = Export.vouch
+    async with workers("a", "b") as (a, b), tx.connect(b.address) as client:
+        for value in (noise(), "next"):
+            await a.send("x", value, to="b")
+        monkeypatch.setattr(Export, "vouch", vouch_then_cut)
+        assert_same([await client.recv("x", src="a") for _ in range(2)], [noise(), "next"])

@@ -39,7 +39,12 @@ async def ends(through, **settings):
 
 
 def sessions(*workers):
-    return [link.session for worker in workers for link in worker._sessions.links]
+    return [
+        link.session
+        for worker in workers
+        for link in worker._sessions.links
+        if not link.session.closed
+    ]
 
 
 async def on_wires(*workers):

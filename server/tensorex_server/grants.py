@@ -152,7 +152,9 @@ class Grant:
             self._end_lease(sequence)
             delivery.exposed &= parting == pb.PARTING_ABANDONS
             delivery.on_lost = partial(_doubt_of, delivery.exposed)
-        self.feed.close(parting)
+        # Else the source would count a handover as used that never got past this daemon.
+        is_harmless = parting == pb.PARTING_ABANDONS and not self.awaits_word
+        self.feed.close(pb.PARTING_RETURNS if is_harmless else parting)
 
     @property
     def awaits_word(self) -> bool:
