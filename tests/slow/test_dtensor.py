@@ -4,7 +4,7 @@ The ranks run this file. What they expect comes from full tensors, split by PyTo
 """
 
 import sys
-from contextlib import ExitStack
+from datetime import timedelta
 
 import pytest
 import torch
@@ -84,7 +84,6 @@ def run_rank(node, rank):
         assert result[name] is leaves[name], name
         assert_equal(result[name].to_local(), expected.to_local())
         assert_equal(result[name].full_tensor(), full[name])
-    print("resharded")
 
     # With no tree around it, and straight from a collective that may still be running.
     moved = value["rows"].redistribute(line, [Replicate()], async_op=True)
@@ -92,7 +91,6 @@ def run_rank(node, rank):
     lone = distribute_tensor(torch.zeros(SHAPES["rows"]), line, [Shard(1)])
     assert node.fetch("lone", src=SOURCES, out=lone)[1] is lone
     assert_equal(lone.full_tensor(), full["rows"])
-    print("lone")
 
     partial = {"sums": [DTensor.from_local(torch.ones(3), line, [Partial()])]}
     with pytest.raises(tx.InvalidArgumentError, match=r"value\['sums'\]\[0\].*Partial"):
@@ -105,19 +103,21 @@ def run_rank(node, rank):
     if rank == 3:
         with pytest.raises(tx.InvalidArgumentError, match=r"value\['w'\].*not in the .* mesh"):
             node.publish("refused", elsewhere, version=1)
-    print("refused")
 
 
-def main(rank, store, plain):
-    distributed = torch.distributed
-    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+def rank_main(rank, store, plain):
+    distributed, timeout = torch.distributed, timedelta(seconds=2 * patience())
+    distributed.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
     with tx.blocking.Worker(SOURCES[rank], peers={"plain": plain}) as node:
         addresses = [None] * RANKS
         distributed.all_gather_object(addresses, node.address)
         for name, address in zip(SOURCES[:rank], addresses, strict=False):
             node.add_peer(name, address)
         run_rank(node, rank)
-        input()  # others may still be reading
+        distributed.barrier()
+        if rank == 0:
+            print("every rank is content")
+        node.recv("leave", src="plain", timeout=2 * patience())
     distributed.destroy_process_group()
 
 
@@ -126,26 +126,22 @@ def main(rank, store, plain):
 async def test_dtensors_are_resharded_and_gathered(tmp_path):
     env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     async with tx.Worker("plain") as node:
-        with ExitStack() as stack:
-            arguments = tmp_path / "store", node.address
-            ranks = [
-                stack.enter_context(Process("-m", __name__, rank, *arguments, env=env))
-                for rank in range(RANKS)
-            ]
-            for stage in ("resharded", "lone", "refused"):
-                assert [await rank.line(6 * patience()) for rank in ranks] == [stage] * RANKS
+        with Process("-m", __name__, tmp_path / "store", node.address, env=env) as ranks:
+            assert await ranks.line(6 * patience()) == "every rank is content"
 
+            # This reader is in no process group.
             full = full_tensors()
             assert_equal(await node.fetch("model", src=SOURCES), (1, full))
             out = {name: torch.zeros_like(each) for name, each in full.items()}
             await node.fetch("model", src=SOURCES, out=out)
             assert_equal(out, full)
 
-            for rank in ranks:
-                rank.tell()
-            for rank in ranks:
-                await rank.succeeds()
+            await node.send("leave", None, to=SOURCES)
+            await ranks.succeeds()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), *sys.argv[2:])
+    import torch.distributed.tensor
+
+    # Forked, so that the imports, which are most of this test's time, are paid for once.
+    torch.multiprocessing.start_processes(rank_main, sys.argv[1:], RANKS, start_method="fork")
