@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,7 +32,7 @@ WINDOW = 64  # values that may be on their way to a receiver, or wait there
 RUN = 64  # receives that may end without a wait before the loop serves others
 
 
-class _End:
+class _End(ABC):
     def __init__(self, node: Node, route: Route) -> None:
         self._node, self._route = node, route
         self._entered = self._open = False
@@ -45,8 +46,8 @@ class _End:
             self._open = True
         return self
 
-    async def _enter(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def _enter(self) -> None: ...
 
     def _refusal(self) -> TensorexError:
         state = "closed" if self._entered else "not open: use `async with`"

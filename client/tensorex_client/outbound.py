@@ -29,7 +29,7 @@ from tensorex_client.session import Reply
 if TYPE_CHECKING:
     from tensorex_client.link import Link
 
-MAX_CARGO_BYTES = 32 * MIB  # pushed and not yet settled, which bounds what the other end holds
+MAX_UNSETTLED_BYTES = 32 * MIB  # of cargo, which bounds what the other end holds
 MAX_KEPT_MANIFEST_BYTES = MIB  # larger ones take turns with one number
 
 # A record's flags, its RecvTensorResponse, its content and its cargo.
@@ -98,7 +98,7 @@ class Outbound:
             return CONTENT | CLAIMED, outline, content, ()
         wire = self._session.writer.wire
         if (
-            self._cargo_bytes + nbytes <= MAX_CARGO_BYTES
+            self._cargo_bytes + nbytes <= MAX_UNSETTLED_BYTES
             and payload.arrival is None
             and not (payload.given and self._session.writes_by == "shm")  # it is handed over
             and not (awaited and wire.prefers_reads)

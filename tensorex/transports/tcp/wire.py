@@ -13,6 +13,8 @@ from tensorex.transports.socket_wire import MAX_CARGO_BYTES, SocketWire, pack_he
 from tensorex.transports.tcp.lane import tune
 from tensorex.transports.wire import Cargo
 
+CHECK_SECONDS = 1.0
+MAX_RETRANSMISSIONS = 5  # of one segment, which takes about 7 s
 _PADDING = bytes(ALIGNMENT)
 _MAX_REGIONS = 500  # each with its padding, in one system call
 
@@ -24,6 +26,18 @@ class TcpWire(SocketWire):
         self._pool = pool
         self._arriving: tuple[bytes, Region] | None = None
         self._filled = 0
+        self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
+
+    def _check_path(self) -> None:
+        """A path can be cut for the data port alone, where gRPC's keep-alive does not see it.
+
+        A peer that is merely not reading is probed, which is no retransmission.
+        """
+        retransmissions = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 3)[2]
+        if retransmissions >= MAX_RETRANSMISSIONS and self._sink is not None:
+            self._sink.close()
+        else:
+            self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
 
     def takes(self, regions: Sequence[Region]) -> bool:
         return (
@@ -70,4 +84,5 @@ class TcpWire(SocketWire):
 
     def close(self) -> None:
         super().close()
+        self._check.cancel()
         self._arriving = None
