@@ -7,8 +7,10 @@ from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from tensorex.errors import TensorexError
+from tensorex.landing import Landing
 from tensorex.payloads import Payload
 from tensorex.values import Outgoing, Ready
+from tensorex_client.lifecycle import about
 from tensorex_client.routes import Route
 
 T = TypeVar("T")
@@ -50,3 +52,17 @@ def eager(prepare: Callable[P, Call[T]]) -> Callable[P, Call[T]]:
             return fail(error)
 
     return call
+
+
+def landing_for(
+    route: Route,
+    out: Any,
+    device: Any,
+    framework: Any,
+    full_key: bool = False,
+    sharded: bool = False,
+) -> Landing:
+    try:
+        return Landing(out, device, framework, route.keys[0].dst.gpu, full_key, sharded)
+    except TensorexError as error:
+        raise about(route, error) from error.__cause__

@@ -19,7 +19,7 @@ from tensorex.landing import Landing
 from tensorex.payloads import error_in, notice
 from tensorex.v1.worker_pb2 import PARTING_LEAVES
 from tensorex.values import Ready
-from tensorex_client.calls import Call, Dispatch, Mode, eager
+from tensorex_client.calls import Call, Dispatch, Mode, eager, landing_for
 from tensorex_client.delivery import Delivery
 from tensorex_client.feed import Feed
 from tensorex_client.lifecycle import about
@@ -89,7 +89,6 @@ class Receiver(_End):
         self._end: TensorexError | None = None
         self._turns = asyncio.Lock()
         self._callers = self._run = 0
-        self._gpu = route.keys[0].dst.gpu
 
     async def _enter(self) -> None:
         self._ask()
@@ -112,11 +111,7 @@ class Receiver(_End):
         """As `Node.recv`. Raises ChannelClosedError after the last value."""
         if not self._open:
             raise self._refusal()
-        try:
-            landing = Landing(out, device, framework, self._gpu, False)
-        except TensorexError as error:
-            raise about(self._route, error) from None
-        return self._recv(landing, timeout)
+        return self._recv(landing_for(self._route, out, device, framework), timeout)
 
     def __aiter__(self) -> Self:
         return self

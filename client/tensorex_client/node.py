@@ -26,7 +26,7 @@ from tensorex.stats import Stats, stats_from_wire
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import take_apart
 from tensorex_client.addresses import Address
-from tensorex_client.calls import Call, Dispatch, Mode, eager
+from tensorex_client.calls import Call, Dispatch, Mode, eager, landing_for
 from tensorex_client.channels import Receiver, Sender
 from tensorex_client.feed import ONCE, Feed
 from tensorex_client.fetching import Fetch
@@ -45,20 +45,6 @@ def _parse_workers(what: str, names: Any, wildcard: bool) -> list[DeviceName]:
             f"`{what}` must name one or more different workers, not {names!r}"
         )
     return devices
-
-
-def _landing(
-    route: Route,
-    out: Any,
-    device: Any,
-    framework: Any,
-    full_key: bool = False,
-    sharded: bool = False,
-) -> Landing:
-    try:
-        return Landing(out, device, framework, route.keys[0].dst.gpu, full_key, sharded)
-    except TensorexError as error:
-        raise about(route, error) from error.__cause__
 
 
 class Node(Lifecycle):
@@ -125,7 +111,7 @@ class Node(Lifecycle):
         `src="job:*"` takes in turn from every task of a job, and outlives any one of them.
         """
         route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        return self._recv(route, _landing(route, out, device, framework), timeout)
+        return self._recv(route, landing_for(route, out, device, framework), timeout)
 
     @eager
     def recv_from(
@@ -141,7 +127,7 @@ class Node(Lifecycle):
     ) -> Call[tuple[str, Any]]:
         """As `recv`, but returns the name of the worker that sent the value too."""
         route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        return self._recv(route, _landing(route, out, device, framework), timeout, True)
+        return self._recv(route, landing_for(route, out, device, framework), timeout, True)
 
     @eager
     def publish(
@@ -196,7 +182,7 @@ class Node(Lifecycle):
             raise InvalidArgumentError(f"{route}: give `version` or `after`, not both")
         version = None if version is None else check_version("version", version)
         after = None if after is None else check_version("after", after)
-        landing = _landing(route, out, device, framework, full_key=True, sharded=True)
+        landing = landing_for(route, out, device, framework, full_key=True, sharded=True)
 
         async def run() -> tuple[int, Any]:
             with self._call(route, timeout):
@@ -400,7 +386,7 @@ class Rendezvous:
         """Receive on a key whose destination is this worker."""
         route = Route("recv", [self._own(key, "dst")], self.step)
         return self._node._recv(
-            route, _landing(route, out, device, framework, full_key=True), timeout
+            route, landing_for(route, out, device, framework, full_key=True), timeout
         )
 
     def _own(self, key: Key | str, end: str) -> Key:

@@ -99,7 +99,10 @@ def test_demo_reads_each_dtype_as_it_was_written(tmp_path):
 async def test_demo_sends_a_large_file_in_batches(monkeypatch):
     monkeypatch.setattr(trial, "BATCH_BYTES", 2**20)
     tensors = {"oversized": noise(3 * 2**20), "full": noise(2**20), "small": noise(8)}
-    assert set((await trial.run_trial("tcp", tensors)).carriers) == {"tcp", "grpc"}
+    moved, move = [], trial._move
+    monkeypatch.setattr(trial, "_move", lambda *args: moved.append(list(args[2])) or move(*args))
+    assert set((await trial.run_trial("tcp", tensors)).carriers) - {"grpc"} == {"tcp"}
+    assert moved[:3] == [["oversized"], ["full"], ["small"]]
 
 
 def test_demo_notices_any_change():
