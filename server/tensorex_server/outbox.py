@@ -41,7 +41,7 @@ class Footprint(NamedTuple):
 
 def cost_of(form: Form, scalars: bytes, on_gpus: int) -> tuple[int, int]:
     overhead = len(form.manifest) + len(scalars) - FREE_MANIFEST_BYTES
-    return form.nbytes - on_gpus + (overhead if overhead > 0 else 0), on_gpus
+    return form.nbytes - on_gpus + max(0, overhead), on_gpus
 
 
 class Consignment(Entry):
@@ -92,7 +92,7 @@ class Outbox:
         self._memory, self._device_memory = map(Budget, limits)
         self.kept = Footprint()  # published versions, which no receiver will free
         self._reserving: dict[Scope, tuple[int, int]] = {}
-        self._changed: asyncio.Event | None = None
+        self._changed = asyncio.Event()
         self._slots = Budget(MAX_VALUES)
         # Channels whose client is cut off, each with what ends it before a successor's begins.
         self.lapsing: dict[Slot, Callable[[], None]] = {}
@@ -140,17 +140,12 @@ class Outbox:
 
     async def changed(self) -> None:
         """Wait until room is freed, or more of it is kept for good."""
-        self._changed = self._changed or asyncio.Event()
+        self._changed.clear()
         await self._changed.wait()
-
-    def _announce_change(self) -> None:
-        changed, self._changed = self._changed, None
-        if changed is not None:
-            changed.set()
 
     def reconsider(self) -> None:
         """Refuse the values that wait for room which published versions have now taken."""
-        self._announce_change()
+        self._changed.set()
         for scope, cost in self._reserving.items():
             try:
                 self.check_fits(cost, self.kept)
@@ -169,8 +164,7 @@ class Outbox:
         self._memory.give(cost[0])
         if cost[1]:
             self._device_memory.give(cost[1])
-        if self._changed is not None:
-            self._announce_change()
+        self._changed.set()
 
     def hold(
         self,
@@ -187,13 +181,14 @@ class Outbox:
                 consignment := Consignment(slot, route.keys[index], payload, parcel)
             )
             self.table.put(consignment)
-        if ttl is not None:
-            self.limit_life(consignments, ttl)
+        self.limit_life(consignments, ttl)
         return consignments
 
     def limit_life(self, consignments: list[Consignment], ttl: float | None) -> None:
+        if ttl is None:
+            return
         parcel = next((each.parcel for each in consignments if each.parcel is not None), None)
-        if parcel is not None and ttl is not None:
+        if parcel is not None:
             parcel.timer = asyncio.get_running_loop().call_later(ttl, self._expire, consignments)
 
     def open_channel(self, slot: Slot) -> Opening:

@@ -13,7 +13,8 @@ from tensorex.memory.regions import Piece, Region, batches, total_size
 from tensorex.quantities import KIB, MIB
 from tensorex.threads import COPY_THREADS, copiers
 
-INLINE_BYTES = 2 * MIB  # below this, waking a thread costs more than the copy
+INLINE_BYTES = 2 * MIB  # the most that the loop copies in one go
+TRIVIAL_BYTES = 64 * KIB  # not worth sharing out or timing
 HELP_BYTES = 32 * MIB  # the loop's own thread helps with a copy of up to this size
 MIN_JOB_BYTES = MIB
 MAX_JOB_BYTES = 16 * MIB  # bounds how long a cancellation waits
@@ -24,7 +25,7 @@ async def in_batches(targets: Sequence[Region], move: Callable[[list[Piece]], No
     nbytes = total_size(targets)
     job_bytes = min(MAX_JOB_BYTES, max(MIN_JOB_BYTES, nbytes // (8 * COPY_THREADS)))
     work = batches(enumerate(target.nbytes for target in targets), job_bytes)
-    if nbytes <= 64 * KIB:
+    if nbytes <= TRIVIAL_BYTES:
         for batch in work:
             move(batch)
     else:
