@@ -83,6 +83,10 @@ class UnauthenticatedError(TensorexError):
     code = StatusCode.UNAUTHENTICATED
 
 
+class ProtocolError(InvalidArgumentError):
+    """What another process sent is malformed, or beyond a limit."""
+
+
 # The rest steer retries and fall-backs inside tensorex, and never reach a caller.
 
 
