@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import TypeAlias
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.limits import MAX_TEXT
 from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.v1 import worker_pb2 as pb
 
@@ -15,7 +16,6 @@ Step: TypeAlias = int | str | None
 Slot: TypeAlias = tuple[Step, WorkerName, WorkerName, str, int, int]
 
 ANY_INCARNATION = 0
-MAX_TEXT = 4096
 _KEY = re.compile(r"([^;]+);([0-9a-fA-F]{16});([^;]+);([^;]+);([0-9]{1,20}):([0-9]{1,20})")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

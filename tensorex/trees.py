@@ -10,9 +10,9 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.limits import MAX_DEPTH
 from tensorex.scalars import decode_scalar, encode_scalar
 
-MAX_DEPTH = 100
 MAX_SCALAR_LENGTH = 1024  # a longer str or bytes takes the bulk path, as a tensor does
 
 Path: TypeAlias = tuple[Any, ...]

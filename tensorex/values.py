@@ -14,20 +14,20 @@ from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError
 from tensorex.forms import Contents, Form, Spec, arrange, spec_of
 from tensorex.frameworks import FRAMEWORKS
+from tensorex.limits import MAX_DESCRIPTION_BYTES
 from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout, address_of
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.space import SMALL_BYTES, Space
 from tensorex.payloads import Payload
-from tensorex.quantities import MIB, format_size
+from tensorex.quantities import format_size
 from tensorex.scalars import encode_scalars
 from tensorex.shards import unwrap_shards
 from tensorex.strings import encode_strings, encode_text
 from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey, locate_lone, lone_region
 from tensorex.trees import LONE, Flat, with_plain_keys
 
-MAX_DESCRIPTION_BYTES = 64 * MIB
 MAX_CACHED_LEAVES = 1 << 18
 
 

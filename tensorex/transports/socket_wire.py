@@ -10,9 +10,10 @@ import struct
 from collections import deque
 from collections.abc import Sequence
 
+from tensorex.limits import MAX_FRAME_BYTES
 from tensorex.memory.regions import Region
 from tensorex.quantities import KIB, MIB
-from tensorex.transports.wire import MAX_FRAME_BYTES, Cargo, Sink, Wire
+from tensorex.transports.wire import Cargo, Sink, Wire
 
 _HEADER = struct.Struct("<IIII")  # the frame's size, the cargo's, and two numbers for subclasses
 pack_header, _unpack, _HEADER_BYTES = _HEADER.pack, _HEADER.unpack_from, _HEADER.size

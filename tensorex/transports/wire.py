@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 from tensorex.memory.regions import Region
-from tensorex.quantities import MIB
-
-MAX_FRAME_BYTES = 256 * MIB
 
 
 class Cargo(NamedTuple):

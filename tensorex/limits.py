@@ -1,0 +1,15 @@
+"""The bounds on what a caller may pass, and on what another process may send."""
+
+from tensorex.quantities import MIB
+
+MAX_TEXT = 4096  # characters of a tensor's name, a step or an abort's reason
+MAX_WORKERS_PER_CALL = 4096  # in `to` or `src`
+
+MAX_RANK = 64  # NumPy's own
+MAX_DEPTH = 100  # containers around a leaf
+MAX_LEAVES = 1 << 20  # tensors, scalars and DEADs, each counted wherever it appears
+MAX_CONTAINERS = 1 << 20  # dicts, lists and tuples, likewise
+
+# A value's manifest, part sizes and scalars. With the keys of a send, it must fit in one frame.
+MAX_DESCRIPTION_BYTES = 64 * MIB
+MAX_FRAME_BYTES = 256 * MIB
