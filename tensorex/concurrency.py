@@ -136,8 +136,8 @@ class Budget:
         self.used = 0
         self._queue: OrderedDict[asyncio.Future[None], int] = OrderedDict()
 
-    def try_take(self, amount: int, *, overtake: bool = False) -> bool:
-        if amount and (self.used + amount > self.limit or (self._queue and not overtake)):
+    def try_take(self, amount: int) -> bool:
+        if amount and (self.used + amount > self.limit or self._queue):
             return False
         self.used += amount
         return True

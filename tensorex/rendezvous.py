@@ -92,6 +92,13 @@ class Table(Generic[E]):
     def waiters(self, slot: Slot) -> int:
         return len(self._queues[slot].waiters) if slot in self._queues else 0
 
+    def is_wanted(self, slot: Slot) -> bool:
+        """Whether a receiver waits here, with no value to go on with."""
+        queue = self._queues.get(slot)
+        if queue is not None and (queue.free or queue.leased):
+            return False
+        return bool(queue and queue.waiters) or slot in self._observers
+
     def put(self, entry: E) -> None:
         sequence = entry.sequence = next(self._sequences)
         slot = entry.slot

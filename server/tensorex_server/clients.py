@@ -106,7 +106,7 @@ class ClientState:
             payload
             and payload.content is not None
             and not route.publication
-            and self._outbox.try_reserve(cost)
+            and self._outbox.try_reserve(cost, route)
         ):
             send.consignments = self._outbox.hold(self._incarnation, route, payload, cost, ttl)
             self.link.inbound.count(pull)
@@ -149,7 +149,7 @@ class ClientState:
             await pull.claim()
         except BaseException:
             if arrival is None:
-                outbox.unreserve(cost)
+                outbox.unreserve(cost, route)
             else:
                 outbox.withdraw(send.consignments)
                 arrival.end(LeaseLostError("the sender withdrew the value"))

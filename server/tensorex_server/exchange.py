@@ -31,10 +31,11 @@ from tensorex_client.session import Session
 from tensorex_server.answers import Answer, AnswerFeed
 from tensorex_server.chunks import ChunkCache, ChunkReader
 from tensorex_server.local import LocalFeed
-from tensorex_server.outbox import Consignment, Footprint, Outbox
+from tensorex_server.outbox import Consignment, Outbox
 from tensorex_server.peers import Peers
 from tensorex_server.receipts import received
 from tensorex_server.relays import Relays
+from tensorex_server.room import Footprint
 from tensorex_server.shelf import Shelf
 from tensorex_server.steps import Steps, abort_error
 from tensorex_server.wildcards import AnyFeed, Wildcards
@@ -53,7 +54,7 @@ class Exchange:
     ) -> None:
         self.endpoint, self.name = endpoint, name
         self.peers = Peers(endpoint, name, serve)
-        self.outbox = Outbox(limits, self._attend)
+        self.outbox = Outbox(limits, self._attend, self._has_rivals)
         self.steps = Steps()
         self.from_peers: Counter[str] = Counter()
         self.from_clients: Counter[str] = Counter()
@@ -67,6 +68,11 @@ class Exchange:
     def _attend(self, name: WorkerName) -> AbstractContextManager[None]:
         remote = self.peers.other(name)
         return nullcontext() if remote is None else remote.attend()
+
+    def _has_rivals(self, slot: Slot) -> bool:
+        """Whether there is any sign of another consumer: a worker, or a request by another name."""
+        others = (feed.slot for feed in self._feeds if feed.slot[1] == self.name)
+        return self.peers.knows_other_than(slot[2]) or any(o[2:4] != slot[2:4] for o in others)
 
     def _check_source(self, key: Key) -> None:
         if key.src.worker != self.name:
@@ -123,6 +129,7 @@ class Exchange:
             feed = LocalFeed(self.outbox.table, self.endpoint, key, step, slot, window)
             if query is not None:
                 feed.is_optional = True
+            self.outbox.room.reconsider()
         elif source.task == ANY_TASK:
             feed = AnyFeed(self.wildcards, key, step, slot)
         else:
@@ -158,6 +165,7 @@ class Exchange:
         there: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         stop = self.outbox.table.observe(slot_of(key, step), partial(resolve, there, None))
         there.add_done_callback(lambda _: stop())
+        self.outbox.room.reconsider()
         return there
 
     def _forget(self, feed: Feed) -> None:

@@ -9,13 +9,11 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
-from tensorex.concurrency import Budget, Scope, resolve
+from tensorex.concurrency import Scope, resolve
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
 from tensorex.forms import Form
 from tensorex.keys import Key, Slot, Step, step_to_wire
-from tensorex.memory.space import SMALL_BYTES
 from tensorex.names import WorkerName
 from tensorex.payloads import Payload
 from tensorex.quantities import KIB, format_size
@@ -23,25 +21,23 @@ from tensorex.rendezvous import Entry, Opening, Table
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.delivery import Doubt
 from tensorex_client.routes import Route
+from tensorex_server.room import Cost, Footprint, Room
 
 log = logging.getLogger("tensorex")
 
-MAX_VALUES = 65_536
 FREE_MANIFEST_BYTES = 4 * KIB  # so that a tensor of exactly `memory` bytes fits
 MAX_DROPS_LOGGED = 20
 RECALL_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value was not used
 
 
-class Footprint(NamedTuple):
-    """Bytes on the host and on GPUs, named after the settings that limit them."""
-
-    memory: int = 0
-    device_memory: int = 0
-
-
-def cost_of(form: Form, scalars: bytes, on_gpus: int) -> tuple[int, int]:
+def cost_of(form: Form, scalars: bytes, on_gpus: int) -> Cost:
     overhead = len(form.manifest) + len(scalars) - FREE_MANIFEST_BYTES
     return form.nbytes - on_gpus + max(0, overhead), on_gpus
+
+
+def _charged(route: Route) -> Sequence[Slot]:
+    """A published version is for no one receiver."""
+    return route.slots if route.publication is None else ()
 
 
 class Consignment(Entry):
@@ -61,6 +57,7 @@ class Consignment(Entry):
         self.is_over, self.outcome, self.payload = True, outcome, None
         parcel, self.parcel = self.parcel, None
         if parcel is not None:
+            parcel.outbox.room.discharge(parcel.cost, self.home)
             parcel.left -= 1
             if not parcel.left:
                 parcel.outbox.unreserve(parcel.cost)
@@ -76,7 +73,7 @@ class Parcel:
 
     outbox: Outbox
     sender: Hashable
-    cost: tuple[int, int]
+    cost: Cost
     left: int
     since: float
     timer: asyncio.TimerHandle | None = None
@@ -84,20 +81,22 @@ class Parcel:
 
 class Outbox:
     def __init__(
-        self, limits: Footprint, attend: Callable[[WorkerName], AbstractContextManager[None]]
+        self,
+        limits: Footprint,
+        attend: Callable[[WorkerName], AbstractContextManager[None]],
+        has_rivals: Callable[[Slot], bool],
     ) -> None:
         self.table: Table[Consignment] = Table()
         self._attend = attend
         self.limits = limits
-        self._memory, self._device_memory = map(Budget, limits)
+        self.room = Room(limits, self.table.is_wanted, has_rivals)
         self.kept = Footprint()  # published versions, which no receiver will free
-        self._reserving: dict[Scope, tuple[int, int]] = {}
+        self._reserving: dict[Scope, Cost] = {}
         self._changed = asyncio.Event()
-        self._slots = Budget(MAX_VALUES)
         # Channels whose client is cut off, each with what ends it before a successor's begins.
         self.lapsing: dict[Slot, Callable[[], None]] = {}
 
-    def check_fits(self, cost: tuple[int, int], kept: Sequence[int] = (0, 0)) -> None:
+    def check_fits(self, cost: Cost, kept: Sequence[int] = (0, 0)) -> None:
         """Raise if a value can never fit beside some published versions."""
         for setting, needed, taken, limit in zip(
             Footprint._fields, cost, kept, self.limits, strict=True
@@ -110,33 +109,17 @@ class Outbox:
                     f"is {format_size(limit)}: raise it, or {remedy}"
                 )
 
-    def try_reserve(self, cost: tuple[int, int]) -> bool:
-        """Take room for a value on the host, if that needs no wait."""
-        nbytes, on_gpus = cost
-        # A small value may be the word that a receiver needs before it makes room.
-        if on_gpus or not self._memory.try_take(nbytes, overtake=nbytes <= SMALL_BYTES):
-            return False
-        if self._slots.try_take(1):
-            return True
-        self._memory.give(nbytes)
-        return False
+    def try_reserve(self, cost: Cost, route: Route) -> bool:
+        """Take room for a value that is sent, if that needs no wait."""
+        return self.room.try_take(cost, route.slots)
 
-    async def reserve(self, cost: tuple[int, int], route: Route) -> None:
-        budgets = self._slots, self._memory, self._device_memory
+    async def reserve(self, cost: Cost, route: Route) -> None:
         self.check_fits(cost, self.kept)
-        with Scope() as scope, ExitStack() as undo, ExitStack() as listed:
-            self._reserving[scope] = cost
-            listed.callback(self._reserving.pop, scope)
-            for budget, amount in zip(budgets, (1, *cost), strict=True):
-                if not budget.try_take(amount, overtake=sum(cost) <= SMALL_BYTES):
-                    with self.watching(route):
-                        await budget.take(amount)
-                undo.callback(budget.give, amount)
-            undo.pop_all()
-
-    def has_room(self, cost: tuple[int, int]) -> bool:
-        budgets = self._memory, self._device_memory
-        return all(each.used + n <= each.limit for each, n in zip(budgets, cost, strict=True))
+        if not self.room.try_take(cost, _charged(route)):
+            with Scope() as scope, self.watching(route) as stack:
+                self._reserving[scope] = cost
+                stack.callback(self._reserving.pop, scope)
+                await self.room.take(cost, _charged(route))
 
     async def changed(self) -> None:
         """Wait until room is freed, or more of it is kept for good."""
@@ -159,11 +142,9 @@ class Outbox:
                 stack.enter_context(self._attend(key.dst.worker))
             return stack.pop_all()
 
-    def unreserve(self, cost: tuple[int, int]) -> None:
-        self._slots.give(1)
-        self._memory.give(cost[0])
-        if cost[1]:
-            self._device_memory.give(cost[1])
+    def unreserve(self, cost: Cost, route: Route | None = None) -> None:
+        """`route` is that of a value which was never held."""
+        self.room.give(cost, () if route is None else _charged(route))
         self._changed.set()
 
     def hold(
@@ -171,7 +152,7 @@ class Outbox:
         sender: Hashable,
         route: Route,
         payload: Payload,
-        cost: tuple[int, int],
+        cost: Cost,
         ttl: float | None,
     ) -> list[Consignment]:
         """Put a value, whose room has been reserved, in the table."""
@@ -242,8 +223,8 @@ class Outbox:
         self.withdraw(dropped)
 
     def describe(self, stats: pb.Stats, incarnation: int) -> None:
-        stats.buffered_bytes = self._memory.used
-        stats.buffered_device_bytes = self._device_memory.used
+        stats.buffered_bytes = self.room.used.memory
+        stats.buffered_device_bytes = self.room.used.device_memory
         stats.leases += self.table.leases
         for each in self.table:
             if each.parcel is not None and each.payload is not None:

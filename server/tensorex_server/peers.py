@@ -44,6 +44,9 @@ class Peers:
         found = self._remotes.get(name)
         return found or (None if name == self._own or name.task == ANY_TASK else self[name])
 
+    def knows_other_than(self, name: WorkerName) -> bool:
+        return any(other != name and each.address for other, each in self._remotes.items())
+
     def connected(self) -> list[WorkerName]:
         return [name for name, remote in self._remotes.items() if remote.links]
 

@@ -15,7 +15,7 @@ from tensorex.memory.space import SMALL_BYTES
 from tensorex.payloads import SLICE_BYTES, Arrival, Payload
 from tensorex_client.delivery import Delivery
 from tensorex_client.endpoint import Endpoint
-from tensorex_server.outbox import Footprint
+from tensorex_server.room import Footprint
 
 log = logging.getLogger("tensorex")
 

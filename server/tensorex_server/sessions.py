@@ -23,7 +23,7 @@ from tensorex_client.session import Reply, Session, Stream, error_body
 from tensorex_server.clients import ClientState
 from tensorex_server.exchange import Exchange
 from tensorex_server.grants import Grants
-from tensorex_server.outbox import Footprint
+from tensorex_server.room import Footprint
 
 log = logging.getLogger("tensorex")
 MAX_ABSENT_CLIENTS = 1024

@@ -18,7 +18,8 @@ from tensorex.payloads import Payload
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.routes import Publication
 from tensorex_server.fanout import Fanout
-from tensorex_server.outbox import Footprint, Outbox
+from tensorex_server.outbox import Outbox
+from tensorex_server.room import Footprint
 
 _EDITION = Form(b"an Edition, in place of scalars", ())
 
@@ -58,9 +59,9 @@ class Shelf:
             leaving = self._surplus(name, publication.keep - 1)
             freed = [sum(each.cost[kind] for each in leaving) for kind in (0, 1)]
             outbox.check_fits(cost, [outbox.kept[kind] - freed[kind] for kind in (0, 1)])
-            if outbox.has_room(cost):
+            if outbox.room.fits(cost):
                 return None
-            if outbox.has_room((cost[0] - freed[0], cost[1] - freed[1])):
+            if outbox.room.fits((cost[0] - freed[0], cost[1] - freed[1])):
                 return self._evict(leaving)
             await outbox.changed()
 

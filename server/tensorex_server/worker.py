@@ -21,8 +21,9 @@ from tensorex_client.endpoint import Endpoint
 from tensorex_client.feed import ONCE, Feed
 from tensorex_client.node import Node
 from tensorex_client.routes import Route
-from tensorex_server.outbox import Consignment, Footprint, cost_of
+from tensorex_server.outbox import Consignment, cost_of
 from tensorex_server.receipts import received
+from tensorex_server.room import Footprint
 from tensorex_server.service import Service, listening_address
 from tensorex_server.sessions import Sessions
 from tensorex_server.settings import WorkerOptions, load_settings
@@ -115,7 +116,7 @@ class Worker(Node):
         if is_plain and self._run % RUN and route.turn not in self._order:
             payload = value.pack_now(snapshot=mode == "copy")
             cost = _cost(dispatch)
-            if payload is not None and payload.form.manifest and outbox.try_reserve(cost):
+            if payload is not None and payload.form.manifest and outbox.try_reserve(cost, route):
                 if payload.content is None:
                     dispatch.mark(payload)
                 held = outbox.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
@@ -149,7 +150,7 @@ class Worker(Node):
         try:
             payload = dispatch.mark(await pack())
         except BaseException:
-            outbox.unreserve(cost)
+            outbox.unreserve(cost, route)
             raise
         return self._exchange.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
 
