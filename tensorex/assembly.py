@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorex.blocks import Block, Move, Stored
-from tensorex.errors import InvalidArgumentError
-from tensorex.forms import Contents, Form, Spec, arrange, spec_of
+from tensorex.checks import check_value_size
+from tensorex.errors import InvalidArgumentError, ProtocolError
+from tensorex.forms import Contents, Form, arrange
+from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES
 from tensorex.outs import Out
-from tensorex.quantities import MIB
-from tensorex.scalars import decode_scalars, encode_scalars
+from tensorex.scalars import encode_scalars
 from tensorex.shards import Placement
+from tensorex.specs import Spec, spec_of
 from tensorex.survey import SMALL_LEAF_BYTES
 from tensorex.trees import DEAD, Flat, Path, build, format_path
 
-CHUNK_BYTES = 16 * MIB
-CHUNK_BOXES = 256
+CHUNK_BYTES = MAX_CHUNK_BYTES  # a reader may ask for less
 
 
 class Published(NamedTuple):
@@ -73,6 +74,7 @@ class Assembly:
             for index, spec in enumerate(self._specs)
             if not spec.is_raw or spec.nbytes >= SMALL_LEAF_BYTES
         ]
+        check_value_size(sum(self._sizes))
         parts, offsets, sizes = arrange(self._sizes, loose)
         self.form, self.scalars = Form(b"", sizes), encode_scalars(result.scalars)
         tied = ties if len(ties) > len(self._specs) else ()
@@ -193,7 +195,10 @@ class Assembly:
 
 
 def _tree_of(source: int, published: Published) -> Any:
-    contents = published.form.contents
+    try:
+        contents, scalars = published.form.contents, published.form.read_scalars(published.scalars)
+    except ProtocolError as error:
+        raise error.reworded(f"at {published.source}, {error}") from None
 
     def held(leaf: int, tensor: int) -> _Held:
         spec = contents.specs[tensor]
@@ -201,7 +206,7 @@ def _tree_of(source: int, published: Published) -> Any:
         return _Held(source, tensor, spec, whole, Block.at(offset, spec.shape))
 
     leaves = (held(*each) for each in enumerate(contents.ties or range(len(contents.specs))))
-    return build(contents.nodes, leaves, decode_scalars(published.scalars))
+    return build(contents.nodes, leaves, scalars)
 
 
 def _wishes_of(out: Out) -> Any:
@@ -233,7 +238,7 @@ def _chunks(moves: list[Move]) -> Iterator[list[Move]]:
     chunk: list[Move] = []
     room = CHUNK_BYTES
     for move in moves:
-        if move.source.nbytes > room or len(chunk) == CHUNK_BOXES:
+        if move.source.nbytes > room or len(chunk) == MAX_CHUNK_BOXES:
             yield chunk
             chunk, room = [], CHUNK_BYTES
         chunk.append(move)

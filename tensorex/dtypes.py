@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.quoting import quoted
 
 DType: TypeAlias = np.dtype[Any]
 
 _EXTENDED = ("bfloat16", "float8_")
 _USER_DEFINED = 2
 _VARIABLE_TEXT = np.dtypes.StringDType()
+_WIRE_NAME = re.compile(
+    r"T|[a-z]{3,7}[0-9]{0,3}(_[a-z0-9]{1,16})?"
+    r"|[<>|][iufcSUmM][0-9]{1,10}(\[([1-9][0-9]{0,9})?[a-zA-Z]{1,2}\])?"
+)
 
 
 def is_string(dtype: DType) -> bool:
@@ -39,14 +45,17 @@ def dtype_name(dtype: DType) -> str:
     if dtype == _VARIABLE_TEXT:
         return "T"
     raise InvalidArgumentError(
-        f"arrays of dtype {dtype} cannot be sent, as nothing is ever pickled: use a number, bool "
-        "or string dtype, or a dict or list of arrays"
+        f"arrays of dtype {dtype!s:.200} cannot be sent, as nothing is ever pickled: use a "
+        "number, bool or string dtype, or a dict or list of arrays"
     )
 
 
 @lru_cache(maxsize=256)
 def dtype_named(name: str) -> DType:
-    return parse_dtype(name)
+    """The inverse of `dtype_name`. NumPy's parser, which takes far more, sees nothing else."""
+    if not _WIRE_NAME.fullmatch(name) or dtype_name(dtype := parse_dtype(name)) != name:
+        raise InvalidArgumentError(f"{quoted(name)} is not a dtype that tensorex knows")
+    return dtype
 
 
 def parse_dtype(dtype: Any) -> DType:
@@ -56,7 +65,7 @@ def parse_dtype(dtype: Any) -> DType:
         import ml_dtypes  # noqa: F401  (it teaches NumPy these names, and is slow to load)
     try:
         parsed: DType = np.dtype(spelling[6:] if spelling.startswith("torch.") else dtype)
-    except (TypeError, ValueError):
-        raise InvalidArgumentError(f"{dtype!r} is not a dtype that tensorex knows") from None
+    except (OverflowError, SyntaxError, TypeError, ValueError):
+        raise InvalidArgumentError(f"{quoted(dtype)} is not a dtype that tensorex knows") from None
     dtype_name(parsed)
     return parsed

@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from tensorex.dtypes import DType, dtype_name, dtype_named, is_string
+from tensorex.checks import (
+    check_description_size,
+    check_parts,
+    check_placements,
+    check_strings,
+    check_ties,
+    check_value_size,
+    count_tensor_leaves,
+)
+from tensorex.dtypes import dtype_named
+from tensorex.errors import InvalidArgumentError, ProtocolError
+from tensorex.frameworks import FRAMEWORKS
+from tensorex.limits import MAX_CONTAINERS, MAX_LEAVES, MAX_RANK
 from tensorex.memory.space import ALIGNMENT, SHARED_BLOCK_BYTES
-from tensorex.scalars import decode_scalar, encode_scalar
+from tensorex.quoting import quoted
+from tensorex.scalars import decode_scalar, decode_scalars, encode_each
 from tensorex.shards import Placement
-from tensorex.trees import LONE, TENSOR, Branch, Node, Path, walk
+from tensorex.specs import Spec, spec_of
+from tensorex.trees import (
+    KEY_TYPES,
+    LONE,
+    NOTHING,
+    SCALAR,
+    TENSOR,
+    Branch,
+    Node,
+    Path,
+    check_counts,
+    walk,
+)
 from tensorex.v1 import tensor_pb2 as pb
 
+T = TypeVar("T")
 _BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.Node.TUPLE: tuple}
 _KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
-
-
-class Spec:
-    """A tensor's framework, dtype and shape. A long str or bytes has no dtype."""
-
-    __slots__ = ("dtype", "dtype_name", "fit", "framework", "is_raw", "nbytes", "shape")
-
-    def __init__(self, framework: str, dtype: DType | None, shape: tuple[int, ...]) -> None:
-        self.framework, self.dtype, self.shape = framework, dtype, shape
-        self.dtype_name = "" if dtype is None else dtype_name(dtype)
-        self.fit = () if dtype is None else (dtype, shape)  # what an `out` must match
-        self.is_raw = dtype is not None and not is_string(dtype)  # else it travels encoded
-        self.nbytes = 0 if dtype is None else math.prod(shape) * dtype.itemsize
-
-
-# Specs are compared by identity, which is quick. One that was forgotten only misses a cache.
-spec_of = lru_cache(maxsize=16_384)(Spec)
 
 
 class Contents:
@@ -80,10 +90,16 @@ class Contents:
         leaves = walk(self.nodes, into_flat=False)
         return [(path, node) for path, node in leaves if isinstance(node, int) and node != TENSOR]
 
+    @cached_property
+    def scalar_count(self) -> int:
+        return self.nodes.count(SCALAR)
+
     def serialise(self) -> bytes:
         nodes, specs = _numbered(self.nodes), _numbered(self.specs)
+        dicts = (node for node in nodes if isinstance(node, Branch) and node.kind is dict)
+        keys = encode_each(chain.from_iterable(node.keys for node in dicts))
         return pb.Manifest(
-            distinct_nodes=map(_node_to_wire, nodes),
+            distinct_nodes=[_node_to_wire(node, keys) for node in nodes],
             nodes=map(nodes.__getitem__, self.nodes),
             distinct_specs=map(_spec_to_wire, specs),
             specs=map(specs.__getitem__, self.specs),
@@ -92,26 +108,6 @@ class Contents:
             ties=self.ties,
             placements=[{"leaf": leaf, **its._asdict()} for leaf, its in self.placements.items()],
         ).SerializeToString()
-
-    @staticmethod
-    def parse(manifest: bytes) -> Contents:
-        wire = pb.Manifest.FromString(manifest)
-        nodes = list(map(_node_from_wire, wire.distinct_nodes))
-        specs = [
-            spec_of(each.framework, dtype_named(each.dtype) if each.dtype else None, (*each.shape,))
-            for each in wire.distinct_specs
-        ]
-        return Contents(
-            tuple(map(nodes.__getitem__, wire.nodes[:])),
-            list(map(specs.__getitem__, wire.specs[:])),
-            wire.ties[:],
-            wire.parts[:],
-            wire.offsets[:],
-            {
-                each.leaf: Placement((*each.offset,), (*each.global_shape,))
-                for each in wire.placements
-            },
-        )
 
 
 class Form:
@@ -122,7 +118,52 @@ class Form:
 
     @cached_property
     def contents(self) -> Contents:
-        return Contents.parse(self.manifest)
+        """Raises ProtocolError unless the manifest is sound, and agrees with the sizes."""
+        try:
+            check_description_size(self.manifest, self.sizes, b"")
+            check_value_size(self.nbytes)
+            return _parse(pb.Manifest.FromString(self.manifest), self.sizes)
+        except (DecodeError, InvalidArgumentError) as error:
+            raise ProtocolError(f"the value's manifest is malformed: {error}") from None
+
+    def read_scalars(self, scalars: bytes) -> list[Any]:
+        """Raises ProtocolError unless they are sound, and as many as the tree has."""
+        count = self.contents.scalar_count
+        return decode_scalars(scalars, count) if scalars or count else []
+
+
+def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Contents:
+    # Lengths come first, so that no Python object is made for what is beyond a limit.
+    per_leaf = wire.distinct_specs, wire.specs, wire.ties, wire.placements
+    check_counts(max(map(len, per_leaf)), len(wire.nodes) - MAX_LEAVES)
+    if len(wire.distinct_nodes) > len(wire.nodes) or len(wire.distinct_specs) > len(wire.specs):
+        raise InvalidArgumentError("it defines more nodes or specs than it uses")
+    if not len(wire.specs) == len(wire.parts) == len(wire.offsets):
+        raise InvalidArgumentError("its tensors' specs, parts and offsets differ in number")
+    check_counts(sum(len(node.keys) for node in wire.distinct_nodes) - MAX_CONTAINERS, 0)
+    nodes = tuple(_look_up("node", list(map(_node_from_wire, wire.distinct_nodes)), wire.nodes[:]))
+    distinct, numbers = list(map(_spec_from_wire, wire.distinct_specs)), wire.specs[:]
+    specs = _look_up("spec", distinct, numbers)
+    ties, parts, offsets = wire.ties[:], wire.parts[:], wire.offsets[:]
+    check_ties(ties, count_tensor_leaves(nodes), len(specs))
+    check_parts(distinct, numbers, parts, offsets, sizes)
+    if not all(spec.is_raw for spec in distinct):
+        check_strings(specs, parts, sizes)
+    placements = {
+        each.leaf: Placement(_dimensions(each.offset), _dimensions(each.global_shape))
+        for each in wire.placements
+    }
+    if len(placements) < len(wire.placements):
+        raise InvalidArgumentError("a leaf has two placements")
+    check_placements(placements, specs, ties)
+    return Contents(nodes, specs, ties, parts, offsets, placements)
+
+
+def _look_up(what: str, distinct: list[T], numbers: list[int]) -> list[T]:
+    try:
+        return list(map(distinct.__getitem__, numbers))
+    except IndexError:
+        raise InvalidArgumentError(f"it names {what} {max(numbers)} of {len(distinct)}") from None
 
 
 def arrange(sizes: Sequence[int], loose: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
@@ -156,20 +197,44 @@ def _numbered(items: Sequence[Any]) -> dict[Any, int]:
     return {item: number for number, item in enumerate(dict.fromkeys(items))}
 
 
-def _node_to_wire(node: Any) -> pb.Node:
+def _node_to_wire(node: Any, keys: Iterator[bytes]) -> pb.Node:
     if isinstance(node, int):
         return pb.Node(kind=pb.Node.Kind.Name(node))
-    keys = map(encode_scalar, node.keys) if node.kind is dict else ()
-    return pb.Node(kind=_KINDS[node.kind], size=len(node.keys), keys=keys, flat=node.flat)
+    own = islice(keys, len(node.keys)) if node.kind is dict else ()
+    return pb.Node(kind=_KINDS[node.kind], size=len(node.keys), keys=own, flat=node.flat)
 
 
 def _node_from_wire(node: pb.Node) -> Node:
+    if node.kind in (TENSOR, SCALAR, NOTHING):
+        return node.kind
     kind = _BRANCHES.get(node.kind)
     if kind is None:
-        return node.kind
-    keys = tuple(map(decode_scalar, node.keys[:])) if kind is dict else range(node.size)
-    return Branch(kind, keys, node.flat)
+        raise InvalidArgumentError(f"a node is of the unknown kind {node.kind}")
+    if kind is not dict:
+        return Branch(kind, range(node.size), node.flat)
+    keys = tuple(map(decode_scalar, node.keys[:]))
+    if not KEY_TYPES.issuperset(map(type, keys)):
+        raise InvalidArgumentError("a dict has a key that is no str or int")
+    if not node.size == len(keys) == len(set(keys)):
+        raise InvalidArgumentError(f"a dict of size {node.size} has {len(set(keys))} distinct keys")
+    return Branch(dict, keys, node.flat)
 
 
 def _spec_to_wire(spec: Spec) -> pb.TensorSpec:
     return pb.TensorSpec(dtype=spec.dtype_name, shape=spec.shape, framework=spec.framework)
+
+
+def _spec_from_wire(spec: pb.TensorSpec) -> Spec:
+    framework, shape = spec.framework, _dimensions(spec.shape)
+    if not spec.dtype:
+        if shape or framework not in ("str", "bytes"):
+            raise InvalidArgumentError("a tensor that is no str or bytes has no dtype")
+        return spec_of(framework, None, ())
+    if framework not in FRAMEWORKS:
+        raise InvalidArgumentError(f"{quoted(framework)} is not a framework")
+    return spec_of(framework, dtype_named(spec.dtype), shape)
+
+
+def _dimensions(repeated: Sequence[int]) -> tuple[int, ...]:
+    """One more than the limit is enough to have the rest refused."""
+    return tuple(repeated[: MAX_RANK + 1])

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from tensorex.errors import InvalidArgumentError
 from tensorex.limits import MAX_TEXT
 from tensorex.names import ANY_TASK, DeviceName, WorkerName
+from tensorex.quoting import quoted
 from tensorex.v1 import worker_pb2 as pb
 
 Step: TypeAlias = int | str | None
@@ -35,7 +36,7 @@ class Key:
         check_text("a tensor's name", self.name)
         if not self.name or ";" in self.name:
             raise InvalidArgumentError(
-                f"{self.name!r} is not a tensor's name: it must not be empty or hold ';'"
+                f"{quoted(self.name)} is not a tensor's name: it must not be empty or hold ';'"
             )
 
     @classmethod
@@ -43,7 +44,7 @@ class Key:
         match = _KEY.fullmatch(text) if isinstance(text, str) else None
         if match is None:
             raise InvalidArgumentError(
-                f"{text!r} is not a key: expected 'src_device;incarnation;dst_device;name;"
+                f"{quoted(text)} is not a key: expected 'src_device;incarnation;dst_device;name;"
                 "frame:iter', with an incarnation of 16 hex digits"
             )
         src, incarnation, dst, name, frame, iteration = match.groups()
@@ -82,7 +83,7 @@ def check_step(step: object) -> Step:
         return step
     if isinstance(step, Integral) and not isinstance(step, bool) and -(2**63) <= int(step) < 2**63:
         return int(step)
-    raise InvalidArgumentError(f"a step must be a 64-bit int, a str or None, not {step!r}")
+    raise InvalidArgumentError(f"a step must be a 64-bit int, a str or None, not {quoted(step)}")
 
 
 def check_version(what: str, version: object) -> int:
@@ -92,7 +93,7 @@ def check_version(what: str, version: object) -> int:
         and abs(int(version)) < 2**63
     ):
         return int(version)
-    raise InvalidArgumentError(f"{what} must be a 64-bit int, not {version!r}")
+    raise InvalidArgumentError(f"{what} must be a 64-bit int, not {quoted(version)}")
 
 
 def step_to_wire(step: Step) -> pb.Step:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tensorex.concurrency import paced
-from tensorex.errors import InvalidArgumentError, ResourceExhaustedError, TensorexError
-from tensorex.forms import Contents, Form, Spec
+from tensorex.errors import InvalidArgumentError, ProtocolError, ResourceExhaustedError
+from tensorex.forms import Contents, Form
 from tensorex.frameworks import FRAMEWORKS
 from tensorex.frameworks.base import Framework
 from tensorex.memory.copies import INLINE_BYTES
@@ -23,7 +23,8 @@ from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.space import SMALL_BYTES, Space
 from tensorex.outs import NOWHERE, Out
 from tensorex.payloads import Payload
-from tensorex.scalars import decode_scalars
+from tensorex.quoting import quoted
+from tensorex.specs import Spec
 from tensorex.strings import decode_strings, decode_text
 from tensorex.survey import LEAVES_PER_TURN, locate_lone, lone_region
 from tensorex.threads import waiters
@@ -61,7 +62,7 @@ class Filling:
 
     async def land(self, source: Source) -> None:
         if list(source.form.sizes) != [region.nbytes for region in self._regions]:
-            raise TensorexError("the chunk that came is not the one that was asked for")
+            raise ProtocolError("the chunk that came is not the one that was asked for")
         await source.fill(self._regions)
         await source.claim()
 
@@ -103,7 +104,7 @@ class Landing:
     def _choose(self, framework: str, device: Any) -> None:
         if framework not in list(FRAMEWORKS):
             raise InvalidArgumentError(
-                f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}"
+                f"framework must be one of {', '.join(FRAMEWORKS)}, not {quoted(framework)}"
             )
         chosen = self._framework = FRAMEWORKS[framework]
         if chosen.on_host and not chosen.installed:
@@ -152,15 +153,16 @@ class Landing:
     async def land(self, source: Source) -> Any:
         """Read a value and claim it. One that does not fit is refused first, with no write."""
         contents, lone = source.form.contents, self._lone
+        scalars = source.form.read_scalars(source.scalars)
         if len(contents.specs) > LEAVES_PER_TURN:
             await asyncio.sleep(0)  # opening the manifest may have taken milliseconds
         if self._tree is None:
-            return await self._land_anew(source, contents)
+            return await self._land_anew(source, contents, scalars)
         if lone is not None and contents.lone is not None and contents.lone.fit == lone[0].fit:
             await source.fill([lone_region(*lone)])
             await source.claim()
             return self._tree
-        return await _land_in(self.out or Out(self._tree), source, contents)
+        return await _land_in(self.out or Out(self._tree), source, contents, scalars)
 
     def _gpu_for(self, senders_gpu: int | None) -> int | None:
         return senders_gpu if self._follows_sender and senders_gpu is not None else self._gpu
@@ -171,7 +173,7 @@ class Landing:
             return FRAMEWORKS["cupy" if on_gpu else "numpy"]
         return framework
 
-    async def _land_anew(self, source: Source, contents: Contents) -> Any:
+    async def _land_anew(self, source: Source, contents: Contents, scalars: list[Any]) -> Any:
         gpu, specs = self._gpu_for(source.destination_gpu), contents.specs
         raw = [spec for spec in dict.fromkeys(specs) if spec.is_raw]
         if raw and gpu is not None:
@@ -202,7 +204,7 @@ class Landing:
                 else:
                     tensors.append(_decode(spec, regions[part]))
         leaves = map(tensors.__getitem__, contents.ties) if contents.ties else tensors
-        return build(contents.nodes, leaves, decode_scalars(source.scalars))
+        return build(contents.nodes, leaves, scalars)
 
     def _allocate(
         self, specs: Sequence[Spec], frameworks: dict[Spec, Framework], gpu: int
@@ -221,7 +223,7 @@ class Landing:
         return spots
 
 
-async def _land_in(out: Out, source: Source, contents: Contents) -> Any:
+async def _land_in(out: Out, source: Source, contents: Contents, scalars: list[Any]) -> Any:
     fit, survey = await out.fit(contents), out.survey
     first, layouts = fit.first, survey.layouts
     special = {*contents.loose, *fit.more}
@@ -250,7 +252,7 @@ async def _land_in(out: Out, source: Source, contents: Contents) -> Any:
     for index, strings in decoded.items():
         for leaf in () if first[index] == NOWHERE else (first[index], *fit.more.get(index, ())):
             survey.tree.tensors[leaf][...] = strings
-    return out.merge(contents, fit, decoded, decode_scalars(source.scalars))
+    return out.merge(contents, fit, decoded, scalars)
 
 
 async def _read(

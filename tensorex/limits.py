@@ -1,6 +1,6 @@
 """The bounds on what a caller may pass, and on what another process may send."""
 
-from tensorex.quantities import MIB
+from tensorex.quantities import GIB, MIB
 
 MAX_TEXT = 4096  # characters of a tensor's name, a step or an abort's reason
 MAX_WORKERS_PER_CALL = 4096  # in `to` or `src`
@@ -9,6 +9,15 @@ MAX_RANK = 64  # NumPy's own
 MAX_DEPTH = 100  # containers around a leaf
 MAX_LEAVES = 1 << 20  # tensors, scalars and DEADs, each counted wherever it appears
 MAX_CONTAINERS = 1 << 20  # dicts, lists and tuples, likewise
+MAX_VALUE_BYTES = 4096 * GIB
+
+# Beyond the allowance, a value's string arrays may take this many times what travels of them.
+MAX_STRING_GROWTH = 1024
+STRING_ALLOWANCE_BYTES = 256 * MIB
+
+# One read of a published value. A `fetch` makes as many as it needs.
+MAX_CHUNK_BYTES = 16 * MIB
+MAX_CHUNK_BOXES = 256
 
 # A value's manifest, part sizes and scalars. With the keys of a send, it must fit in one frame.
 MAX_DESCRIPTION_BYTES = 64 * MIB

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.quoting import quoted
 
 ANY_TASK = "*"
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.\-]{0,252}"
@@ -45,7 +46,7 @@ class DeviceName(NamedTuple):
         device = _parse(text)
         if not wildcard and device.worker.task == ANY_TASK:
             raise InvalidArgumentError(
-                f"{text!r} is not one worker's name: only `send` and `recv` take a wildcard"
+                f"{quoted(text)} is not one worker's name: only `send` and `recv` take a wildcard"
             )
         return device
 
@@ -64,7 +65,7 @@ def _parse(text: str) -> DeviceName:
     match = _SHORT.fullmatch(text) or _FULL.fullmatch(text)
     if match is None:
         raise InvalidArgumentError(
-            f"{text!r} is not a worker's name: write it like 'trainer', 'trainer:3' or "
+            f"{quoted(text)} is not a worker's name: write it like 'trainer', 'trainer:3' or "
             "'/job:trainer/replica:0/task:3/device:GPU:1'"
         )
     fields = {name: found for name, found in match.groupdict().items() if found}

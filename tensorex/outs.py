@@ -13,6 +13,7 @@ import numpy as np
 from tensorex.errors import InvalidArgumentError
 from tensorex.forms import Contents
 from tensorex.frameworks import framework_of
+from tensorex.quoting import quoted
 from tensorex.shards import unwrap_shards
 from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey
 from tensorex.trees import DEAD, SCALAR, TENSOR, Flat, Path, build, format_path, walk
@@ -130,9 +131,9 @@ class Out:
             raise _misfit(path, f"is a {kinds[0]}, but a {kinds[1]} was sent")
         if isinstance(theirs, dict):
             if missing := [key for key in theirs if key not in mine]:
-                raise _misfit(path, f"lacks the key {missing[0]!r}")
+                raise _misfit(path, f"lacks the key {quoted(missing[0])}")
             if extra := [key for key in mine if key not in theirs]:
-                raise _misfit(path, f"has the key {extra[0]!r}, which was not sent")
+                raise _misfit(path, f"has the key {quoted(extra[0])}, which was not sent")
         elif len(mine) != len(theirs):
             raise _misfit(path, f"has {len(mine)} items, but {len(theirs)} were sent")
 

@@ -8,12 +8,24 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.quoting import quoted
+from tensorex.specs import check_shape
 from tensorex.trees import Flat, format_path, path_of_tensor
 
 
 class Placement(NamedTuple):
     offset: tuple[int, ...]
     global_shape: tuple[int, ...]
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        """Raise unless a block of this shape can lie here."""
+        if not len(shape) == len(self.offset) == len(self.global_shape) or not all(
+            0 <= start <= limit - size for size, start, limit in zip(shape, *self, strict=True)
+        ):
+            raise InvalidArgumentError(
+                f"a block of shape {quoted(shape)} at offset {quoted(self.offset)} "
+                f"does not lie in shape {quoted(self.global_shape)}"
+            )
 
 
 class Shard:
@@ -30,13 +42,8 @@ class Shard:
             raise InvalidArgumentError(
                 "a Shard takes a tensor, and an offset and a global_shape that are tuples of ints"
             ) from None
-        if not len(shape) == len(starts) == len(whole) or not all(
-            0 <= start <= limit - size
-            for start, size, limit in zip(starts, shape, whole, strict=True)
-        ):
-            raise InvalidArgumentError(
-                f"a block of shape {shape} at offset {starts} does not lie in shape {whole}"
-            )
+        check_shape(whole, 1)
+        Placement(starts, whole).check(shape)
         self.local, self.offset, self.global_shape = local, starts, whole
 
     def __repr__(self) -> str:

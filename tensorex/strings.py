@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorex.dtypes import DType
+from tensorex.errors import ProtocolError
+
+_LONGEST_SHIFT = 63
 
 
 def encode_text(text: str) -> bytes:
@@ -16,7 +20,10 @@ def encode_text(text: str) -> bytes:
 
 
 def decode_text(data: bytes | memoryview) -> str:
-    return str(data, "utf-8", "surrogatepass")
+    try:
+        return str(data, "utf-8", "surrogatepass")
+    except UnicodeDecodeError as error:
+        raise ProtocolError(f"a string is not UTF-8: {error.reason}") from None
 
 
 def encode_strings(array: NDArray[Any]) -> bytes:
@@ -33,17 +40,38 @@ def encode_strings(array: NDArray[Any]) -> bytes:
 
 
 def decode_strings(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
-    sizes, position = [], 0
-    for _ in range(math.prod(shape)):
-        size, shift, byte = 0, 0, 0x80
-        while byte & 0x80:
-            byte = data[position]
-            size |= (byte & 0x7F) << shift
-            shift, position = shift + 7, position + 1
-        sizes.append(size)
-    convert = bytes if dtype.kind == "S" else decode_text
+    sizes, position = _read_lengths(data, math.prod(shape))
+    if sum(sizes) != len(data) - position:
+        raise ProtocolError(
+            f"the strings' lengths add up to {sum(sizes)}, but {len(data) - position} bytes came"
+        )
+    convert: Callable[[memoryview], Sized] = bytes if dtype.kind == "S" else decode_text
     items = []
     for size in sizes:
         items.append(convert(data[position : position + size]))
         position += size
-    return np.array(items, dtype).reshape(shape)
+    width = dtype.itemsize // (4 if dtype.kind == "U" else 1)
+    if dtype.kind != "T" and max(map(len, items), default=0) > width:
+        raise ProtocolError(f"a string is too long for its dtype, {dtype}")
+    try:
+        return np.array(items, dtype).reshape(shape)
+    except (TypeError, ValueError) as error:  # StringDType holds no surrogates
+        raise ProtocolError(f"the strings are no array of dtype {dtype}: {error}") from None
+
+
+def _read_lengths(data: memoryview, count: int) -> tuple[list[int], int]:
+    """Also returns where they end."""
+    sizes, position = [], 0
+    try:
+        for _ in range(count):
+            size, shift, byte = 0, 0, 0x80
+            while byte & 0x80:
+                if shift > _LONGEST_SHIFT:
+                    raise ProtocolError("a string's length overflows 64 bits")
+                byte = data[position]
+                size |= (byte & 0x7F) << shift
+                shift, position = shift + 7, position + 1
+            sizes.append(size)
+    except IndexError:
+        raise ProtocolError(f"{len(data)} bytes lack the lengths of {count} strings") from None
+    return sizes, position

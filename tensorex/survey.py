@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.forms import Spec, spec_of
 from tensorex.frameworks import framework_of
 from tensorex.frameworks.base import Framework
 from tensorex.memory.layouts import ArrayKeeper, Layout, ObjectKeeper, address_of
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import block_at
 from tensorex.quantities import KIB
+from tensorex.specs import Spec, spec_of
 from tensorex.trees import Flat, format_path, path_of_tensor
 
 SMALL_LEAF_BYTES = 32 * KIB

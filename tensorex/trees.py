@@ -10,10 +10,12 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.limits import MAX_DEPTH
+from tensorex.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_LEAVES
+from tensorex.quoting import quoted
 from tensorex.scalars import decode_scalar, encode_scalar
 
 MAX_SCALAR_LENGTH = 1024  # a longer str or bytes takes the bulk path, as a tensor does
+UNCOUNTED_ITEMS = 1 << 15  # a tree with more is checked against the limits before it is unfolded
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -39,20 +41,22 @@ class Branch(NamedTuple):
 Node: TypeAlias = int | Branch
 TENSOR, SCALAR, NOTHING = range(3)
 LONE: Final = (TENSOR,)
-_KEY_TYPES = {str, int}
+KEY_TYPES = {str, int}
+_CONTAINERS = (list, tuple, Mapping)
 _tensor_types: set[type] = {np.ndarray}  # those met so far that are no container or scalar
 
 
 class Flat:
     """A tree taken apart in pre-order. Whatever is no container or scalar counts as a tensor."""
 
-    __slots__ = ("nodes", "odd_keys", "scalars", "tensors")
+    __slots__ = ("_items", "_tree", "nodes", "odd_keys", "scalars", "tensors")
 
     def __init__(self, tree: Any) -> None:
         self.nodes: list[Node] = []
         self.tensors: list[Any] = []
         self.scalars: list[Any] = []
         self.odd_keys = False  # some key is not exactly a str or an int
+        self._tree, self._items = tree, 0
         self._add(tree, 0)
 
     def _add(self, node: Any, depth: int) -> None:
@@ -64,7 +68,7 @@ class Flat:
                 list if isinstance(node, list) else tuple, range(len(node)), node, depth
             )
         elif isinstance(node, Mapping):
-            self.odd_keys |= not _KEY_TYPES.issuperset(map(type, node))
+            self.odd_keys |= not KEY_TYPES.issuperset(map(type, node))
             self._add_branch(dict, tuple(node), list(node.values()), depth)
         elif node is DEAD:
             self.nodes.append(NOTHING)
@@ -81,7 +85,10 @@ class Flat:
         self, kind: type[Any], keys: Sequence[Any], below: Sequence[Any], depth: int
     ) -> None:
         if depth >= MAX_DEPTH and below:
-            raise InvalidArgumentError(f"the tree holds itself, or is over {MAX_DEPTH} levels deep")
+            raise too_deep()
+        self._items += len(below)
+        if self._items > UNCOUNTED_ITEMS >= self._items - len(below):
+            _count(self._tree, 0, {})
         nodes, place = self.nodes, len(self.nodes)
         nodes.append(NOTHING)
         if _tensor_types.issuperset(map(type, below)):
@@ -93,6 +100,41 @@ class Flat:
         if flat:
             del nodes[place + 1 :]
         nodes[place] = Branch(kind, keys, flat)
+
+
+def _count(container: Any, depth: int, known: dict[int, tuple[int, int, Any]]) -> tuple[int, int]:
+    """Leaves and containers. One that is shared counts wherever it appears, but is visited once."""
+    if id(container) not in known:
+        below = list(container.values()) if isinstance(container, Mapping) else container
+        if depth >= MAX_DEPTH and below:
+            raise too_deep()
+        kinds = {kind for kind in set(map(type, below)) if issubclass(kind, _CONTAINERS)}
+        inner = [child for child in below if type(child) in kinds] if kinds else []
+        leaves, containers = len(below) - len(inner), 1
+        check_counts(leaves, containers + len(inner))
+        for child in inner:
+            its_leaves, its_containers = _count(child, depth + 1, known)
+            leaves, containers = leaves + its_leaves, containers + its_containers
+            check_counts(leaves, containers)
+        known[id(container)] = leaves, containers, container  # kept, or its id could be reused
+    return known[id(container)][:2]
+
+
+def check_counts(leaves: int, containers: int) -> None:
+    if leaves > MAX_LEAVES:
+        raise InvalidArgumentError(
+            f"the tree is over the limit of {MAX_LEAVES} leaves: put long lists in arrays"
+        )
+    if containers > MAX_CONTAINERS:
+        raise InvalidArgumentError(
+            f"the tree is over the limit of {MAX_CONTAINERS} dicts, lists and tuples"
+        )
+
+
+def too_deep() -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the tree holds itself, or is over the limit of {MAX_DEPTH} levels deep"
+    )
 
 
 def _is_scalar(leaf: Any) -> bool:
@@ -138,19 +180,28 @@ def path_of_tensor(nodes: Iterable[Node], index: int) -> Path:
 
 def with_plain_keys(nodes: list[Node]) -> list[Node]:
     """Turn keys such as enums into the str or int that will arrive, and refuse any other."""
-    for path, node in walk(nodes, into_flat=False):
-        for key in node.keys if isinstance(node, Branch) else ():
-            if isinstance(key, bool) or not isinstance(key, str | int):
-                raise InvalidArgumentError(
-                    f"{format_path('value', path)} has the key {key!r}, but keys must be str or int"
-                )
     return [
-        node._replace(keys=tuple(decode_scalar(encode_scalar(key)) for key in node.keys))
+        node._replace(keys=_plain_keys(node.keys, path))
         if isinstance(node, Branch) and node.kind is dict
         else node
-        for node in nodes
+        for path, node in walk(nodes, into_flat=False)
     ]
 
 
+def _plain_keys(keys: Sequence[Any], path: Path) -> tuple[Any, ...]:
+    plain: dict[str | int, None] = {}
+    for key in keys:
+        if isinstance(key, bool) or not isinstance(key, str | int):
+            problem = "but keys must be str or int"
+        elif (own := key if type(key) in KEY_TYPES else decode_scalar(encode_scalar(key))) in plain:
+            problem = "which would arrive equal to another"
+        else:
+            plain[own] = None
+            continue
+        where = format_path("value", path)
+        raise InvalidArgumentError(f"{where} has the key {quoted(key)}, {problem}")
+    return tuple(plain)
+
+
 def format_path(root: str, path: Path) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
+    return root + "".join(f"[{quoted(key)}]" for key in path)

@@ -10,20 +10,25 @@ from typing import Any
 
 import numpy as np
 
+from tensorex.checks import (
+    check_description_size,
+    check_placements,
+    check_strings,
+    check_value_size,
+)
 from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError
-from tensorex.forms import Contents, Form, Spec, arrange, spec_of
+from tensorex.forms import Contents, Form, arrange
 from tensorex.frameworks import FRAMEWORKS
-from tensorex.limits import MAX_DESCRIPTION_BYTES
 from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout, address_of
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.space import SMALL_BYTES, Space
 from tensorex.payloads import Payload
-from tensorex.quantities import format_size
 from tensorex.scalars import encode_scalars
 from tensorex.shards import unwrap_shards
+from tensorex.specs import Spec, spec_of
 from tensorex.strings import encode_strings, encode_text
 from tensorex.survey import LEAVES_PER_TURN, NO_TENSOR, Survey, locate_lone, lone_region
 from tensorex.trees import LONE, Flat, with_plain_keys
@@ -90,6 +95,7 @@ class _Tensor(Outgoing):
 
 @lru_cache(maxsize=4096)
 def _lone_form(spec: Spec) -> Form:
+    check_value_size(spec.nbytes)
     return Form(Contents(LONE, [spec], (), [0], [0]).serialise(), (spec.nbytes,))
 
 
@@ -119,9 +125,12 @@ class _Tree(Outgoing):
         specs, layouts, addresses = survey.specs.copy(), survey.layouts.copy(), survey.addresses
         kinds = set(specs)
         if not all(spec.is_raw for spec in kinds):
+            encoded: dict[Hashable, tuple[Spec, Layout]] = {}
             for index in range(count):
                 if not specs[index].is_raw:
-                    specs[index], layouts[index] = self._encode(index)
+                    if (identity := survey.identity(index)) not in encoded:
+                        encoded[identity] = self._encode(index)
+                    specs[index], layouts[index] = encoded[identity]
         self._ties: Sequence[int] = ()
         if len(set(addresses)) < count or not all(spec.nbytes for spec in kinds):
             numbers: dict[Hashable, int] = {}
@@ -163,20 +172,20 @@ class _Tree(Outgoing):
         )
         if (form := _forms.get(signature)) is None:
             sizes = [loose.get(index, spec.nbytes) for index, spec in enumerate(specs)]
+            check_value_size(sum(sizes))
+            check_placements(self._placements, specs, self._ties)
             yield
             parts, offsets, part_sizes = arrange(sizes, list(loose))
+            check_strings([specs[i] for i in loose], [parts[i] for i in loose], part_sizes)
             contents = Contents(nodes, specs, self._ties, parts, offsets, self._placements)
             yield
             form = Form(contents.serialise(), part_sizes)
             form.contents = contents
+            check_description_size(form.manifest, part_sizes, b"")
             _forms.add(signature, form)
             yield
+        check_description_size(form.manifest, form.sizes, self.scalars)
         self.form = form
-        if len(self.form.manifest) + len(self.scalars) > MAX_DESCRIPTION_BYTES:
-            raise InvalidArgumentError(
-                f"the tree's keys and scalars take over {format_size(MAX_DESCRIPTION_BYTES)}: "
-                "put long lists of numbers in arrays"
-            )
 
     def pack_now(self, *, snapshot: bool) -> Payload | None:
         if self._layouts or self.form.nbytes > SMALL_BYTES:

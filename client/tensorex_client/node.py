@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import math
+import operator
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -18,10 +20,13 @@ from tensorex.errors import (
 from tensorex.frameworks import FRAMEWORKS
 from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text, check_version
 from tensorex.landing import Filling, Landing
+from tensorex.limits import MAX_RANK, MAX_WORKERS_PER_CALL
 from tensorex.memory.gpu.driver import parse_device
 from tensorex.memory.layouts import Layout
 from tensorex.names import DeviceName, WorkerName
 from tensorex.quantities import check_seconds
+from tensorex.quoting import quoted
+from tensorex.specs import check_shape
 from tensorex.stats import Stats, stats_from_wire
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import take_apart
@@ -39,12 +44,24 @@ MODES = get_args(Mode)
 def _parse_workers(what: str, names: Any, wildcard: bool) -> list[DeviceName]:
     if isinstance(names, str) or not isinstance(names, list | tuple | set | frozenset):
         return [DeviceName.parse(names, wildcard)]
+    if len(names) > MAX_WORKERS_PER_CALL:
+        raise InvalidArgumentError(
+            f"`{what}` names {len(names)} workers, over the limit of {MAX_WORKERS_PER_CALL}"
+        )
     devices = [DeviceName.parse(each, wildcard) for each in names]
     if not devices or len({device.worker for device in devices}) < len(devices):
         raise InvalidArgumentError(
-            f"`{what}` must name one or more different workers, not {names!r}"
+            f"`{what}` must name one or more different workers, not {quoted(names)}"
         )
     return devices
+
+
+def _parse_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = islice(shape, MAX_RANK + 1) if np.iterable(shape) else [shape]
+        return tuple(map(operator.index, sizes))
+    except TypeError as error:
+        raise InvalidArgumentError(f"{quoted(shape)} is not a shape: {error}") from None
 
 
 class Node(Lifecycle):
@@ -148,7 +165,9 @@ class Node(Lifecycle):
         if not 0 < publication.keep < 2**32:
             raise InvalidArgumentError(f"{route}: keep must be 1 or more, not {keep}")
         if mode not in ("copy", "give"):
-            raise InvalidArgumentError(f"{route}: mode must be 'copy' or 'give', not {mode!r}")
+            raise InvalidArgumentError(
+                f"{route}: mode must be 'copy' or 'give', not {quoted(mode)}"
+            )
         return self._prepare_send(route, value, mode, None, timeout)
 
     async def unpublish(self, name: str) -> None:
@@ -206,10 +225,8 @@ class Node(Lifecycle):
         """An uninitialised array in pool memory: NumPy's on the host, CuPy's on a GPU."""
         with self._call("empty"):
             kind = parse_dtype(dtype)
-            try:
-                sizes = np.broadcast_to(np.empty((), kind), shape).shape
-            except (OverflowError, TypeError, ValueError) as error:
-                raise InvalidArgumentError(f"{shape!r} is not a shape: {error}") from None
+            sizes = _parse_shape(shape)
+            check_shape(sizes, kind.itemsize)
             if is_string(kind):
                 raise InvalidArgumentError(f"dtype {kind} is encoded to travel, so it has no pool")
             gpu = None if device is None else parse_device(device)
@@ -271,7 +288,9 @@ class Node(Lifecycle):
     ) -> Call[None]:
         try:
             if mode not in MODES:
-                raise InvalidArgumentError(f"mode must be 'copy', 'lend' or 'give', not {mode!r}")
+                raise InvalidArgumentError(
+                    f"mode must be 'copy', 'lend' or 'give', not {quoted(mode)}"
+                )
             seconds = None if ttl is None else check_seconds("ttl", ttl)
             return self._send(
                 Dispatch(route, take_apart(value, route.publication is not None), mode, seconds),
@@ -394,6 +413,7 @@ class Rendezvous:
         parsed = key if isinstance(key, Key) else Key.parse(key)
         if getattr(parsed, end).worker != self._node._device.worker:
             raise InvalidArgumentError(
-                f"the {end}_device of {str(parsed)!r} is not on this worker, {self._node.name}"
+                f"the {end}_device of {quoted(str(parsed))} "
+                f"is not on this worker, {self._node.name}"
             )
         return parsed

@@ -8,16 +8,19 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from tensorex.errors import InvalidArgumentError
+from tensorex.errors import ProtocolError
+from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES, MAX_RANK, MAX_VALUE_BYTES
 from tensorex.memory.layouts import Layout, strides_unless_packed
 from tensorex.memory.regions import Region, carve
 from tensorex.memory.space import Space
-from tensorex.quantities import KIB
+from tensorex.quantities import KIB, MIB, format_size
 from tensorex.threads import copiers
 from tensorex.v1 import worker_pb2 as pb
 
 SMALL_BOX_BYTES = 32 * KIB
+_MAX_ENCODED_BYTES = MIB  # the most boxes of the highest rank take a third of this
 _BYTE = np.dtype(np.uint8)
 
 
@@ -37,7 +40,7 @@ class Box(NamedTuple):
         steps = zip(self.shape, self.strides, strict=True)
         end = self.offset + sum((size - 1) * stride for size, stride in steps) + 1
         if not self.nbytes or self.part >= len(regions) or end > regions[self.part].nbytes:
-            raise InvalidArgumentError("a read lies outside the published value")
+            raise ProtocolError("a read lies outside the published value")
         region, strides = regions[self.part], strides_unless_packed(self.shape, self.strides, 1)
         address = region.address + self.offset
         return Layout(
@@ -50,8 +53,26 @@ def encode_boxes(boxes: Iterable[Box]) -> bytes:
 
 
 def decode_boxes(data: bytes) -> list[Box]:
-    boxes = pb.Boxes.FromString(data).boxes
-    return [Box(box.part, box.offset, (*box.shape,), (*box.strides,)) for box in boxes]
+    """Raises ProtocolError unless they make one chunk. `Box.within` checks where they lie."""
+    if len(data) > _MAX_ENCODED_BYTES:
+        raise ProtocolError(
+            f"a read's boxes are over the limit of {format_size(_MAX_ENCODED_BYTES)}"
+        )
+    try:
+        said = pb.Boxes.FromString(data).boxes
+    except DecodeError as error:
+        raise ProtocolError(f"a read's boxes are malformed: {error}") from None
+    if len(said) > MAX_CHUNK_BOXES:
+        raise ProtocolError(f"a read is over the limit of {MAX_CHUNK_BOXES} boxes")
+    boxes = [Box(box.part, box.offset, (*box.shape,), (*box.strides,)) for box in said]
+    for _, _, shape, strides in boxes:
+        if not 0 < len(shape) == len(strides) <= MAX_RANK:
+            raise ProtocolError(f"a box must have 1 to {MAX_RANK} axes, and a stride for each")
+        if 0 in shape or 0 in strides or max(strides) > MAX_VALUE_BYTES:
+            raise ProtocolError("a box has an empty axis, or a stride that no value has")
+    if sum(box.nbytes for box in boxes) > MAX_CHUNK_BYTES:
+        raise ProtocolError(f"a read is over the limit of {format_size(MAX_CHUNK_BYTES)}")
+    return boxes
 
 
 def chunk_sizes(sizes: Sequence[int]) -> list[int]:

@@ -1,0 +1,145 @@
+"""What must hold of a value's description, since its bytes are then copied by address."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.limits import (
+    MAX_DEPTH,
+    MAX_DESCRIPTION_BYTES,
+    MAX_STRING_GROWTH,
+    MAX_VALUE_BYTES,
+    STRING_ALLOWANCE_BYTES,
+)
+from tensorex.quantities import format_size
+from tensorex.quoting import quoted
+from tensorex.scalars import description_too_large
+from tensorex.shards import Placement
+from tensorex.specs import Spec, check_shape
+from tensorex.trees import TENSOR, Branch, Node, check_counts, too_deep
+
+_BYTES_PER_SIZE = 8  # the most that a part's size takes on the wire
+
+
+def check_description_size(manifest: bytes, sizes: Sequence[int], scalars: bytes) -> None:
+    if len(manifest) + _BYTES_PER_SIZE * len(sizes) + len(scalars) > MAX_DESCRIPTION_BYTES:
+        raise description_too_large()
+
+
+def check_value_size(nbytes: int) -> None:
+    if nbytes > MAX_VALUE_BYTES:
+        raise InvalidArgumentError(
+            f"the value takes {format_size(nbytes)}, "
+            f"over the limit of {format_size(MAX_VALUE_BYTES)}"
+        )
+
+
+def count_tensor_leaves(nodes: Sequence[Node]) -> int:
+    """Raises unless the nodes are exactly one tree, within the limits."""
+    above: list[int] = []  # how many more children each open container has
+    left, containers, in_flat = 1, 0, 0
+    for node in nodes:
+        if not left:
+            raise InvalidArgumentError("there are nodes beyond the end of the tree")
+        left -= 1
+        if type(node) is Branch:
+            containers += 1
+            if node.keys and len(above) >= MAX_DEPTH:
+                raise too_deep()
+            if node.flat:
+                in_flat += len(node.keys)
+            else:
+                above.append(left)
+                left = len(node.keys)
+        while not left and above:
+            left = above.pop()
+    if left:
+        raise InvalidArgumentError("the nodes end before the tree does")
+    check_counts(len(nodes) - containers + in_flat, containers)
+    return in_flat + nodes.count(TENSOR)
+
+
+def check_ties(ties: Sequence[int], leaves: int, tensors: int) -> None:
+    if len(ties or range(tensors)) != leaves:
+        raise InvalidArgumentError(
+            f"the tree has {leaves} tensor leaves, but {len(ties) or tensors} are described"
+        )
+    if ties and not max(ties) + 1 == len(set(ties)) == tensors:
+        raise InvalidArgumentError(f"the ties do not name each of the {tensors} tensors")
+
+
+def check_placements(
+    placements: Mapping[int, Placement], specs: Sequence[Spec], ties: Sequence[int]
+) -> None:
+    tensors = ties or range(len(specs))
+    for leaf, placement in placements.items():
+        if leaf >= len(tensors):
+            raise InvalidArgumentError(f"a placement names leaf {leaf} of {len(tensors)}")
+        spec = specs[tensors[leaf]]
+        check_shape(placement.global_shape, 1 if spec.dtype is None else spec.dtype.itemsize)
+        placement.check(spec.shape)
+
+
+def check_parts(
+    distinct: Sequence[Spec],
+    specs: Sequence[int],
+    parts: Sequence[int],
+    offsets: Sequence[int],
+    sizes: Sequence[int],
+) -> None:
+    """Raises unless aligned tensors fill every part exactly. `specs` indexes `distinct`."""
+    if len(specs) == 1 and parts == offsets == [0] and list(sizes) == [distinct[specs[0]].nbytes]:
+        return  # the commonest value, which is spared NumPy's overhead
+    if not max(parts, default=-1) + 1 == len(set(parts)) == len(sizes):
+        raise InvalidArgumentError(f"the tensors do not name each of the {len(sizes)} parts")
+    if not parts:
+        return
+    # An encoded tensor, marked -1, is as large as its part.
+    columns = [
+        (s.nbytes, s.dtype.alignment) if s.is_raw and s.dtype is not None else (-1, 1)
+        for s in distinct
+    ]
+    nbytes, alignment = np.array(columns, np.int64)[np.array(specs, np.int64)].T
+    part, start = np.array(parts, np.int64), np.array(offsets, np.int64)
+    room = np.array(sizes, np.int64)[part]
+
+    def refuse(tensors: NDArray[np.intp], problem: str) -> None:
+        if len(tensors):
+            index = tensors[0]
+            spec = distinct[specs[index]]
+            raise InvalidArgumentError(
+                f"tensor {index} ({spec.dtype_name or spec.framework}, shape {quoted(spec.shape)}) "
+                f"at offset {offsets[index]} of a part of {room[index]} bytes {problem}"
+            )
+
+    refuse(np.flatnonzero((nbytes < 0) & (np.bincount(part)[part] > 1)), "must be alone in it")
+    nbytes = np.where(nbytes < 0, room, nbytes)
+    refuse(np.flatnonzero(nbytes > room - start), "does not fit in it")
+    refuse(np.flatnonzero(start % alignment), "is misaligned")
+    order = np.lexsort((nbytes, start, part))
+    ends, is_last = (start + nbytes)[order], np.diff(part[order], append=-1) != 0
+    expected = np.roll(np.where(is_last, 0, ends), 1)
+    refuse(order[start[order] != expected], "overlaps another or leaves a gap")
+    refuse(order[is_last & (ends != room[order])], "leaves bytes over")
+
+
+def check_strings(specs: Sequence[Spec], parts: Sequence[int], sizes: Sequence[int]) -> None:
+    """Padding does not travel, so a few bytes could otherwise stand for a huge array."""
+    decoded = encoded = 0
+    for spec, part in zip(specs, parts, strict=True):
+        if not spec.is_raw and spec.dtype is not None:
+            if math.prod(spec.shape) > sizes[part]:
+                raise InvalidArgumentError(
+                    f"{sizes[part]} bytes cannot hold strings of shape {quoted(spec.shape)}"
+                )
+            decoded, encoded = decoded + spec.nbytes, encoded + sizes[part]
+    if decoded > max(STRING_ALLOWANCE_BYTES, MAX_STRING_GROWTH * encoded):
+        raise InvalidArgumentError(
+            f"the string arrays take {format_size(decoded)} for {format_size(encoded)} of text, "
+            f"over the limit of {MAX_STRING_GROWTH} times: use a narrower dtype, or StringDType"
+        )
