@@ -22,3 +22,8 @@ MAX_CHUNK_BOXES = 256
 # A value's manifest, part sizes and scalars. With the keys of a send, it must fit in one frame.
 MAX_DESCRIPTION_BYTES = 64 * MIB
 MAX_FRAME_BYTES = 256 * MIB
+
+MAX_WAITERS = 65_536  # receives that wait at a worker, and calls that one connection has waiting
+MAX_CONNECTIONS = 8192  # to the control port, and at most half of `ulimit -n`
+MAX_STRANGERS = 256  # connections to the data port that have not yet given their secret
+GREETING_SECONDS = 5.0  # for a new connection to say who it is

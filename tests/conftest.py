@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.conformance")
 def pytest_addoption(parser):
     parser.addoption("--transports", help="what the conformance suite runs on, such as shm,tcp")
     parser.addoption("--medium", choices=["host", "simulated", "cuda"], help="and in what memory")
+    parser.addoption("--tls", action="store_true", help="give every node a certificate")
     parser.addoption(
         "--slow-factor", type=float, default=1.0, help="stretch deadlines, as for an emulated guest"
     )
@@ -34,12 +35,17 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_settings(tmp_path_factory):
+def private_settings(tmp_path_factory, pytestconfig):
     """The tests neither read the user's settings nor touch the user's token."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TENSOREX_")]:
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        if pytestconfig.getoption("--tls"):
+            from tests.certificates import Authority
+
+            for name, path in Authority(tmp_path_factory.mktemp("tls")).issue("127.0.0.1").items():
+                patch.setenv(f"TENSOREX_{name.upper()}", str(path))
         yield
 
 

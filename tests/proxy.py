@@ -5,16 +5,18 @@ from contextlib import suppress
 
 
 class Proxy:
-    def __init__(self, target):
+    def __init__(self, target, listen="127.0.0.1:0"):
         self._target = target.rsplit(":", 1)
+        self._listen = listen.rsplit(":", 1)
         self._writers, self._tasks = set(), set()
         self.silent = False  # swallow everything, as a cut cable does
         self.deaf = False  # swallow only what callers send
         self.connections = 0
+        self.overheard = None  # a bytearray here collects what passes
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = await asyncio.start_server(self._serve, *self._listen)
+        self.address = f"{self._listen[0]}:{self._server.sockets[0].getsockname()[1]}"
         return self
 
     async def __aexit__(self, *_):
@@ -42,6 +44,8 @@ class Proxy:
     async def _pump(self, reader, writer, inward=False):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
+                if self.overheard is not None:
+                    self.overheard += data
                 if not (self.silent or (inward and self.deaf) or writer.is_closing()):
                     writer.write(data)
                     await writer.drain()

@@ -11,7 +11,14 @@ from typing import NamedTuple
 from tensorex.errors import InvalidArgumentError
 from tensorex.threads import waiters
 
-_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.\-]{1,253})):([0-9]{1,5})")
+_HOST = r"[A-Za-z0-9_.\-]{1,253}"
+_ADDRESS = re.compile(rf"(?:\[([0-9A-Fa-f:.]{{2,45}})\]|({_HOST})):([0-9]{{1,5}})")
+
+
+def parse_host(what: str, text: object) -> str:
+    if not isinstance(text, str) or not re.fullmatch(_HOST, text):
+        raise InvalidArgumentError(f"{what} must be a host's name, not {text!r}")
+    return text
 
 
 class Address(NamedTuple):

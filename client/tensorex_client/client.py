@@ -47,9 +47,7 @@ class Client(Node):
     def __init__(self, address: str, **options: Unpack[ClientOptions]) -> None:
         super().__init__()
         self._address = Address.parse("the daemon's address", address)
-        self._settings = ConnectionSettings.gather(options)
-        transports, connect_timeout = self._settings.transports, self._settings.connect_timeout
-        self._endpoint = Endpoint(Space(IDLE_POOL_BYTES), transports, connect_timeout)
+        self._endpoint = Endpoint(Space(IDLE_POOL_BYTES), ConnectionSettings.gather(options))
         self._daemon = Remote(self._endpoint, "", self._serve)
         self._order = Turns()
         self._unflushed: set[int] = set()  # incarnations of the daemon that may hold our sends
@@ -63,7 +61,7 @@ class Client(Node):
         return self._daemon.incarnation
 
     async def _start(self) -> None:
-        self._endpoint.token = self._settings.find_token()
+        self._endpoint.load_credentials()
         await self._endpoint.start()
         self._daemon.configure(self._address)
         with self._daemon.attend():

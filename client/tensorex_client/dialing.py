@@ -9,13 +9,15 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from tensorex.errors import UnauthenticatedError, UnavailableError
+from tensorex.errors import ProtocolError, UnauthenticatedError, UnavailableError
 from tensorex.forks import guard_endpoint
-from tensorex.quantities import MIB
+from tensorex.limits import GREETING_SECONDS, MAX_FRAME_BYTES
+from tensorex.tls import Tls
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
-from tensorex_client.endpoint import Endpoint
+from tensorex_client.endpoint import Endpoint, check_protocol
 from tensorex_client.session import Session, raise_if_error
 from tensorex_client.tokens import authorization
 
@@ -30,13 +32,15 @@ _KEEPALIVE = [
     ("grpc.http2.ping_timeout_ms", 5000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_MESSAGES = [("grpc.max_receive_message_length", 256 * MIB)]
+_MESSAGES = [("grpc.max_receive_message_length", MAX_FRAME_BYTES)]
 SERVER_OPTIONS = [
     *_KEEPALIVE,
     *_MESSAGES,
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.so_reuseport", 0),  # else two workers would silently share a port
+    ("grpc.server_handshake_timeout_ms", int(1000 * GREETING_SECONDS)),
+    ("grpc.max_connection_idle_ms", int(1000 * GREETING_SECONDS)),  # with no call on it
 ]
 CHANNEL_OPTIONS = [
     *_KEEPALIVE,
@@ -48,15 +52,30 @@ CHANNEL_OPTIONS = [
     ("grpc.min_reconnect_backoff_ms", 5000),  # in fact the time allowed for connecting
     ("grpc.max_reconnect_backoff_ms", 5000),
 ]
+_TLS_FAILURES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is not valid, or not signed by `tls_ca`",
+    "Verification Check failed": "its certificate bears another name: see `tls_name`",
+    "WRONG_VERSION_NUMBER": "it does not use TLS",
+}
+
+
+def open_channel(address: Address, tls: Tls | None, name: str) -> grpc.aio.Channel:
+    if tls is None:
+        channel = grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS)
+    else:
+        options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", name)]
+        channel = grpc.aio.secure_channel(str(address), tls.grpc_calling, options)
+    guard_endpoint(channel, *address, listening=False)
+    return channel
 
 
 @asynccontextmanager
 async def open_session(
-    address: Address, endpoint: Endpoint, expects: str
+    address: Address, endpoint: Endpoint, expects: str, host: str = ""
 ) -> AsyncIterator[Session]:
-    """Call a worker at an IP address and exchange hellos."""
-    async with grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS) as channel:
-        guard_endpoint(channel, *address, listening=False)
+    """Call a worker at an IP address, which is that of `host`, and exchange hellos."""
+    name = (endpoint.tls and endpoint.tls.name) or host or address.host
+    async with open_channel(address, endpoint.tls, name) as channel:
         exchange: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
         others = asyncio.all_tasks()
@@ -65,7 +84,9 @@ async def open_session(
             await asyncio.sleep(0)
             endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
             greeted = time.monotonic()
-            yield Session(call, await _greet(call, endpoint, expects), address.host, greeted)
+            session = Session(call, await _greet(call, endpoint, expects), address.host, greeted)
+            session.dialed_name = name
+            yield session
         finally:
             call.cancel()
 
@@ -84,7 +105,24 @@ async def _greet(
         await call.write(pb.Frame(greeting={"hello": hello}).SerializeToString())
         first = await call.read()
     if isinstance(first, bytes):
-        return raise_if_error(pb.Frame.FromString(first).greeting).hello
+        return hello_in(first)
     if await call.code() == grpc.StatusCode.UNAUTHENTICATED:
         raise UnauthenticatedError(await call.details())
-    raise UnavailableError((await call.details()).rpartition("last error: ")[2])
+    cause = (await call.details()).rpartition("last error: ")[2]
+    for sign, meaning in _TLS_FAILURES.items():
+        if sign in cause:
+            raise UnauthenticatedError(f"{meaning} ({cause})")
+    if cause.endswith("Socket closed"):  # which is all that gRPC tells those whom its TLS refuses
+        cause += " (if it uses TLS, this end needs a certificate that it trusts)"
+    raise UnavailableError(cause)
+
+
+def hello_in(frame: bytes) -> pb.Hello:
+    """Raises the other end's refusal, or ours."""
+    try:
+        greeting = raise_if_error(pb.Frame.FromString(frame).greeting)
+    except DecodeError:
+        raise ProtocolError("the first frame is malformed") from None
+    if not check_protocol(greeting.hello).incarnation:
+        raise ProtocolError("the first frame is no hello")
+    return greeting.hello

@@ -7,7 +7,6 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -16,23 +15,35 @@ from tensorex.errors import FailedPreconditionError, TransportError
 from tensorex.memory.space import Space
 from tensorex.names import WorkerName
 from tensorex.polling import Poller
+from tensorex.tls import Tls
 from tensorex.transports import TRANSPORTS
 from tensorex.transports.base import Site, Transport
 from tensorex.v1 import worker_pb2 as pb
+from tensorex_client.options import ConnectionSettings
 
 log = logging.getLogger("tensorex")
 STRAGGLER_SECONDS = 0.25
+PROTOCOL = 1
+
+
+def check_protocol(hello: pb.Hello) -> pb.Hello:
+    if hello.protocol > PROTOCOL:
+        raise FailedPreconditionError(
+            f"one end needs protocol version {hello.protocol}, and the other speaks "
+            f"{PROTOCOL}: upgrade the older tensorex"
+        )
+    return hello
 
 
 class Endpoint:
     worker: WorkerName  # a client has none
 
-    def __init__(
-        self, space: Space, demanded: Sequence[str] | None, connect_timeout: float | None
-    ) -> None:
-        self.space, self.demanded, self.connect_timeout = space, demanded, connect_timeout
+    def __init__(self, space: Space, settings: ConnectionSettings) -> None:
+        self.space, self._settings = space, settings
+        self.demanded, self.connect_timeout = settings.transports, settings.connect_timeout
         self.name = self.address = ""  # a client has neither
         self.token: str | None = None
+        self.tls: Tls | None = None
         self.incarnation = secrets.randbits(64) or 1
         self.request_ids = itertools.count(1)
         self.tasks = Tasks()
@@ -45,13 +56,19 @@ class Endpoint:
         self.stopped = False
         self._born = time.monotonic()
 
+    def load_credentials(self) -> None:
+        self.token, self.tls = self._settings.find_token(), self._settings.load_tls()
+
     async def start(self, listen_ip: str | None = None, data_port: int = 0) -> None:
         self._born = time.monotonic()
         self.poller = Poller()
-        site = Site(self.space, listen_ip, data_port)
+        site = Site(self.space, listen_ip, data_port, self.tls)
         for name, kind in TRANSPORTS.items():
             if self.demanded is not None and name not in self.demanded:
                 self.unavailable[name] = "`transports` leaves it out"
+                continue
+            if name == "rdma" and self.tls is not None and not self._settings.plaintext_rdma:
+                self.unavailable[name] = "TLS cannot cover it: set `plaintext_rdma` to allow it"
                 continue
             transport = kind(site)
             try:
@@ -74,6 +91,7 @@ class Endpoint:
 
     def hello(self, expects: str = "") -> pb.Hello:
         return pb.Hello(
+            protocol=PROTOCOL,
             name=self.name,
             incarnation=self.incarnation,
             address=self.address,

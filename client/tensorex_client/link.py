@@ -52,6 +52,10 @@ class _Line:
     def dialed_ip(self) -> str | None:
         return self.session.dialed_ip
 
+    @property
+    def dialed_name(self) -> str:
+        return self.session.dialed_name
+
     async def ask(self, question: Message) -> Packed:
         return (await self.session.call(transport=self._wrap(question))).transport.body
 

@@ -12,7 +12,9 @@ from typing import Any, Self, TypedDict
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.quantities import check_seconds
+from tensorex.tls import Tls
 from tensorex.transports import parse_transports
+from tensorex_client.addresses import parse_host
 from tensorex_client.tokens import check_token, find_token
 
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -46,6 +48,11 @@ class ClientOptions(TypedDict, total=False):
     insecure: bool | None
     transports: Sequence[str] | None
     connect_timeout: float | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None
+    tls_ca: str | os.PathLike[str] | None
+    tls_name: str | None
+    plaintext_rdma: bool | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,17 @@ class ConnectionSettings:
     insecure: bool = setting(False, parse_flag)
     transports: tuple[str, ...] | None = setting(None, parse_transports)
     connect_timeout: float | None = setting(60.0, parse_seconds)
+    tls_cert: Path | None = setting(None, parse_path)
+    tls_key: Path | None = setting(None, parse_path)
+    tls_ca: Path | None = setting(None, parse_path)
+    tls_name: str | None = setting(None, parse_host)
+    plaintext_rdma: bool = setting(False, parse_flag)
+
+    def __post_init__(self) -> None:
+        files = {"tls_cert": self.tls_cert, "tls_key": self.tls_key, "tls_ca": self.tls_ca}
+        missing = [f"`{name}`" for name, path in files.items() if path is None]
+        if missing and (self.tls_name or len(missing) < len(files)):
+            raise InvalidArgumentError(f"TLS also needs {' and '.join(missing)}")
 
     @classmethod
     def gather(
@@ -82,3 +100,8 @@ class ConnectionSettings:
 
     def find_token(self) -> str | None:
         return None if self.insecure else self.token or find_token(self.token_file)
+
+    def load_tls(self) -> Tls | None:
+        if self.tls_cert is None or self.tls_key is None or self.tls_ca is None:
+            return None
+        return Tls(self.tls_cert, self.tls_key, self.tls_ca, self.tls_name)

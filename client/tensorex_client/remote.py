@@ -143,6 +143,9 @@ class Remote:
             self._up.clear()
             for call in self._calls:
                 call.give_up_after(REDIAL_SECONDS, self._lost)
+            if (violation := link.session.violation) is not None:  # a redial would meet it again
+                for call in reversed(list(self._calls)):
+                    call.fail(violation.reworded(f"the connection to {self} ended: {violation}"))
             self._stir()
         elif was_current:
             self.settlements.resend()
@@ -185,10 +188,11 @@ class Remote:
     async def _dial(self) -> None:
         """One attempt, and the whole life of the session if it succeeds."""
         assert self.address is not None
+        host = self.address.host
         try:
             for address in await self.address.resolve():
                 try:
-                    async with open_session(address, self._endpoint, self.name) as session:
+                    async with open_session(address, self._endpoint, self.name, host) as session:
                         return await self._serve(session)
                 except UnavailableError as error:
                     self.problem = error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeAlias
@@ -12,7 +13,14 @@ from typing import Any, Protocol, TypeAlias
 from google.protobuf.message import DecodeError
 
 from tensorex.concurrency import Scope, Tasks, resolve
-from tensorex.errors import SessionLostError, TensorexError, error_named
+from tensorex.errors import (
+    ProtocolError,
+    ResourceExhaustedError,
+    SessionLostError,
+    TensorexError,
+    error_named,
+)
+from tensorex.limits import MAX_WAITERS
 from tensorex.polling import Poller
 from tensorex.transports.wire import Cargo, Wire
 from tensorex.v1 import worker_pb2 as pb
@@ -57,6 +65,8 @@ class Session:
     ) -> None:
         """`greeted` is when the first of the two hellos passed this end."""
         self.peer, self.dialed_ip = peer, dialed_ip
+        self.dialed_name = ""
+        self.violation: ProtocolError | None = None  # what the other end sent that ended it
         self.peer_born = greeted - peer.uptime
         self.handlers: dict[str, Handler] = {
             "ping": lambda _: None,
@@ -94,6 +104,8 @@ class Session:
                         break
         except SessionLostError:
             pass
+        except DecodeError:
+            self.refuse(ProtocolError("a frame is malformed"))
         finally:
             self.close()
             await self.tasks.close()
@@ -122,6 +134,12 @@ class Session:
         for on_reply in calls.values():
             on_reply(None)
 
+    def refuse(self, error: ProtocolError) -> None:
+        if not self.closed:
+            log.warning("closing the connection of %r: %s", self.peer.name or "a client", error)
+            self.violation = error.reworded()
+            self.close()
+
     def accept_wire(self, name: str, wire: Wire, poller: Poller) -> None:
         """Keep a wire for when the end that dialled switches to it."""
         if self.closed or self.writes_by != "grpc":
@@ -137,8 +155,8 @@ class Session:
             self.writes_by, self.writer.wire, self.writer.poller = self._wire
 
     def _on_switch(self, _: pb.Nothing) -> None:
-        if self._wire is None:
-            return self.close()
+        if self._wire is None or self.reads_by != "grpc":
+            return self.refuse(ProtocolError("a switch came with no wire to switch to"))
         self.switch()
         self.reads_by = self.writes_by
         self._wire[1].start(self)
@@ -196,9 +214,15 @@ class Session:
                 middle = start + size
                 at = middle + extra
                 if at > end:
-                    raise DecodeError("a record is cut short")
+                    raise ProtocolError("a record is cut short")
+                if (handle := self.record_handlers.get(kind)) is None:
+                    raise ProtocolError(f"a record is of kind {kind}, which is unknown here")
                 body, content = frame[start:middle], frame[middle:at]
-                self.record_handlers[kind](flags, number, request, sequence, body, content, cargo)
+                handle(flags, number, request, sequence, body, content, cargo)
+        except ProtocolError as error:
+            self.refuse(error)
+        except (DecodeError, struct.error):
+            self.refuse(ProtocolError("a record is cut short or malformed"))
         except Exception as error:
             log.error("closing a connection whose frame could not be handled", exc_info=error)
             self.close()
@@ -208,6 +232,8 @@ class Session:
         if message.is_reply:
             if on_reply := self._calls.pop(message.id, None):
                 on_reply(message)
+        elif message.id in self._handling:
+            raise ProtocolError(f"call {message.id} is already waiting")
         elif (kind := message.WhichOneof("body")) in self.handlers:
             self.serve(message.id, self.handlers[kind], getattr(message, kind))
         else:
@@ -219,13 +245,19 @@ class Session:
         try:
             result = handler(argument)
         except Exception as error:
+            if isinstance(error, ProtocolError) and not call_id:  # no reply could tell of it
+                raise
             if not isinstance(error, TensorexError):
                 log.error("a message could not be handled", exc_info=error)
             result = error_body(error)
         if result is None or isinstance(result, dict):
             return self._reply(call_id, result)
         work = result if isinstance(result, asyncio.Future) else self.tasks.spawn(result)  # type: ignore[arg-type]
-        if call_id:
+        if len(self._handling) >= MAX_WAITERS:
+            work.cancel()
+            full = ResourceExhaustedError(f"{MAX_WAITERS} calls already wait on this connection")
+            self._reply(call_id, error_body(full))
+        elif call_id:
             self._handling[call_id] = work
             work.add_done_callback(partial(self._finished, call_id))
 

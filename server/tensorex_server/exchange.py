@@ -19,6 +19,7 @@ from tensorex.errors import (
 )
 from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, slot_of, step_from_wire
 from tensorex.landing import Filling
+from tensorex.limits import MAX_WAITERS
 from tensorex.names import ANY_TASK, WorkerName
 from tensorex.payloads import Payload
 from tensorex.stats import add_waiters
@@ -40,7 +41,6 @@ from tensorex_server.shelf import Shelf
 from tensorex_server.steps import Steps, abort_error
 from tensorex_server.wildcards import AnyFeed, Wildcards
 
-MAX_WAITERS = 65_536
 ABORT_SECONDS = 2.0  # how long an abort waits to hear that its peers have it
 
 

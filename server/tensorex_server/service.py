@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hmac
+import resource
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import unquote
 
 import grpc
@@ -13,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.forks import guard_endpoint
+from tensorex.limits import MAX_CONNECTIONS
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
 from tensorex_client.dialing import SERVER_OPTIONS, SERVICE
@@ -39,8 +41,9 @@ async def listening_address(listen: Address) -> Address:
 
 
 class Service:
-    def __init__(self, sessions: Sessions, token: str | None, address: Address) -> None:
-        self._sessions, self._token = sessions, token
+    def __init__(self, sessions: Sessions, address: Address) -> None:
+        endpoint = sessions.exchange.endpoint
+        self._sessions, self._token = sessions, endpoint.token
         door = UnaryDoor(sessions.exchange)
         methods = {
             "RecvTensor": self._unary(door.recv_tensor, pb.RecvTensorRequest),
@@ -48,9 +51,15 @@ class Service:
             "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
         }
         handler = grpc.method_handlers_generic_handler(SERVICE, methods)
-        self._server = grpc.aio.server(handlers=[handler], options=SERVER_OPTIONS)
+        # So that strangers cannot take the descriptors that established sessions need.
+        connections = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
+        self._server = grpc.aio.server(handlers=[handler], options=options)
         try:
-            self.port = self._server.add_insecure_port(str(address))
+            if endpoint.tls is None:
+                self.port = self._server.add_insecure_port(str(address))
+            else:
+                self.port = self._server.add_secure_port(str(address), endpoint.tls.grpc_answering)
         except RuntimeError as error:
             raise FailedPreconditionError(f"cannot listen on {address}: port in use") from error
         guard_endpoint(self, address.host, self.port, listening=True)
@@ -78,17 +87,24 @@ class Service:
         caller_ip = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         try:
             await self._sessions.accept(context, caller_ip)
-        except (DecodeError, IndexError):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a frame is malformed")
+        except TensorexError as error:
+            await _abort(context, error)
 
     def _unary(self, method: Callable[[Any], Awaitable[Message]], kind: type[Message]) -> Any:
-        async def handle(request: bytes, context: Context) -> bytes:
+        """Served as a stream of one, since gRPC would read a request before its token is seen."""
+
+        async def handle(_: object, context: Context) -> bytes:
             await self._authenticate(context)
             try:
+                request = await self._sessions.first_message(context)
                 return (await method(kind.FromString(request))).SerializeToString()
             except DecodeError:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
             except TensorexError as error:
-                await context.abort(error.code, str(error)[:1000])
+                await _abort(context, error)
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+
+async def _abort(context: Context, error: TensorexError) -> NoReturn:
+    await context.abort(error.code, str(error)[:1000])

@@ -9,12 +9,14 @@ from collections import OrderedDict
 from collections.abc import Awaitable
 
 from tensorex.concurrency import outlast
-from tensorex.errors import TensorexError, UnavailableError
+from tensorex.errors import DeadlineExceededError, ProtocolError, TensorexError, UnavailableError
 from tensorex.keys import Key, step_from_wire
+from tensorex.limits import GREETING_SECONDS
 from tensorex.names import DeviceName, WorkerName
 from tensorex.transports.wire import Cargo
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
+from tensorex_client.dialing import hello_in
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.link import Link
 from tensorex_client.records import SEND
@@ -42,21 +44,29 @@ class Sessions:
     def has_clients(self) -> bool:
         return any(client.link for client in self._clients.values())
 
+    async def first_message(self, stream: Stream) -> bytes:
+        reading = self._endpoint.tasks.spawn(stream.read())
+        if not (await asyncio.wait([reading], timeout=GREETING_SECONDS))[0]:
+            raise DeadlineExceededError(f"no message came within {GREETING_SECONDS:g} s")
+        if reading.cancelled() or reading.exception() or not isinstance(reading.result(), bytes):
+            raise ProtocolError("the call ended before its first message")
+        return bytes(reading.result())
+
     async def accept(self, stream: Stream, caller_ip: str) -> None:
-        """Serve a stream that came in, until it ends."""
-        first = await stream.read()
-        if not isinstance(first, bytes):
-            return
-        hello = pb.Frame.FromString(first).greeting.hello
+        """Serve a stream that came in, until it ends. Raises what it was refused for."""
+        first = await self.first_message(stream)
         greeted = time.monotonic()
         try:
+            hello = hello_in(first)
             remote = await self.exchange.peers.admit(hello, caller_ip) if hello.name else None
         except TensorexError as error:
             await stream.write(pb.Frame(greeting=error_body(error)).SerializeToString())
-            return
+            raise
         session = Session(stream, hello, None, greeted)
         session.grpc.greet(pb.Frame(greeting={"hello": self._endpoint.hello()}))
         await self._serve(session, remote)
+        if session.violation is not None:
+            raise session.violation
 
     async def _serve_dialed(self, session: Session) -> None:
         await self._serve(session, await self.exchange.peers.admit(session.peer))

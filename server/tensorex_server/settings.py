@@ -99,6 +99,7 @@ def _read(path: Path) -> dict[str, Any]:
         stored = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"cannot read the settings in {str(path)!r}: {error}") from error
-    if isinstance(token_file := stored.get("token_file"), str):
-        stored["token_file"] = path.parent / Path(token_file).expanduser()
+    for name in ("token_file", "tls_cert", "tls_key", "tls_ca"):
+        if isinstance(file := stored.get(name), str):
+            stored[name] = path.parent / Path(file).expanduser()
     return stored

@@ -45,7 +45,7 @@ MAX_FINISHED = 65_536
 class _DoorLine:
     """A unary caller reads, and can be asked nothing."""
 
-    dialed_ip = None
+    dialed_ip, dialed_name = None, ""
 
     async def ask(self, question: Message) -> Packed:
         raise TransportError("a unary caller cannot be asked")

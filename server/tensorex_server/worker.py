@@ -42,8 +42,7 @@ class Worker(Node):
         if settings.name is None:
             raise InvalidArgumentError("a worker needs a name")
         self._device, self._linger = settings.name, settings.linger
-        space = Space(settings.memory)
-        self._endpoint = Endpoint(space, settings.transports, settings.connect_timeout)
+        self._endpoint = Endpoint(Space(settings.memory), settings)
         self._endpoint.name, self._endpoint.worker = str(self._device), self._device.worker
         limits = Footprint(settings.memory, settings.device_memory)
         self._sessions = Sessions(self._endpoint, self._device.worker, limits)
@@ -64,10 +63,10 @@ class Worker(Node):
 
     async def _start(self) -> None:
         settings, endpoint, peers = self._settings, self._endpoint, self._exchange.peers
-        endpoint.token = settings.find_token()
+        endpoint.load_credentials()
         address = await listening_address(settings.listen)
         await endpoint.start(address.host, settings.data_port)
-        self._service = Service(self._sessions, endpoint.token, address)
+        self._service = Service(self._sessions, address)
         host, port = settings.advertise or Address(settings.listen.host, 0)
         endpoint.address = str(Address(host, port or self._service.port))
         await self._service.start()

@@ -15,6 +15,7 @@ from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Region
 from tensorex.memory.space import Space
 from tensorex.memory.staging import BUFFER_BYTES
+from tensorex.tls import Tls
 from tensorex.transports.wire import Wire
 
 M = TypeVar("M", bound=Message)
@@ -27,6 +28,7 @@ class Site:
     space: Space
     listen_ip: str | None = None  # None for a client, which opens no port
     data_port: int = 0
+    tls: Tls | None = None
 
 
 class Line(Protocol):
@@ -35,6 +37,10 @@ class Line(Protocol):
     @property
     def dialed_ip(self) -> str | None:
         """The other end's address if this end called it. Else only it can open connections."""
+
+    @property
+    def dialed_name(self) -> str:
+        """What its certificate must bear, if this end called it."""
 
     async def ask(self, question: Message) -> Packed:
         """Have the twin `answer`, and return what it says or raise what it raises."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import socket
-import struct
 from array import array
 from collections.abc import Callable, Sequence
 
@@ -23,7 +21,7 @@ from tensorex.transports.base import (
     require_host,
     unpack,
 )
-from tensorex.transports.local.invitations import accept_invitation, invite
+from tensorex.transports.local.invitations import accept_invitation, invite, pid_of_peer
 from tensorex.transports.local.wire import answer_wire, open_wire
 from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import CmaOptions, LocalDial
@@ -32,7 +30,6 @@ _readv = ctypes.CDLL(None, use_errno=True).process_vm_readv
 _readv.restype = ctypes.c_ssize_t
 _IOVECS = (ctypes.c_void_p, ctypes.c_ulong)
 _readv.argtypes = (ctypes.c_int, *_IOVECS, *_IOVECS, ctypes.c_ulong)
-_CREDENTIALS = struct.Struct("3i")
 
 
 class CmaTransport(Transport):
@@ -48,8 +45,7 @@ class CmaManager(PromptManager):
     async def start(self) -> None:
         # The kernel names the process, so a peer cannot point us at someone else's memory.
         with await invite(self.line) as sock:
-            credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self._pid = _CREDENTIALS.unpack(credentials)[0]
+            self._pid = pid_of_peer(sock)
         if self._pid == 0:
             raise TransportError("the peer is in another process id namespace")
 
@@ -72,6 +68,8 @@ class CmaManager(PromptManager):
     ) -> None:
         require_host(targets)
         addresses = list(unpack(options, CmaOptions).addresses)
+        if len(addresses) != len(targets):
+            raise TransportError("the offer does not have an address for each piece")
 
         def read(batch: list[Piece]) -> None:
             here, there = array("Q"), array("Q")  # as struct iovec

@@ -10,6 +10,7 @@ import struct
 from collections import deque
 from collections.abc import Sequence
 
+from tensorex.errors import ProtocolError
 from tensorex.limits import MAX_FRAME_BYTES
 from tensorex.memory.regions import Region
 from tensorex.quantities import KIB, MIB
@@ -61,7 +62,7 @@ class SocketWire(Wire):
         sent = 0
         if not self._backlog:
             try:
-                sent = self._sock.sendmsg(pieces, (), _NO_SIGNAL)
+                sent = self._put(pieces)
             except BlockingIOError:
                 pass
             except OSError:  # reading finds out too, after what is still there to be read
@@ -75,11 +76,17 @@ class SocketWire(Wire):
                 self._backlog.append(memoryview(bytes(piece[sent:])))
             sent = max(0, sent - len(piece))
 
+    def _put(self, pieces: Sequence[bytes | memoryview]) -> int:
+        return self._sock.sendmsg(pieces, (), _NO_SIGNAL)
+
+    def _get(self) -> bytes:
+        return os.read(self._descriptor, READ_BYTES)
+
     def _write_backlog(self) -> None:
         try:
             while self._backlog:
                 piece = self._backlog[0]
-                sent = self._sock.send(piece[:MAX_CARGO_BYTES], _NO_SIGNAL)
+                sent = self._put((piece[:MAX_CARGO_BYTES],))
                 if sent < len(piece):
                     self._backlog[0] = piece[sent:]
                     return
@@ -103,33 +110,38 @@ class SocketWire(Wire):
                 return
         except BlockingIOError:
             return
+        except ProtocolError as error:
+            if self._sink is not None:
+                self._sink.refuse(error)
         except OSError:
             pass
         if self._sink is not None:
             self._sink.close()
 
     def _read(self) -> bool:
-        """Deliver the frames that have come. False if the stream has ended or is malformed."""
-        data = os.read(self._descriptor, READ_BYTES)
+        """Deliver the frames that have come. False if the stream has ended."""
+        data = self._get()
         at, end, unread = 0, len(data), self._unread
         if unread and end:
             unread += data
             if len(unread) >= _HEADER_BYTES:
                 size: int = _unpack(unread)[0]
                 if len(unread) < _HEADER_BYTES + size:
-                    return size <= MAX_FRAME_BYTES
+                    _check_size(size)
+                    return True
             data, end = bytes(unread), len(unread)
             unread.clear()
         while at + _HEADER_BYTES <= end and (sink := self._sink) is not None:
             size, cargo, first, second = _unpack(data, at)
             stop = at + _HEADER_BYTES + size
             if stop > end:
+                _check_size(size)
                 break
             frame, at = data[at + _HEADER_BYTES : stop], stop
             if not (cargo or second):
                 sink.on_frame(frame, None)
             elif cargo > MAX_CARGO_BYTES:
-                return False
+                raise ProtocolError(f"a cargo of {cargo} bytes is over {MAX_CARGO_BYTES}")
             else:
                 at += self._unload(frame, cargo, first, second, memoryview(data)[at:])
         if at < end:
@@ -138,8 +150,13 @@ class SocketWire(Wire):
 
     def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
         """Handle a frame with a full header. Returns how much of `rest` belongs to it."""
-        raise ConnectionError("this wire takes no cargo")
+        raise ProtocolError("this wire takes no cargo")
 
     def _deliver(self, frame: bytes, cargo: Cargo | None) -> None:
         if self._sink is not None:
             self._sink.on_frame(frame, cargo)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FRAME_BYTES:
+        raise ProtocolError(f"a frame of {size} bytes is over the limit of {MAX_FRAME_BYTES}")

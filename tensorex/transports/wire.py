@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
+from tensorex.errors import ProtocolError
 from tensorex.memory.regions import Region
 
 
@@ -21,6 +22,9 @@ class Sink(Protocol):
 
     def close(self) -> None:
         """The wire broke."""
+
+    def refuse(self, error: ProtocolError) -> None:
+        """It brought something malformed."""
 
 
 class Wire(ABC):

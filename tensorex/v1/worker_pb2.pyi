@@ -278,7 +278,7 @@ class Nothing(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "incarnation", "address", "transports", "uptime", "expects", "unavailable")
+    __slots__ = ("name", "incarnation", "address", "transports", "uptime", "expects", "unavailable", "protocol")
     class UnavailableEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +293,7 @@ class Hello(_message.Message):
     UPTIME_FIELD_NUMBER: _ClassVar[int]
     EXPECTS_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     name: str
     incarnation: int
     address: str
@@ -300,7 +301,8 @@ class Hello(_message.Message):
     uptime: float
     expects: str
     unavailable: _containers.ScalarMap[str, str]
-    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., uptime: _Optional[float] = ..., expects: _Optional[str] = ..., unavailable: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    protocol: int
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., uptime: _Optional[float] = ..., expects: _Optional[str] = ..., unavailable: _Optional[_Mapping[str, str]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("type", "message")

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import hmac
+import os
 import secrets
 import socket
+import struct
+from contextlib import suppress
 
 from tensorex.errors import TransportError
 from tensorex.forks import guard_socket
 from tensorex.transports.base import Line
 from tensorex.v1.transport_pb2 import LocalDial
+
+_CREDENTIALS = struct.Struct("iII")  # struct ucred
+
+
+def pid_of_peer(sock: socket.socket) -> int:
+    """The kernel's word on the process at the other end, which must be this user's."""
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
+    if user != os.geteuid():
+        raise TransportError(f"the two ends run as different users, {os.geteuid()} and {user}")
+    return int(pid)
 
 
 def _new_socket() -> socket.socket:
@@ -33,11 +47,10 @@ async def invite(line: Line, *, wire: bool = False) -> socket.socket:
         while True:
             sock = guard_socket(listener.accept()[0])
             sock.setblocking(False)
-            try:
+            with suppress(OSError):  # a stranger's
+                pid_of_peer(sock)
                 if hmac.compare_digest(sock.recv(64), dial.secret):
                     return sock
-            except BlockingIOError:
-                pass
             sock.close()
 
 
@@ -45,8 +58,11 @@ def accept_invitation(dial: LocalDial) -> socket.socket:
     sock = _new_socket()
     try:
         sock.connect(_path(dial))
+        pid_of_peer(sock)
         sock.send(dial.secret)
     except OSError as error:
         sock.close()
+        if isinstance(error, TransportError):
+            raise
         raise TransportError("the two ends are not on one host and network namespace") from error
     return sock

@@ -9,7 +9,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 
-from tensorex.errors import TransportError
+from tensorex.errors import ProtocolError, TransportError
 from tensorex.forks import guard_socket
 from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.slabs import SharedSlab
@@ -112,7 +112,7 @@ class SharedWire(SocketWire):
 
     def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
         if first * PAGE_BYTES + cargo > HOLD_BYTES or second > len(frame):
-            raise ConnectionError("a frame is malformed")
+            raise ProtocolError("a frame names pages that are not in the hold")
         if second:
             for page in frame[-second:]:
                 self._used[page : page + self._lengths[page]] = bytes(self._lengths[page])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import ssl
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +13,13 @@ from itertools import accumulate
 from tensorex.errors import TransportError
 from tensorex.memory.regions import Region, batches, select
 from tensorex.quantities import KIB, MIB
+from tensorex.transports.tcp.sockets import break_on_silence, hang_up, tune
 from tensorex.transports.tcp.splice import Splicer
 
 _REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
 _CALL_BYTES = 64 * MIB
-_IDLE_SECONDS = 30
+READER_PATIENCE = 6  # seconds. It sends too little for a busy holder to leave unread.
+HOLDER_PATIENCE = 60  # a live reader that stops for longer has to ask again
 
 
 class Run:
@@ -39,19 +42,11 @@ class Run:
             yield select(span, batch)
 
 
-def tune(sock: socket.socket) -> None:
-    # No TCP_USER_TIMEOUT: it drops a live peer that is not reading. The control stream's
-    # keep-alive notices a dead one.
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # So that a firewall does not forget an idle connection.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
-
-
 class Lane:
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, patience: int) -> None:
         sock.setblocking(True)
         tune(sock)
+        break_on_silence(sock, patience)
         # What waits in the socket goes cold. This does not limit what is in flight.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 * KIB)
         self._sock = sock
@@ -59,15 +54,12 @@ class Lane:
     def fetch(self, ticket: int, targets: Run, start: int, end: int) -> None:
         self._sock.sendall(_REQUEST.pack(ticket, start, end))
         for regions in targets.cut(start, end):
-            _move(regions, lambda rest: self._sock.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+            self._fill([region.view() for region in regions])
 
     def serve(self, offers: Mapping[int, Run]) -> None:
         """Answer requests until the connection ends or one is bad."""
-        with suppress(OSError, struct.error), ExitStack() as stack:
-            try:
-                send = stack.enter_context(closing(Splicer(self._sock))).send
-            except OSError:
-                send = self._send_copy
+        with suppress(OSError), ExitStack() as stack:
+            send = self._sender(stack)
             while self._serve_one(offers, send):
                 pass
         self.interrupt()
@@ -75,7 +67,8 @@ class Lane:
     def _serve_one(
         self, offers: Mapping[int, Run], send: Callable[[Sequence[Region]], None]
     ) -> bool:
-        ticket, start, end = _REQUEST.unpack(self._sock.recv(_REQUEST.size, socket.MSG_WAITALL))
+        self._fill([request := memoryview(bytearray(_REQUEST.size))])
+        ticket, start, end = _REQUEST.unpack(request)
         run = offers.get(ticket)
         if run is None or not start < end <= run.nbytes:
             return False
@@ -85,8 +78,18 @@ class Lane:
             send(regions)
         return True
 
+    def _fill(self, views: list[memoryview]) -> None:
+        _move(views, lambda rest: self._sock.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+
+    def _sender(self, stack: ExitStack) -> Callable[[Sequence[Region]], None]:
+        try:
+            return stack.enter_context(closing(Splicer(self._sock))).send
+        except OSError:
+            return self._send_copy
+
     def _send_copy(self, regions: Sequence[Region]) -> None:
-        _move(regions, lambda rest: self._sock.sendmsg(rest, (), socket.MSG_NOSIGNAL))
+        views = [region.view() for region in regions]
+        _move(views, lambda rest: self._sock.sendmsg(rest, (), socket.MSG_NOSIGNAL))
 
     def interrupt(self) -> None:
         hang_up(self._sock)
@@ -96,14 +99,27 @@ class Lane:
         self._sock.close()
 
 
-def hang_up(sock: socket.socket) -> None:
-    """Wake the thread that is blocked on a socket."""
-    with suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
+class _TlsLane(Lane):
+    """OpenSSL takes one buffer at a time, and none by reference."""
+
+    def _fill(self, views: list[memoryview]) -> None:
+        for view in views:
+            _move([view], lambda rest: self._sock.recv_into(rest[0]))
+
+    def _sender(self, stack: ExitStack) -> Callable[[Sequence[Region]], None]:
+        return self._send_copy
+
+    def _send_copy(self, regions: Sequence[Region]) -> None:
+        for region in regions:
+            self._sock.sendall(region.view())
 
 
-def _move(regions: Sequence[Region], call: Callable[[list[memoryview]], int]) -> None:
-    views, done = [region.view() for region in regions], 0
+def lane_on(sock: socket.socket, patience: int) -> Lane:
+    return (_TlsLane if isinstance(sock, ssl.SSLSocket) else Lane)(sock, patience)
+
+
+def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
+    done = 0
     while done < len(views):
         moved = call(views[done:])
         if moved == 0:

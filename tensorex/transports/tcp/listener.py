@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import errno
+import hashlib
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,12 +13,13 @@ from functools import partial
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TransportError
 from tensorex.forks import guard_socket
+from tensorex.limits import GREETING_SECONDS, MAX_STRANGERS
 from tensorex.threads import waiters
-from tensorex.transports.tcp.lane import hang_up
+from tensorex.tls import Tls
+from tensorex.transports.tcp.sockets import hang_up, receive
 
 SECRET_BYTES = 16
-HANDSHAKE_SECONDS = 5.0
-MAX_STRANGERS = 256
+PAUSE_SECONDS = 0.1  # when descriptors have run out
 
 
 def _family(ip: str) -> socket.AddressFamily:
@@ -24,7 +27,8 @@ def _family(ip: str) -> socket.AddressFamily:
 
 
 class Listener:
-    def __init__(self, ip: str, port: int) -> None:
+    def __init__(self, ip: str, port: int, tls: Tls | None) -> None:
+        self._tls = tls
         try:
             sock = socket.create_server(
                 (ip, port), family=_family(ip), backlog=1024, dualstack_ipv6=ip == "::"
@@ -36,8 +40,8 @@ class Listener:
         sock.setblocking(False)
         self._sock = guard_socket(sock)
         self.port: int = sock.getsockname()[1]
-        self.expected: dict[bytes, Callable[[socket.socket], None]] = {}
-        self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
+        self.expected: dict[bytes, Callable[[socket.socket], None]] = {}  # by fingerprint
+        self._strangers: dict[socket.socket, None] = {}  # the oldest makes way
         self._tasks = Tasks()
         asyncio.get_running_loop().add_reader(sock.fileno(), self._accept)
 
@@ -48,36 +52,55 @@ class Listener:
             sock.close()
 
     def _accept(self) -> None:
+        try:
+            sock = self._sock.accept()[0]
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # it stays readable meanwhile
+                asyncio.get_running_loop().remove_reader(self._sock.fileno())
+                self._tasks.spawn(self._listen_again())
+            return
         with suppress(OSError):
-            sock = guard_socket(self._sock.accept()[0])
-            sock.setblocking(False)
+            if self._tls is not None:
+                sock = self._tls.answering.wrap_socket(sock, True, do_handshake_on_connect=False)
             if len(self._strangers) >= MAX_STRANGERS:
-                next(iter(self._strangers.values())).cancel()
-            self._strangers[sock] = self._tasks.spawn(self._admit(sock))
+                del self._strangers[oldest := next(iter(self._strangers))]
+                hang_up(oldest)
+            self._strangers[guard_socket(sock)] = None
+            self._tasks.spawn(self._admit(sock))
+
+    async def _listen_again(self) -> None:
+        await asyncio.sleep(PAUSE_SECONDS)
+        asyncio.get_running_loop().add_reader(self._sock.fileno(), self._accept)
 
     async def _admit(self, sock: socket.socket) -> None:
-        # No deadline, since a peer's loop may be busy: the oldest stranger makes way instead.
-        loop, secret, welcome = asyncio.get_running_loop(), b"", None
+        welcome = None
         try:
             with suppress(OSError):
-                while len(secret) < SECRET_BYTES and (
-                    more := await loop.sock_recv(sock, SECRET_BYTES - len(secret))
-                ):
-                    secret += more
-            welcome = self.expected.pop(secret, None)
+                secret = await receive(sock, SECRET_BYTES, GREETING_SECONDS)
+                welcome = self.expected.pop(fingerprint(secret), None)
         finally:
-            del self._strangers[sock]
+            self._strangers.pop(sock, None)
             (welcome or socket.socket.close)(sock)
 
 
-async def dial(ip: str, port: int, secret: bytes) -> socket.socket:
-    """Connect to a data port."""
-    sock = guard_socket(socket.socket(_family(ip)))
-    sock.settimeout(HANDSHAKE_SECONDS)
+def fingerprint(secret: bytes) -> bytes:
+    """What a secret is looked up by, so that the time which that takes says nothing of it."""
+    return hashlib.sha256(secret).digest()
+
+
+async def dial(ip: str, port: int, secret: bytes, tls: Tls | None, name: str) -> socket.socket:
+    """Connect to a data port, whose certificate must bear `name` if there is TLS."""
+    sock = socket.socket(_family(ip))
+    sock = guard_socket(tls.calling.wrap_socket(sock, server_hostname=name) if tls else sock)
+    sock.settimeout(GREETING_SECONDS)
+
+    def connect() -> None:
+        sock.connect((ip, port))
+        sock.sendall(secret)  # from here, since the loop may be too busy to do so in time
+
     try:
         # Not `sock_connect`: it starts libuv's threads, and a forked child then crashes at exit.
-        await waiters.run(partial(sock.connect, (ip, port)), partial(hang_up, sock))
-        sock.send(secret)
+        await waiters.run(connect, partial(hang_up, sock))
     except BaseException as error:
         sock.close()
         if not isinstance(error, OSError):

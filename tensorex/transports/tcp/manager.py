@@ -16,7 +16,7 @@ from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import run_all
 from tensorex.errors import TransportError
-from tensorex.memory.pool import Pool
+from tensorex.limits import GREETING_SECONDS
 from tensorex.memory.regions import Region
 from tensorex.quantities import MIB
 from tensorex.threads import call_on, waiters
@@ -24,13 +24,15 @@ from tensorex.transports.base import (
     Line,
     PromptManager,
     RemoteMemoryManager,
+    Site,
     Transport,
     require_host,
     unpack,
 )
-from tensorex.transports.tcp.lane import Lane, Run
-from tensorex.transports.tcp.listener import HANDSHAKE_SECONDS, SECRET_BYTES, Listener, dial
-from tensorex.transports.tcp.wire import TcpWire
+from tensorex.transports.tcp.lane import HOLDER_PATIENCE, READER_PATIENCE, Lane, Run, lane_on
+from tensorex.transports.tcp.listener import SECRET_BYTES, Listener, dial, fingerprint
+from tensorex.transports.tcp.sockets import receive
+from tensorex.transports.tcp.wire import wire_on
 from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import TcpDial, TcpOptions
 
@@ -44,23 +46,23 @@ class TcpTransport(Transport):
 
     async def start(self) -> None:
         if self.site.listen_ip is not None:
-            self._listener = Listener(self.site.listen_ip, self.site.data_port)
+            self._listener = Listener(self.site.listen_ip, self.site.data_port, self.site.tls)
 
     async def stop(self) -> None:
         if self._listener is not None:
             await self._listener.close()
 
     def manager(self, line: Line) -> RemoteMemoryManager:
-        return TcpManager(line, self._listener, self.site.space.pool)
+        return TcpManager(line, self._listener, self.site)
 
 
 class TcpManager(PromptManager):
     """Whichever end dialled the control stream dials the lanes too, for both directions."""
 
-    def __init__(self, line: Line, listener: Listener | None, pool: Pool) -> None:
+    def __init__(self, line: Line, listener: Listener | None, site: Site) -> None:
         super().__init__(line)
-        self._listener, self._pool = listener, pool
-        self._secrets: set[bytes] = set()
+        self._listener, self._pool, self._tls = listener, site.space.pool, site.tls
+        self._expected: set[bytes] = set()
         self._offers: dict[int, Run] = {}
         self._idle: list[Lane] = []
         self._busy: set[Lane] = set()
@@ -69,8 +71,8 @@ class TcpManager(PromptManager):
 
     async def stop(self) -> None:
         self._stopped = True
-        for secret in list(self._secrets):
-            self._stop_expecting(secret)
+        for known in list(self._expected):
+            self._stop_expecting(known)
         for lane in self._busy:
             lane.interrupt()
         while self._idle:
@@ -85,10 +87,9 @@ class TcpManager(PromptManager):
     async def open_wire(self) -> Wire:
         sock = await self._connect(wire=True)
         try:
-            sock.setblocking(False)
-            if not await asyncio.get_running_loop().sock_recv(sock, 1):
+            if not await receive(sock, 1, GREETING_SECONDS):
                 raise TransportError("the data port turned the connection away")
-            return TcpWire(sock, self._pool)
+            return wire_on(sock, self._pool)
         except BaseException:
             sock.close()
             raise
@@ -98,16 +99,16 @@ class TcpManager(PromptManager):
         if (ip := self.line.dialed_ip) is None:
             welcome = self._accept_wire if asked.wire else self._serve
             return TcpDial(port=self._expect(asked.secret, welcome))
-        self._serve(await dial(ip, asked.port, asked.secret))
+        self._serve(await dial(ip, asked.port, asked.secret, self._tls, self.line.dialed_name))
         return None
 
     def _accept_wire(self, sock: socket.socket) -> None:
         with suppress(OSError):
-            sock.send(b"w", socket.MSG_NOSIGNAL)
-        self.line.accept_wire(TcpWire(sock, self._pool))
+            sock.send(b"w")
+        self.line.accept_wire(wire_on(sock, self._pool))
 
     def _serve(self, sock: socket.socket) -> None:
-        lane, loop = Lane(sock), asyncio.get_running_loop()
+        lane, loop = lane_on(sock, HOLDER_PATIENCE), asyncio.get_running_loop()
         self._busy.add(lane)
 
         def serve() -> None:
@@ -137,7 +138,9 @@ class TcpManager(PromptManager):
     @asynccontextmanager
     async def _lane(self) -> AsyncIterator[Lane]:
         async with self._turns:
-            lane = self._idle.pop() if self._idle else Lane(await self._connect())
+            lane = (
+                self._idle.pop() if self._idle else lane_on(await self._connect(), READER_PATIENCE)
+            )
             self._busy.add(lane)
             if self._stopped:
                 lane.interrupt()
@@ -157,17 +160,17 @@ class TcpManager(PromptManager):
         secret = secrets.token_bytes(SECRET_BYTES)
         if (ip := self.line.dialed_ip) is not None:
             port = unpack(await self.line.ask(TcpDial(secret=secret, wire=wire)), TcpDial).port
-            return await dial(ip, port, secret)
+            return await dial(ip, port, secret, self._tls, self.line.dialed_name)
         arrivals: asyncio.Queue[socket.socket] = asyncio.Queue()
         try:
             port = self._expect(secret, arrivals.put_nowait)
             await self.line.ask(TcpDial(secret=secret, port=port))
-            async with asyncio.timeout(HANDSHAKE_SECONDS):
+            async with asyncio.timeout(GREETING_SECONDS):
                 return await arrivals.get()
         except TimeoutError:
             raise TransportError(f"the peer's connection to data port {port} never came") from None
         finally:
-            self._stop_expecting(secret)
+            self._stop_expecting(fingerprint(secret))
             if not arrivals.empty():
                 arrivals.get_nowait().close()
 
@@ -175,12 +178,12 @@ class TcpManager(PromptManager):
         assert self._listener is not None
         if len(secret) != SECRET_BYTES:
             raise TransportError(f"the secret of a TcpDial must be {SECRET_BYTES} bytes")
-        self._secrets = {known for known in self._secrets if known in self._listener.expected}
-        self._secrets.add(secret)
-        self._listener.expected[secret] = welcome
+        self._expected = {known for known in self._expected if known in self._listener.expected}
+        self._expected.add(fingerprint(secret))
+        self._listener.expected[fingerprint(secret)] = welcome
         return self._listener.port
 
-    def _stop_expecting(self, secret: bytes) -> None:
+    def _stop_expecting(self, known: bytes) -> None:
         assert self._listener is not None
-        self._secrets.discard(secret)
-        self._listener.expected.pop(secret, None)
+        self._expected.discard(known)
+        self._listener.expected.pop(known, None)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import socket
+import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
 from tensorex.memory.space import ALIGNMENT, padded
-from tensorex.transports.socket_wire import MAX_CARGO_BYTES, SocketWire, pack_header
-from tensorex.transports.tcp.lane import tune
-from tensorex.transports.wire import Cargo
+from tensorex.transports.socket_wire import MAX_CARGO_BYTES, READ_BYTES, SocketWire, pack_header
+from tensorex.transports.tcp.sockets import tune
+from tensorex.transports.wire import Cargo, Wire
 
 CHECK_SECONDS = 1.0
 MAX_RETRANSMISSIONS = 5  # of one segment, which takes about 7 s
@@ -29,10 +31,7 @@ class TcpWire(SocketWire):
         self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
 
     def _check_path(self) -> None:
-        """A path can be cut for the data port alone, where gRPC's keep-alive does not see it.
-
-        A peer that is merely not reading is probed, which is no retransmission.
-        """
+        """Unlike `break_on_silence`, this spares a peer that is merely not reading."""
         retransmissions = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 3)[2]
         if retransmissions >= MAX_RETRANSMISSIONS and self._sink is not None:
             self._sink.close()
@@ -86,3 +85,34 @@ class TcpWire(SocketWire):
         super().close()
         self._check.cancel()
         self._arriving = None
+
+
+class _TlsWire(TcpWire):
+    _sock: ssl.SSLSocket
+
+    def _write(self, pieces: Sequence[bytes | memoryview], nbytes: int) -> None:
+        # As one piece, since OpenSSL wants a write that it could not end repeated no shorter.
+        super()._write((b"".join(pieces),), nbytes)
+
+    def _put(self, pieces: Sequence[bytes | memoryview]) -> int:
+        data, sent = memoryview(pieces[0]), 0
+        with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            while sent < len(data):
+                sent += self._sock.send(data[sent:])
+        return sent
+
+    def _get(self) -> bytes:
+        return self._sock.recv(READ_BYTES)
+
+    def _read(self) -> bool:
+        with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            while super()._read():
+                # The rest of a record that was read in part wakes no one.
+                if self._closed or not (self._arriving or self._sock.pending()):
+                    return True
+            return False
+        return True
+
+
+def wire_on(sock: socket.socket, pool: Pool) -> Wire:
+    return (_TlsWire if isinstance(sock, ssl.SSLSocket) else TcpWire)(sock, pool)

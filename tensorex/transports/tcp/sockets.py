@@ -1,0 +1,61 @@
+"""What every connection to a data port needs, with TLS or without."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import ssl
+from contextlib import suppress
+from time import monotonic
+
+from tensorex.concurrency import resolve
+
+_IDLE_SECONDS = 30
+
+
+def tune(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # So that a firewall does not forget an idle connection.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
+
+
+def break_on_silence(sock: socket.socket, seconds: int) -> None:
+    """A path can be cut for the data port alone, where gRPC's keep-alive does not see it.
+
+    Linux also takes a peer that does not read for silent, so this is not for every socket.
+    """
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds // 2)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Wake the thread that is blocked on a socket."""
+    with suppress(OSError):
+        # Not an SSLSocket's own, which first turns TLS off under that thread.
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)
+
+
+async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
+    """Read a few bytes, and with them any TLS handshake. Fewer mean that the rest never came."""
+    loop, deadline, data = asyncio.get_running_loop(), monotonic() + seconds, b""
+    sock.setblocking(False)
+    while len(data) < size:
+        try:
+            if not (more := sock.recv(size - len(data))):
+                break
+            data += more
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
+            # Only now is the time looked at, since it may be this loop that was busy.
+            if monotonic() > deadline:
+                break
+            ready: asyncio.Future[None] = loop.create_future()
+            watch = loop.add_writer if isinstance(error, ssl.SSLWantWriteError) else loop.add_reader
+            watch(sock.fileno(), resolve, ready, None)
+            try:
+                await asyncio.wait([ready], timeout=deadline - monotonic())
+            finally:
+                loop.remove_reader(sock.fileno())
+                loop.remove_writer(sock.fileno())
+    return data
