@@ -100,6 +100,20 @@ async def test_a_relay_that_cannot_be_reached_is_passed_over(monkeypatch):
         assert await sent_by(publisher) == 2 * NBYTES
 
 
+async def test_the_publisher_serves_a_reader_that_three_relays_have_failed(caplog):
+    caplog.set_level("INFO", "tensorex")
+    async with publisher_and_daemons(6) as (publisher, (*relays, reader)):
+        await publisher.publish("m", one_chunk := noise(MIB // 2), version=2)
+        for relay in relays:
+            await relay.fetch("m", src="p")
+        for relay in relays:
+            await relay.cleanup(None)  # the publisher still thinks that they have the chunk
+        assert await sent_by(publisher) == one_chunk.nbytes
+        assert_same(await reader.fetch("m", src="p"), (2, one_chunk))
+        assert caplog.text.count("did not serve a chunk") == 3
+        assert await sent_by(publisher) == 2 * one_chunk.nbytes
+
+
 async def test_a_cache_smaller_than_the_value_makes_way_and_is_freed(monkeypatch):
     async with publisher_and_daemons(3, memory=2 * MIB) as (_, readers):
         await asyncio.gather(*map(fetch_and_check, readers))

@@ -12,6 +12,7 @@ from tests.harness import (
     Daemon,
     Program,
     assert_same,
+    eventually,
     free_address,
     nodes,
     noise,
@@ -19,6 +20,7 @@ from tests.harness import (
     within,
     workers,
 )
+from tests.proxy import Proxy
 
 pytestmark = pytest.mark.anyio
 
@@ -286,3 +288,36 @@ async def test_a_source_that_is_lost_fails_a_fetch_that_waits_for_another(throug
             await asyncio.sleep(0.05)
         with within(1), pytest.raises(tx.UnavailableError):
             await fetching
+
+
+@pytest.mark.parametrize("version", [1, None])
+@pytest.mark.parametrize("src", ["p", ["p", "r"]], ids=["one source", "two"])
+async def test_a_fetch_whose_pin_was_cut_hears_what_is_held_now(gate, src, version):
+    async def is_evicted():
+        cable.cut()
+        return await held(publisher) == [2, 3]
+
+    async def publish(number):
+        for node, leaf in [(publisher, "p"), (reader, "r")]:
+            await node.publish("m", {leaf: noise(seed=number)}, version=number)
+
+    address = free_address()  # each advertises a dead port, so the only way is the cable
+    async with workers("p", listen=address, advertise=free_address()) as (publisher,):
+        async with Proxy(address) as cable:
+            async with workers("r", advertise=free_address()) as (reader,):
+                await reader.add_peer("p", cable.address)
+                await publish(1)
+                fetching = asyncio.create_task(reader.fetch("m", src=src, version=version))
+                await gate.reached.wait()
+                await publish(2)
+                await publish(3)
+                await eventually(is_evicted)
+                gate.set()
+                if version is None:
+                    number, value = await fetching
+                    assert_same((number, value["p"]), (3, noise(seed=3)))
+                else:
+                    with pytest.raises(tx.NotFoundError, match=r"version 1 .* holds 2, 3"):
+                        await fetching
+                for node in (publisher, reader):
+                    await node.unpublish("m")

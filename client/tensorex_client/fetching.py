@@ -47,6 +47,7 @@ class Fetch:
     async def run(self, version: int | None, after: int | None) -> tuple[int, Any]:
         await self._landing.prepare()
         while True:
+            self._has_pinned = False
             try:
                 with ExitStack() as pins:
                     await self._pin(version, after, pins)
@@ -54,8 +55,10 @@ class Fetch:
                     for pin in self._pins:
                         await pin.close_and_tell()
                     return self._editions[0].version, value
-            except NotFoundError:  # a broken connection cost us the pin, and there is a newer one
-                if version is not None:
+            except NotFoundError:
+                # A broken connection cost us the pin. Asking again finds a newer version, or
+                # hears which are held instead of the one that was named.
+                if version is not None and not self._has_pinned:
                     raise
 
     async def _pin(self, version: int | None, after: int | None, pins: ExitStack) -> None:
@@ -97,6 +100,7 @@ class Fetch:
             (pins or stack).callback(feed.close)
             while not feed.arrived:
                 await feed.changed()
+            self._has_pinned |= query.pin in (query.PIN_IT, query.PIN_ALL)
             if query.pin == query.PIN_IT:
                 self._pins.append(feed)
             (answer,) = feed.arrived.values()
