@@ -1,0 +1,1 @@
+"""Eight workers under random faults, with every value accounted for: `scripts/soak`."""

@@ -1,0 +1,121 @@
+"""One end of a stream: makes its calls in varied ways, and journals each."""
+
+import asyncio
+import random
+from collections import deque
+
+import numpy as np
+
+import tensorex as tx
+from tests.soak import values
+from tests.soak.plan import HANG_SECONDS
+
+KEPT_BYTES = 2 * values.MIB  # larger results are not kept, so that the soak's own memory is steady
+
+
+class End:
+    def __init__(self, node, stream, journal, *, seed, pace, first_serial, last_step):
+        self.node, self.stream, self._journal, self._pace = node, stream, journal, pace
+        self.dice = random.Random(f"{seed} {stream.name} {node.name} {first_serial}")
+        self.serial = first_serial  # the last that was sent or received
+        self.last_step = last_step  # that a predecessor began
+        self._kept = deque()
+
+    def note(self, event, **details):
+        self._journal.note(event, self.stream.name, **details)
+
+    async def pause(self, slower=1):
+        """Bursts and lulls, which average `pace` values a second."""
+        in_burst = self.dice.random() < 0.75
+        lull = min(self.dice.expovariate(self._pace / slower / 4), 5)
+        await asyncio.sleep(0 if in_burst else lull)
+
+    async def attempt(self, call, *, impatience=0.0, **details):
+        """Returns the result and the error. A share of calls time out or are cancelled early."""
+        roll, moment = self.dice.random(), 10 ** self.dice.uniform(-4, -0.5)
+        timeout = moment if roll < impatience / 2 else None
+        cancels = timeout is None and roll < impatience
+        try:
+            async with asyncio.timeout(moment if cancels else HANG_SECONDS):
+                return await call(timeout=timeout), None
+        except tx.TensorexError as error:
+            details |= {"timeout": timeout, "message": str(error)}
+            self.note("error", kind=type(error).__name__, **details)
+            return None, error
+        except TimeoutError as error:
+            self.note("cancelled" if cancels else "hang", **details)
+            return None, error
+
+    async def send(self, call, *, modes=("copy", "copy", "lend", "give"), **options):
+        """Make the next value and send it. Returns the error, if there is one."""
+        self.serial += 1
+        mode, value = self.dice.choice(modes), await self._make()
+        self.note(
+            "offer",
+            serial=self.serial,
+            checksum=values.checksum(value),
+            nbytes=sum(tensor.nbytes for tensor in values.tensors(value)),
+            to=self.stream.to,
+            mode=mode,
+            **options,
+        )
+        _, error = await self.attempt(
+            lambda timeout: call(value, mode=mode, timeout=timeout, **options),
+            impatience=0.1,
+            serial=self.serial,
+            **options,
+        )
+        is_cancelled = not isinstance(error, tx.TensorexError)
+        in_doubt = is_cancelled or "cannot be known" in str(error)
+        outcome = "sent" if error is None else "in doubt" if in_doubt else "withdrawn"
+        self.note("outcome", serial=self.serial, outcome=outcome)
+        if mode != "give" or outcome == "withdrawn":
+            values.scribble(value)
+        return error
+
+    async def _make(self):
+        value = values.blank(self.stream.name, self.serial, np.empty)
+        if self.dice.random() < 0.3:
+            pooled = [await self.node.empty(t.shape, t.dtype) for t in values.tensors(value)]
+            value = value | {"leaves": pooled} if isinstance(value, dict) else pooled[0]
+        values.fill(value, self.serial, self.dice)
+        return value
+
+    async def receive(self, call, **details):
+        """`call` returns the value and what else it learnt. Returns the error, if there is one."""
+        # If the guess is wrong, `out` is refused and the value must stay.
+        out = values.blank(self.stream.name, self.serial + 1) if self.dice.random() < 0.4 else None
+        got, error = await self.attempt(
+            lambda timeout: call(out=out, timeout=timeout),
+            impatience=0.4,
+            has_out=out is not None,
+            **details,
+        )
+        if error is None:
+            value, learnt = got
+            self.serial = values.serial_of(value)
+            self.note("got", serial=self.serial, **learnt)  # at once, as a kill may come
+            self.note(
+                "checked",
+                serial=self.serial,
+                checksum=values.checksum(value if out is None else _filled(out, value)),
+            )
+            self._keep(value)
+        elif out is not None:
+            self._keep(out)
+        return error
+
+    def _keep(self, value):
+        """A result, or the `out` of a call that has ended, is ours to write and nobody else's."""
+        values.scribble(value)
+        if sum(tensor.nbytes for tensor in values.tensors(value)) <= KEPT_BYTES:
+            self._kept.append((value, values.checksum(value)))
+        if len(self._kept) > 2:
+            old, checksum = self._kept.popleft()
+            if values.checksum(old) != checksum:
+                self.note("changed")
+
+
+def _filled(out, value):
+    """The bytes must be in `out`, whatever was returned."""
+    return value | {"leaves": out["leaves"]} if isinstance(value, dict) else out

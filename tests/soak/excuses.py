@@ -1,0 +1,130 @@
+"""The losses, repeats and errors that docs/guarantees.md allows. Each method names the rule."""
+
+import math
+from collections import Counter, defaultdict
+
+from tests.soak.ledger import is_for
+
+ACK_SECONDS = 1.0  # in which an acknowledgement reaches its sender, if no fault is in its way
+NEWS_SECONDS = 10.0  # in which a fault is noticed: guarantee 4
+DEATHS = "kill", "sigterm"
+
+
+class Excuses:
+    def __init__(self, ledger, faults, streams):
+        self._ledger, self._faults, self._streams = ledger, faults, streams
+        self._spent = Counter()  # a fault or a notice excuses only so many values
+        self._notices = defaultdict(list)
+        for error in ledger.events["error"]:
+            if error.kind == "NotFoundError" and hasattr(error, "has_out"):
+                self._notices[error.stream, error.member].append(error.at)
+
+    def for_loss(self, value, before, after):
+        """`before` and `after` are the nearest values of its lane that did arrive, or None."""
+        offer = value.offer
+        is_had = offer.mode == "lend" and value.outcome == "sent"  # so its sender is done with it
+        if not is_had and getattr(offer, "step", None) in self._ledger.aborts:
+            return "its step was aborted"
+        if not is_had and self._was_told_of_expiry(value, before, after):
+            return "its ttl ran out, and recv said so"
+        for fault in self._faults:
+            if fault.kind not in DEATHS or fault.struck < offer.at:
+                continue
+            if not is_had and self._was_held(value, after, fault):
+                if fault.kind == "kill":
+                    return "its holder was killed (5)"
+                if offer.at + getattr(offer, "ttl", math.inf) < fault.struck:
+                    return "its ttl ran out, and its holder closed (5)"
+                if self._spend(fault, fault.dropped):
+                    return "its holder closed, and logged the drop (5)"
+            if self._was_being_received(value, before, after, fault):
+                return "its receiver was killed as recv returned (2)"
+
+    def _was_told_of_expiry(self, value, before, after):
+        expired = value.offer.at + getattr(value.offer, "ttl", math.inf)
+        earliest = max(expired, before.receipts[0].at if before else 0)
+        latest = after.receipts[0].at if after else math.inf
+        return any(
+            earliest < at < latest and self._spend(at, 1)
+            for at in self._notices[value.offer.stream, value.to]
+        )
+
+    def _was_held(self, value, after, fault):
+        """Values leave in order, so one that a later one has passed was no longer held."""
+        if fault.member != value.offer.member or fault.role == "client":
+            return False
+        if value.to.endswith("*"):  # work passes what a stalled task has taken
+            return self._is_delayed(value, value.returned, fault.began)
+        return after is None or after.returned > fault.struck
+
+    def _was_being_received(self, value, before, after, fault):
+        """Only the very next value, and one for each kill."""
+        if fault.kind != "kill" or not is_for(value.to, fault.member):
+            return False
+        if value.to.endswith("*"):
+            is_next = self._is_delayed(value, value.returned, fault.began)
+        else:
+            is_next = (before is None or before.receipts[0].at < fault.ended) and (
+                after is None or after.receipts[-1].at > fault.began
+            )
+        # A daemon's client lives on, so it loses nothing that it was not being handed.
+        could_lose = fault.role != "daemon" or value.offer.nbytes > 2**16
+        return is_next and could_lose and self._spend((fault, value.offer.stream), 1)
+
+    def for_repeat(self, value, first, again):
+        for fault in self._faults:
+            if fault.member != first.member or not fault.began < again.at:
+                continue
+            if first.at > fault.ended or not self._is_delayed(value, first.at, fault.began):
+                continue
+            if fault.kind in DEATHS and first.at < fault.struck + ACK_SECONDS:
+                if fault.kind == "kill" or self._is_obstructed(value, fault.began, fault):
+                    return "its receiver died before acknowledging (2)"
+            elif fault.kind == "long freeze" and again.member != first.member:
+                return "its task froze before acknowledging, and another took it (4)"
+
+    def _is_delayed(self, value, since, until):
+        """Whether it can still be unacknowledged: little time has passed, or faults fill it."""
+        for fault in sorted(self._faults, key=lambda fault: fault.began):
+            if fault.began < min(since + ACK_SECONDS, until) and _touches(fault, value):
+                since = max(since, fault.ended)
+        return until < since + ACK_SECONDS
+
+    def _is_obstructed(self, value, moment, but):
+        return any(
+            fault is not but and _touches(fault, value)
+            for fault in self._faults
+            if fault.began < but.struck and moment < fault.ended + ACK_SECONDS
+        )
+
+    def for_error(self, error):
+        kind, stream = error.kind, self._streams[error.stream]
+        is_channel, is_receive = stream.kind == "channel", hasattr(error, "has_out")
+        aborted = self._ledger.aborts.get(getattr(error, "step", None), math.inf)
+        if kind == "DeadlineExceededError" and getattr(error, "timeout", None):
+            return "timeout"
+        if kind == "InvalidArgumentError" and getattr(error, "has_out", False):
+            return "`out` did not fit"
+        if kind == "NotFoundError" and (stream.kind == "ttl" or hasattr(error, "version")):
+            return "expired or evicted"
+        if kind == "AbortedError" and aborted < error.at:
+            return "aborted"
+        if is_channel and is_receive and kind == "ChannelClosedError":
+            return "channel ended"
+        if is_channel and kind == "AbortedError" and "left the channel" in error.message:
+            return "channel ended"
+        if kind in ("UnavailableError", "NeverCameError", "PeerRestartedError"):
+            ends = {error.member, *(stream.senders if is_receive else stream.receivers)}
+            kinds = DEATHS if kind == "PeerRestartedError" else None
+            for fault in self._faults:
+                is_recent = fault.began < error.at < fault.ended + NEWS_SECONDS
+                if is_recent and fault.member in ends and fault.kind in (kinds or [fault.kind]):
+                    return "a fault at one end"
+
+    def _spend(self, what, most):
+        self._spent[what] += 1
+        return self._spent[what] <= most
+
+
+def _touches(fault, value):
+    return fault.member == value.offer.member or is_for(value.to, fault.member)
