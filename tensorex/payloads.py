@@ -6,8 +6,9 @@ import asyncio
 from collections.abc import Iterable
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from tensorex.errors import TensorexError, error_named
+from tensorex.errors import ProtocolError, TensorexError, error_named
 from tensorex.forms import Form
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Piece, Region, carve
@@ -81,5 +82,8 @@ def notice(error: TensorexError) -> Payload:
 
 
 def error_in(payload: Payload) -> TensorexError:
-    status = Status.FromString(payload.scalars)
+    try:
+        status = Status.FromString(payload.scalars)
+    except DecodeError as error:
+        return ProtocolError(f"a notice is malformed: {error}")
     return error_named(status.type, status.message)

@@ -9,16 +9,26 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.quoting import quoted
 from tensorex.threads import waiters
 
-_HOST = r"[A-Za-z0-9_.\-]{1,253}"
+# The resolver raises no OSError, but a UnicodeError, for a label that is empty or too long.
+_HOST = r"(?![^:]{254})(?:[A-Za-z0-9_\-]{1,63}(?:\.|(?![^:])))+"
 _ADDRESS = re.compile(rf"(?:\[([0-9A-Fa-f:.]{{2,45}})\]|({_HOST})):([0-9]{{1,5}})")
 
 
 def parse_host(what: str, text: object) -> str:
     if not isinstance(text, str) or not re.fullmatch(_HOST, text):
-        raise InvalidArgumentError(f"{what} must be a host's name, not {text!r}")
+        raise InvalidArgumentError(f"{what} must be a host's name, not {quoted(text)}")
     return text
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 class Address(NamedTuple):
@@ -28,9 +38,14 @@ class Address(NamedTuple):
     @staticmethod
     def parse(what: str, text: object, *, any_port: bool = False) -> Address:
         match = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
-        if match is None or not (0 if any_port else 1) <= int(match[3]) < 65536:
+        if (
+            match is None
+            or not (0 if any_port else 1) <= int(match[3]) < 65536
+            or (match[1] and not _is_ip(match[1]))
+        ):
             raise InvalidArgumentError(
-                f"{what} must be HOST:PORT, such as '127.0.0.1:7001' or '[::1]:7001', not {text!r}"
+                f"{what} must be HOST:PORT, such as '127.0.0.1:7001' or '[::1]:7001', "
+                f"not {quoted(text)}"
             )
         return Address(match[1] or match[2], int(match[3]))
 
@@ -40,11 +55,10 @@ class Address(NamedTuple):
 
     async def resolve(self) -> list[Address]:
         """With the host as an IP address, IPv4 first. Raises OSError for an unknown name."""
-        try:
+        if _is_ip(self.host):
             return [Address(str(ip_address(self.host)), self.port)]
-        except ValueError:
-            # Not the loop's: once libuv has threads, a forked child crashes as it exits.
-            found = await waiters.run(partial(socket.getaddrinfo, *self, type=socket.SOCK_STREAM))
+        # Not the loop's: once libuv has threads, a forked child crashes as it exits.
+        found = await waiters.run(partial(socket.getaddrinfo, *self, type=socket.SOCK_STREAM))
         found.sort(key=lambda entry: entry[0] != socket.AF_INET)
         return [Address(str(entry[4][0]), self.port) for entry in found]
 

@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from google.protobuf.message import DecodeError
+
 from tensorex.assembly import Assembly, Published
 from tensorex.blocks import Move
 from tensorex.concurrency import Scope, run_all
-from tensorex.errors import NotFoundError
+from tensorex.errors import NotFoundError, ProtocolError
 from tensorex.forms import Form
 from tensorex.keys import Key
 from tensorex.landing import Filling, Landing
@@ -105,7 +107,10 @@ class Fetch:
                 self._pins.append(feed)
             (answer,) = feed.arrived.values()
             self._keys[source] = replace(self._keys[source], incarnation=answer.incarnation)
-            self._editions[source] = pb.Edition.FromString(answer.scalars)
+            try:
+                self._editions[source] = pb.Edition.FromString(answer.scalars)
+            except DecodeError as error:
+                raise ProtocolError(f"{answer.source}'s answer is malformed: {error}") from None
 
     async def _land(self) -> Any:
         sources = [

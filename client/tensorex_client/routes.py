@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from tensorex.keys import Key, Step, slot_of
 from tensorex.names import ANY_TASK
+from tensorex.quoting import quoted
+
+NAMED_WORKERS = 16  # an error counts the rest
 
 
 class Publication(NamedTuple):
@@ -39,8 +42,12 @@ class Route:
 
     def __str__(self) -> str:
         if self.publication is not None:
-            return f"publish {self.keys[0].name!r}, version {self.publication.version}"
+            return f"publish {quoted(self.keys[0].name)}, version {self.publication.version}"
         sends = self.verb == "send"
-        whom = ", ".join(str((key.dst if sends else key.src).worker) for key in self.keys)
-        when = "" if self.step is None else f" in step {self.step!r}"
-        return f"{self.verb} {self.keys[0].name!r} {'to' if sends else 'from'} {whom}{when}"
+        whom = ", ".join(
+            str((key.dst if sends else key.src).worker) for key in self.keys[:NAMED_WORKERS]
+        )
+        if len(self.keys) > NAMED_WORKERS:
+            whom += f" and {len(self.keys) - NAMED_WORKERS} more"
+        when = "" if self.step is None else f" in step {quoted(self.step)}"
+        return f"{self.verb} {quoted(self.keys[0].name)} {'to' if sends else 'from'} {whom}{when}"

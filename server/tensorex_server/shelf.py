@@ -114,10 +114,10 @@ class Shelf:
     ) -> Payload:
         """Some boxes of a version. Raises RedirectError if a relay is to serve them instead."""
         edition = self._pinned(read.serial)
+        boxes = [box.within(edition.payload.regions) for box in decode_boxes(read.boxes)]
         if reader != self._own:
             edition.fanout.direct(read, str(reader), locate)
         self._pin(edition, held)
-        boxes = [box.within(edition.payload.regions) for box in decode_boxes(read.boxes)]
         chunk = await Chunk.of(boxes, self._space)
         await chunk.pack(self._space)
         return chunk_payload(chunk.regions)

@@ -18,6 +18,7 @@ from typing import Any
 from tensorex.concurrency import resolve
 from tensorex.errors import InvalidArgumentError, TensorexError
 from tensorex.memory.gpu.cuda import Cuda
+from tensorex.quoting import quoted
 from tensorex.threads import Threads, call_on, waiters
 
 log = logging.getLogger("tensorex")
@@ -82,7 +83,7 @@ def parse_device(device: Any) -> int | None:
         return None
     if match := _DEVICE.fullmatch(text):
         return int(match[1] or match[2] or 0)
-    raise InvalidArgumentError(f"device must be 'cpu' or like 'cuda:0', not {device!r}")
+    raise InvalidArgumentError(f"device must be 'cpu' or like 'cuda:0', not {quoted(device)}")
 
 
 @contextmanager
