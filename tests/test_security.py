@@ -174,7 +174,8 @@ async def test_no_token_reaches_a_log_an_error_or_the_stats(caplog, capfd):
 
 
 async def test_another_users_process_gets_no_shared_memory(monkeypatch):
-    monkeypatch.setattr(os, "geteuid", lambda own=os.geteuid(): own + 1)
+    other = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other)
     async with workers("a", "b") as (a, b):
         async with a.sender("c", to="b") as sender, b.receiver("c", src="a") as receiver:
             await sender.send(noise())
@@ -189,9 +190,10 @@ async def test_an_invitation_passes_over_strangers_and_other_users(monkeypatch):
         async def ask(self, dial):
             wrong = LocalDial(name=dial.name, secret=bytes(16))
             self.callers = [invitations.accept_invitation(each) for each in (wrong, dial, dial)]
-            users = iter([os.geteuid(), os.geteuid() + 1, os.geteuid()])
+            users = iter([own, own + 1, own])
             monkeypatch.setattr(os, "geteuid", lambda: next(users))
 
+    own = os.geteuid()
     with await invitations.invite(line := Line()) as sock:
         monkeypatch.undo()
         sock.send(b"!")

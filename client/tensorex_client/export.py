@@ -11,7 +11,13 @@ import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import reject, resolve
-from tensorex.errors import NeedsStagingError, ResourceExhaustedError, TensorexError, TransportError
+from tensorex.errors import (
+    NeedsStagingError,
+    ProtocolError,
+    ResourceExhaustedError,
+    TensorexError,
+    TransportError,
+)
 from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import region_of
 from tensorex.memory.markers import wait_until_ready
@@ -106,8 +112,13 @@ class Export:
 
     def open_window(self, window: pb.Window) -> asyncio.Future[Packed]:
         self._check()
-        pieces = list(zip(window.parts, window.offsets, window.sizes, strict=True))
-        regions, arrival = select(self._payload.regions, pieces), self._payload.arrival
+        try:
+            pieces = list(zip(window.parts, window.offsets, window.sizes, strict=True))
+            regions, arrival = select(self._payload.regions, pieces), self._payload.arrival
+        except (IndexError, ValueError):
+            raise ProtocolError("a window lies outside its value") from None
+        if not pieces or 0 in window.sizes or window.window in self._windows:
+            raise ProtocolError("a window is empty, or is already open")
         manager, space = self._link.manager(window.transport), self._link.space
         ready: asyncio.Future[Packed] = asyncio.get_running_loop().create_future()
 

@@ -9,7 +9,13 @@ from time import monotonic
 from typing import Any
 
 from tensorex.concurrency import Scope
-from tensorex.errors import InvalidArgumentError, LeaseLostError, SessionLostError, TensorexError
+from tensorex.errors import (
+    InvalidArgumentError,
+    LeaseLostError,
+    ProtocolError,
+    SessionLostError,
+    TensorexError,
+)
 from tensorex.keys import Key, Slot, Step
 from tensorex.landing import Filling, Landing
 from tensorex.payloads import error_in
@@ -173,6 +179,10 @@ class Feed(ABC):
             except (LeaseLostError, SessionLostError):
                 if delivery.lost is None:
                     self.renew()
+            except ProtocolError:  # no call can ever have it, and it must not block those behind it
+                if delivery.lost is None:
+                    self.consume(delivery)
+                raise
             except BaseException:
                 if self.window != ONCE and (delivery.kept or delivery.is_relayed):
                     self.renew()

@@ -8,10 +8,11 @@ from collections.abc import Awaitable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from tensorex.errors import error_named
+from tensorex.checks import check_description_size, check_value_size
+from tensorex.errors import ProtocolError, error_named
 from tensorex.forms import Form
 from tensorex.keys import Key, Step, step_to_wire
-from tensorex.memory.space import lay_out
+from tensorex.memory.space import lay_out, padded
 from tensorex.names import DeviceName, WorkerName
 from tensorex.payloads import Payload
 from tensorex.transports.base import pack
@@ -19,7 +20,7 @@ from tensorex.transports.wire import Cargo
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
 from tensorex_client.delivery import Delivery, Doubt
-from tensorex_client.pull import Pull
+from tensorex_client.pull import Pull, disagreement
 from tensorex_client.records import CARGO, CLAIMED, CONTENT, DESCRIPTIONS, REQUEST, VALUE, record
 from tensorex_client.session import Reply
 
@@ -68,18 +69,23 @@ class Inbound:
     ) -> Pull:
         """The value of a VALUE or a SEND."""
         pull = Pull(self._link, lease)
+        if number not in self._descriptions:
+            raise ProtocolError(f"a value names description {number}, which never came")
         form, pull.source, pull.incarnation, pull.destination_gpu = self._descriptions[number]
         pull.form, pull.claimed = form, bool(flags & CLAIMED)
         if reply is not None:
             pull.learn(reply)
         if flags & CONTENT:
             if len(content) != form.nbytes:
-                raise ValueError("a value's bytes disagree with its description")
+                raise disagreement(form, len(content))
             pull.payload = Payload(form, pull.scalars, content)
         elif flags & CARGO:
-            assert cargo is not None
+            if cargo is None or cargo.region.nbytes < padded(form.sizes):
+                raise disagreement(form, cargo.region.nbytes if cargo else 0)
             pull.payload = Payload(form, pull.scalars, lay_out(cargo.region, form.sizes))
             pull.payload.exclusive = cargo.keepable
+        elif pull.claimed and pull.payload is None:
+            raise disagreement(form, 0)
         else:
             return pull
         pull.carried = [(self._session.reads_by, form.nbytes)]
@@ -102,6 +108,8 @@ class Inbound:
     def _describe(self, said: pb.Description) -> None:
         gpu = said.destination_gpu if said.HasField("destination_gpu") else None
         source = DeviceName.parse(said.source or "client").worker
+        check_description_size(said.manifest, said.sizes, b"")
+        check_value_size(sum(said.sizes))
         form = Form(said.manifest, said.sizes[:])
         self._descriptions[said.number % DESCRIPTIONS] = form, source, said.incarnation, gpu
 

@@ -7,7 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tensorex.errors import FailedPreconditionError, TensorexError, TransportError, UnavailableError
+from tensorex.errors import (
+    FailedPreconditionError,
+    ProtocolError,
+    TensorexError,
+    TransportError,
+    UnavailableError,
+)
+from tensorex.forms import Form
 from tensorex.memory.regions import Piece, Region, batches, select
 from tensorex.payloads import SLICE_BYTES, SLICES, Arrival, Payload
 from tensorex.transports import preference
@@ -23,6 +30,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tensorex")
 ATTEMPTS = 2  # the second meets a mended connection
+_MEMORIES = frozenset(pb.Memory.values())
+
+
+def disagreement(form: Form, nbytes: int) -> ProtocolError:
+    return ProtocolError(f"a value came with {nbytes} bytes, but its description has {form.nbytes}")
 
 
 class Pull(Delivery):
@@ -37,12 +49,19 @@ class Pull(Delivery):
         self._reply, self.scalars = reply, reply.scalars
         if reply.claimed:
             content = unpack(reply.transport_options, GrpcOptions).content
+            if len(content) != self.form.nbytes:
+                raise disagreement(self.form, len(content))
             self.payload, self.claimed = Payload(self.form, self.scalars, content), True
             self.carried = [(self._link.session.reads_by, len(content))]
 
     @property
     def memories(self) -> Sequence[int]:
-        return self._reply.memories[:] if self.payload is None else super().memories
+        if self.payload is not None:
+            return super().memories
+        memories = self._reply.memories[:]
+        if len(memories) != len(self.form.sizes) or not _MEMORIES.issuperset(memories):
+            raise ProtocolError("a reply does not say where each part of its value lies")
+        return memories
 
     async def open(self, gpu: bytes) -> None:
         if self.payload is None and not hasattr(self, "_reply"):

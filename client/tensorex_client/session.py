@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from tensorex.concurrency import Scope, Tasks, resolve
 from tensorex.errors import (
+    InvalidArgumentError,
     ProtocolError,
     ResourceExhaustedError,
     SessionLostError,
@@ -41,6 +42,16 @@ LAST_READS = 256
 class Stream(Protocol):
     async def read(self) -> Any: ...
     def write(self, message: bytes, /) -> Coroutine[Any, Any, None]: ...
+
+
+async def read_from(stream: Stream) -> bytes | None:
+    """The next message, or None if there will be no more."""
+    try:
+        message = await stream.read()
+    except Exception as error:  # gRPC has several for a stream that broke
+        log.debug("a stream broke: %r", error)
+        return None
+    return message if isinstance(message, bytes) else None
 
 
 def error_body(error: BaseException) -> dict[str, Any]:
@@ -94,7 +105,7 @@ class Session:
         """Handle messages until the stream ends or `close` is called."""
         try:
             with self._reading:
-                while not self.closed and isinstance(frame := await self._read(), bytes):
+                while not self.closed and (frame := await read_from(self._stream)) is not None:
                     self.grpc_frames += 1
                     if self.grpc_frames >= BUSY_FRAMES:
                         self.on_busy()
@@ -109,13 +120,6 @@ class Session:
         finally:
             self.close()
             await self.tasks.close()
-
-    async def _read(self) -> object:
-        try:
-            return await self._stream.read()
-        except Exception as error:  # gRPC has several for a stream that broke
-            log.debug("a stream broke: %r", error)
-            return None
 
     def close(self) -> None:
         if self.closed:
@@ -219,8 +223,8 @@ class Session:
                     raise ProtocolError(f"a record is of kind {kind}, which is unknown here")
                 body, content = frame[start:middle], frame[middle:at]
                 handle(flags, number, request, sequence, body, content, cargo)
-        except ProtocolError as error:
-            self.refuse(error)
+        except TensorexError as error:
+            self.refuse(ProtocolError(str(error)))
         except (DecodeError, struct.error):
             self.refuse(ProtocolError("a record is cut short or malformed"))
         except Exception as error:
@@ -245,7 +249,7 @@ class Session:
         try:
             result = handler(argument)
         except Exception as error:
-            if isinstance(error, ProtocolError) and not call_id:  # no reply could tell of it
+            if isinstance(error, InvalidArgumentError) and not call_id:  # no reply could tell of it
                 raise
             if not isinstance(error, TensorexError):
                 log.error("a message could not be handled", exc_info=error)

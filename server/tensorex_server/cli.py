@@ -10,19 +10,13 @@ from typing import Any
 import click
 
 from tensorex.errors import TensorexError
+from tensorex_server import flags
 from tensorex_server.daemon import run_daemon
 from tensorex_server.terminal import printable
 from tensorex_server.worker import Worker
 
 BENCH_SIZES = "1KiB,1MiB,16MiB,256MiB"
 SECONDS = click.FloatRange(0, min_open=True)
-
-token_option = click.option(
-    "--token", help="The shared secret. Other users can see flags: prefer a file."
-)
-token_file_option = click.option(
-    "--token-file", metavar="PATH", help="A file that holds it. [this user's own]"
-)
 
 
 @click.group()
@@ -40,9 +34,7 @@ def tensorex() -> None:
 @click.option("--transports", metavar="A,B", help="The bulk paths to allow. [all]")
 @click.option("--memory", metavar="SIZE", help="The most that undelivered values hold. [4GiB]")
 @click.option("--device-memory", metavar="SIZE", help="The same, on GPUs. [4GiB]")
-@token_option
-@token_file_option
-@click.option("--insecure/--secure", default=None, help="Demand no token.")
+@flags.credentials
 @click.option("--connect-timeout", metavar="SECONDS", help="The wait for a peer to come up. [60]")
 @click.option("--linger", metavar="SECONDS", help="The time to flush for on stopping. [10]")
 @click.option("--config", metavar="PATH", help="A TOML file of these settings.")
@@ -79,9 +71,7 @@ def demo(file: Path | None) -> None:
     "--timeout", type=SECONDS, metavar="S", default=60, help="The limit on any one wait. [60]"
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@token_option
-@token_file_option
-@click.option("--insecure/--secure", default=None, help="Send no token.")
+@flags.credentials
 def bench(
     address: str,
     to: str | None,

@@ -12,11 +12,14 @@ from tensorex.errors import (
     AbortedError,
     FailedPreconditionError,
     LeaseLostError,
+    ProtocolError,
     ResourceExhaustedError,
     UnavailableError,
 )
 from tensorex.keys import Key, Slot, slot_of, step_from_wire
+from tensorex.limits import MAX_WORKERS_PER_CALL
 from tensorex.payloads import Arrival, Payload, notice
+from tensorex.quantities import check_seconds
 from tensorex.rendezvous import Opening
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.link import Link
@@ -90,13 +93,11 @@ class ClientState:
         if request_id in self._sends:
             return None
         assert self.link is not None
-        route = Route("send", list(map(Key.parse, request.keys)), step_from_wire(request.step))
-        if request.HasField("version"):
-            route.publication = Publication(request.version, request.keep)
+        route = self._route_of(request, pull)
         self._exchange.admit(route)
         for key in route.keys if request.on_channel else ():
             self.open_channel(key)
-        ttl = request.ttl if request.HasField("ttl") else None
+        ttl = check_seconds("ttl", request.ttl) if request.HasField("ttl") else None
         send = self._sends[request_id] = _Send(request.lend)
         payload, cost = pull.payload, cost_of(pull.form, pull.scalars, 0)
         if payload is not None and not payload.form.manifest:
@@ -114,6 +115,21 @@ class ClientState:
             buffering = self._buffer(self.link, route, ttl, pull, request.value.gpu, send)
             send.buffering = self.link.session.tasks.spawn(buffering)
         return send.buffering
+
+    def _route_of(self, request: pb.Send, pull: Pull) -> Route:
+        """Refuses here what no receiver could take, since only here can its sender be told."""
+        if not 0 < len(request.keys) <= MAX_WORKERS_PER_CALL:
+            raise ProtocolError(f"a send must have 1 to {MAX_WORKERS_PER_CALL} keys")
+        route = Route("send", list(map(Key.parse, request.keys)), step_from_wire(request.step))
+        if request.HasField("version"):
+            route.publication = Publication(request.version, max(1, request.keep))
+        if len(set(route.slots)) < len(route.slots):
+            raise ProtocolError("a send names one key twice")
+        if pull.form.manifest:
+            _ = pull.form.contents
+        elif pull.payload is None or pull.form.sizes or not request.on_channel:
+            raise ProtocolError("a send has no manifest, and ends no channel")
+        return route
 
     async def _buffer(
         self, link: Link, route: Route, ttl: float | None, pull: Pull, uuid: bytes, send: _Send

@@ -7,7 +7,7 @@ from collections import deque
 from functools import partial
 
 from tensorex.concurrency import resolve
-from tensorex.errors import LeaseLostError, SessionLostError, TensorexError
+from tensorex.errors import LeaseLostError, ProtocolError, SessionLostError, TensorexError
 from tensorex.keys import Key, Step, slot_of, step_from_wire
 from tensorex.names import DeviceName, WorkerName
 from tensorex.payloads import Payload
@@ -188,6 +188,8 @@ class Grants:
             _: int, __: int, request_id: int, ___: int, body: bytes, *rest: object
         ) -> None:
             nonlocal accepts
+            if (receiver, request_id) in grants:
+                raise ProtocolError(f"request {request_id} is already open")
             request = pb.RecvTensorRequest.FromString(body)
             if (said := request.transport_options.value) != accepts:
                 accepts, link.outbound.read_by = said, set(Accepts.FromString(said).transports)
@@ -204,6 +206,8 @@ class Grants:
                 link.seek_wire()
 
         def on_ack(_: int, __: int, request_id: int, sequence: int, *rest: object) -> None:
+            if (receiver, request_id) not in grants:
+                raise ProtocolError(f"request {request_id} is unknown, and holds no lease")
             self._acknowledge((receiver, request_id), sequence)
 
         def on_fetch(fetch: pb.Fetch) -> asyncio.Future[Reply]:

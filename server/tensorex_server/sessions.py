@@ -21,7 +21,7 @@ from tensorex_client.endpoint import Endpoint
 from tensorex_client.link import Link
 from tensorex_client.records import SEND
 from tensorex_client.remote import Remote
-from tensorex_client.session import Reply, Session, Stream, error_body
+from tensorex_client.session import Reply, Session, Stream, error_body, read_from
 from tensorex_server.clients import ClientState
 from tensorex_server.exchange import Exchange
 from tensorex_server.grants import Grants
@@ -45,12 +45,12 @@ class Sessions:
         return any(client.link for client in self._clients.values())
 
     async def first_message(self, stream: Stream) -> bytes:
-        reading = self._endpoint.tasks.spawn(stream.read())
+        reading = self._endpoint.tasks.spawn(read_from(stream))
         if not (await asyncio.wait([reading], timeout=GREETING_SECONDS))[0]:
             raise DeadlineExceededError(f"no message came within {GREETING_SECONDS:g} s")
-        if reading.cancelled() or reading.exception() or not isinstance(reading.result(), bytes):
+        if reading.cancelled() or (message := reading.result()) is None:
             raise ProtocolError("the call ended before its first message")
-        return bytes(reading.result())
+        return message
 
     async def accept(self, stream: Stream, caller_ip: str) -> None:
         """Serve a stream that came in, until it ends. Raises what it was refused for."""

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
 
 from google.protobuf.any_pb2 import Any as Packed
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Region
 from tensorex.memory.space import Space
 from tensorex.memory.staging import BUFFER_BYTES
+from tensorex.quoting import quoted
 from tensorex.tls import Tls
 from tensorex.transports.wire import Wire
 
@@ -105,7 +106,7 @@ class RemoteMemoryManager(ABC):
 
     async def answer(self, question: Packed) -> Message | None:
         """Handle what the twin asked or told."""
-        raise TransportError(f"unexpected transport message {question.type_url!r}")
+        raise TransportError(f"unexpected transport message {quoted(question.type_url)}")
 
     @abstractmethod
     def transport_options_from_tensor(
@@ -162,8 +163,14 @@ def holds(packed: Packed, kind: type[Message]) -> bool:
 
 def unpack(packed: Packed, kind: type[M]) -> M:
     message = kind()
-    if not packed.Unpack(message):
-        raise TransportError(f"expected {kind.__name__}, but the peer sent {packed.type_url!r}")
+    try:
+        is_right = packed.Unpack(message)
+    except DecodeError:
+        raise TransportError(f"the peer sent a malformed {kind.__name__}") from None
+    if not is_right:
+        raise TransportError(
+            f"expected {kind.__name__}, but got {quoted(packed.type_url)}"
+        )
     return message
 
 

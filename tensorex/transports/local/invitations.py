@@ -21,8 +21,8 @@ def pid_of_peer(sock: socket.socket) -> int:
     """The kernel's word on the process at the other end, which must be this user's."""
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, user, _ = _CREDENTIALS.unpack(credentials)
-    if user != os.geteuid():
-        raise TransportError(f"the two ends run as different users, {os.geteuid()} and {user}")
+    if user != (own := os.geteuid()):
+        raise TransportError(f"the two ends run as different users, {own} and {user}")
     return int(pid)
 
 

@@ -1,0 +1,117 @@
+"""Speaks the protocol by hand, as a program in another language would, or a broken one."""
+
+import asyncio
+import secrets
+from contextlib import asynccontextmanager
+
+import grpc
+import numpy as np
+
+from tensorex.v1 import worker_pb2 as pb
+from tensorex.values import take_apart
+from tensorex_client import records
+from tensorex_client.dialing import SERVICE
+from tensorex_client.records import HEADER_BYTES, pack_header, unpack_header
+from tensorex_client.session import message_record
+from tensorex_client.tokens import authorization, find_token
+from tests.harness import free_address
+
+
+def key(src, dst, name="x"):
+    return f"{src};{0:016x};{dst};{name};0:0"
+
+
+def hello(name="", **fields):
+    said = {"name": name, "incarnation": secrets.randbits(63) + 1, "address": free_address()}
+    return pb.Frame(greeting={"hello": said | fields}).SerializeToString()
+
+
+def frame(*parts):
+    return pb.Frame(records=b"".join(parts)).SerializeToString()
+
+
+def record(kind, body=b"", content=b"", *, flags=0, number=0, request=0, sequence=0):
+    return (
+        pack_header(kind, flags, number, len(body), len(content), request, sequence)
+        + body
+        + content
+    )
+
+
+def description(value, number=1, **fields):
+    form = take_apart(np.asarray(value), False).pack_now(snapshot=True).form
+    said = {"number": number, "manifest": form.manifest, "sizes": form.sizes}
+    return message_record(description=said | fields)
+
+
+def send(content, keys, *, number=1, request=1, **fields):
+    body, flags = (
+        pb.Send(keys=keys, **fields).SerializeToString(),
+        records.CONTENT | records.CLAIMED,
+    )
+    return record(
+        records.SEND, body, content, flags=flags, number=number, request=request, sequence=request
+    )
+
+
+def value(content, request, sequence=1 << 40, number=1):
+    flags = records.CONTENT | records.CLAIMED
+    return record(
+        records.VALUE, b"", content, flags=flags, number=number, request=request, sequence=sequence
+    )
+
+
+def request(text, request_id=1, **fields):
+    body = pb.RecvTensorRequest(rendezvous_key=text, step={}, **fields).SerializeToString()
+    return record(records.REQUEST, body, request=request_id)
+
+
+def split(data):
+    """The kind, request id and body of each record of a frame."""
+    data, at = pb.Frame.FromString(data).records, 0
+    while at < len(data):
+        kind, _, _, size, extra, request_id, _ = unpack_header(data, at)
+        yield kind, request_id, data[at + HEADER_BYTES : at + HEADER_BYTES + size]
+        at += HEADER_BYTES + size + extra
+
+
+class Caller:
+    def __init__(self, call):
+        self.call, self.write = call, call.write
+
+    async def records(self):
+        while isinstance(data := await self.call.read(), bytes):
+            for each in split(data):
+                yield each
+
+    async def reply(self):
+        async for kind, _, body in self.records():
+            if kind == records.MESSAGE and (message := pb.Message.FromString(body)).is_reply:
+                return message
+
+    async def request_id(self):
+        async for kind, request_id, _ in self.records():
+            if kind == records.REQUEST:
+                return request_id
+
+    async def refusal(self):
+        """The status that ends the stream."""
+        try:
+            async for _ in self.records():
+                pass
+        except grpc.aio.AioRpcError as error:
+            return error.code().name, error.details()
+
+
+@asynccontextmanager
+async def calling(worker, first=None, method="Exchange", token=None):
+    async with grpc.aio.insecure_channel(worker.address) as channel:
+        metadata = [authorization(token or find_token(None))]
+        call = channel.stream_stream(f"/{SERVICE}/{method}")(metadata=metadata)
+        try:
+            if first is not None:
+                await call.write(first)
+            yield Caller(call)
+        finally:
+            call.cancel()
+            await asyncio.sleep(0)
