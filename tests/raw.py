@@ -5,7 +5,6 @@ import secrets
 from contextlib import asynccontextmanager
 
 import grpc
-import numpy as np
 
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values import take_apart
@@ -39,7 +38,7 @@ def record(kind, body=b"", content=b"", *, flags=0, number=0, request=0, sequenc
 
 
 def description(value, number=1, **fields):
-    form = take_apart(np.asarray(value), False).pack_now(snapshot=True).form
+    form = take_apart(value).form
     said = {"number": number, "manifest": form.manifest, "sizes": form.sizes}
     return message_record(description=said | fields)
 

@@ -72,12 +72,11 @@ async def test_a_newer_worker_is_refused_by_its_caller(a):
         (raw.frame(raw.record(records.MESSAGE, b"12345678")[:-1]), "cut short"),
         (raw.frame(raw.record(records.MESSAGE, b"\xff")), "malformed"),
         (raw.frame(raw.record(99)), "kind 99"),
-        (raw.frame(raw.record(records.ACK, request=5, sequence=6)), "holds no lease"),
         (raw.frame(*[raw.request(raw.key("a", "b", "held"))] * 2), "already open"),
         (raw.frame(message_record(switch={})), "no wire"),
         (raw.frame(raw.description(FOUR, sizes=[2**63])), "over the limit"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 async def test_a_bad_frame_ends_its_connection_with_the_cause(a, frame, cause):
     async with raw.calling(a, raw.hello()) as caller:
@@ -114,6 +113,14 @@ async def test_a_bad_call_is_refused_and_its_connection_lives(a, frame, cause):
         await caller.write(raw.frame(*frame))
         assert cause in (await caller.reply()).error.message
         await caller.write(raw.frame(message_record(id=2, ping={})))
+        assert (await caller.reply()).id == 2
+
+
+async def test_an_acknowledgement_of_an_unknown_lease_consumes_nothing(a):
+    (held,) = a._outbox.table
+    async with raw.calling(a, raw.hello()) as caller:
+        ack = raw.record(records.ACK, request=5, sequence=held.sequence)
+        await caller.write(raw.frame(ack, message_record(id=2, ping={})))
         assert (await caller.reply()).id == 2
 
 

@@ -90,6 +90,7 @@ class Client(Node):
 
     async def _dispatch(self, dispatch: Dispatch) -> None:
         request_id, settlements = next(self._endpoint.request_ids), self._daemon.settlements
+        holder = self.incarnation
         try:
             # A channel's end is for the daemon that it was opened on, and waits for no other.
             with self._daemon.attend(
@@ -113,7 +114,9 @@ class Client(Node):
             if dispatch.in_doubt:
                 await asyncio.wait([answer], timeout=WITHDRAWAL_SECONDS)
                 reply = answer.result() if answer.done() else None
-                dispatch.in_doubt = reply is None or reply.settle.done
+                dispatch.in_doubt = (
+                    reply is None or reply.settle.done or holder != self.incarnation
+                )  # a successor cannot know
             raise
         settlements.settle(pb.Settle(request_id=request_id, done=True), lazy=True)
 

@@ -202,7 +202,8 @@ class Exchange:
             with suppress(SessionLostError):  # it hears on its next connection
                 await session.call(abort=abort)
 
-        informing = [inform(peer.links[0].session) for peer in self.peers if peer.links]
+        # On every link: one may break with no new connection to follow, while another lives.
+        informing = [inform(link.session) for peer in self.peers for link in peer.links]
         await asyncio.wait([self.endpoint.tasks.spawn(run_all(informing))], timeout=ABORT_SECONDS)
 
     def cleanup(self, step: Step) -> None:

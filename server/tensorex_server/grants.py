@@ -206,9 +206,8 @@ class Grants:
                 link.seek_wire()
 
         def on_ack(_: int, __: int, request_id: int, sequence: int, *rest: object) -> None:
-            if (receiver, request_id) not in grants:
-                raise ProtocolError(f"request {request_id} is unknown, and holds no lease")
-            self._acknowledge((receiver, request_id), sequence)
+            if (receiver, request_id) in grants:  # else it came first on another link
+                self._acknowledge((receiver, request_id), sequence)
 
         def on_fetch(fetch: pb.Fetch) -> asyncio.Future[Reply]:
             if (receiver, fetch.request_id) not in grants:

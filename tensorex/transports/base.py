@@ -168,9 +168,7 @@ def unpack(packed: Packed, kind: type[M]) -> M:
     except DecodeError:
         raise TransportError(f"the peer sent a malformed {kind.__name__}") from None
     if not is_right:
-        raise TransportError(
-            f"expected {kind.__name__}, but got {quoted(packed.type_url)}"
-        )
+        raise TransportError(f"expected {kind.__name__}, but got {quoted(packed.type_url)}")
     return message
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -26,7 +27,8 @@ _own_offers: dict[int, Sequence[Region]] = {}
 
 def _here() -> CudaIpcPlace:
     boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    return CudaIpcPlace(boot=boot, process=_PROCESS)
+    # With the pid, since children that were forked after the import share the rest.
+    return CudaIpcPlace(boot=boot, process=_PROCESS + os.getpid().to_bytes(4))
 
 
 class CudaIpcTransport(Transport):
