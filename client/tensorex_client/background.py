@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import uvloop
@@ -14,7 +16,10 @@ from tensorex.errors import FailedPreconditionError
 from tensorex.forks import claim_process
 
 T = TypeVar("T")
+SIGNAL_SECONDS = 0.1  # a signal that comes just before a thread sleeps does not wake it
+POSTPONE_SECONDS = 0.02  # for a caller to put its result somewhere
 
+_postponed: list[None] = []  # a list, so that only one thread can take each
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
@@ -31,6 +36,75 @@ def _background_loop() -> asyncio.AbstractEventLoop:
         return _loop
 
 
+class _Job(Generic[T]):
+    """A call on the loop, for another thread.
+
+    Ctrl-C can strike that thread between any two steps, so each method may be cut short and called
+    again. That rules out `threading`'s conditions and events, which it can leave locked.
+    """
+
+    ended = cancelled = False
+    error: BaseException | None = None
+    value: T
+    _task: asyncio.Task[T] | None = None
+
+    def __init__(self, call: Coroutine[Any, Any, T]) -> None:
+        try:
+            self._loop = _background_loop()
+        except FailedPreconditionError:
+            call.close()
+            raise
+        self._call = call
+        self._running = threading.Lock()
+        self._running.acquire()
+        self.on_end: Callable[[], None] | None = None
+
+    def start(self) -> None:
+        self._loop.call_soon_threadsafe(self._begin)
+
+    def cancel(self) -> None:
+        self._loop.call_soon_threadsafe(self._cancel)
+
+    def wait(self) -> None:
+        while not self.ended:
+            if self._running.acquire(timeout=SIGNAL_SECONDS):
+                self._running.release()
+
+    def result(self) -> T:
+        if self.cancelled:
+            raise concurrent.futures.CancelledError
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # its traceback would keep the call's tensors in a cycle
+        return self.value
+
+    def _begin(self) -> None:
+        self._task = self._loop.create_task(self._call)
+        self._task.add_done_callback(self._end)
+
+    def _cancel(self) -> None:
+        if not self.ended:
+            if self._task is None:
+                self._begin()
+            assert self._task is not None
+            self._task.cancel()
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        on_end, self.on_end, self._task = self.on_end, None, None
+        if task.cancelled():
+            self.cancelled = True
+        elif (error := task.exception()) is not None:
+            self.error = error
+        else:
+            self.value = task.result()
+        if on_end is not None:
+            on_end()
+        self.ended = True
+        self._running.release()
+
+
 class CallFuture(concurrent.futures.Future[T], Generic[T]):
     """A call in progress.
 
@@ -40,44 +114,56 @@ class CallFuture(concurrent.futures.Future[T], Generic[T]):
 
     def __init__(self, call: Coroutine[Any, Any, T]) -> None:
         super().__init__()
-        try:
-            self._loop = _background_loop()
-        except FailedPreconditionError:
-            call.close()
-            raise
-        self._ended = threading.Event()
-        self._loop.call_soon_threadsafe(self._begin, call)
+        self._job = _Job(call)
+        self._job.on_end = self._end
+        self._job.start()
 
-    def _begin(self, call: Coroutine[Any, Any, T]) -> None:
-        self._task: asyncio.Task[T] | None = self._loop.create_task(call)
-        self._task.add_done_callback(self._end)
-
-    def _end(self, task: asyncio.Task[T]) -> None:
-        self._task = None
-        if task.cancelled():
+    def _end(self) -> None:
+        if self._job.cancelled:
             super().cancel()
             self.set_running_or_notify_cancel()
-        elif (error := task.exception()) is not None:
-            self.set_exception(error)
+        elif self._job.error is not None:
+            self.set_exception(self._job.error)
         else:
-            self.set_result(task.result())
-        self._ended.set()
+            self.set_result(self._job.value)
 
     def cancel(self) -> bool:
         if not self.done():
-            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+            self._job.cancel()
             if threading.current_thread() is not _thread:
-                self._ended.wait()
+                self._job.wait()
         return self.cancelled()
 
 
 def run(call: Coroutine[Any, Any, T]) -> T:
+    """Wait for a call. Ctrl-C either cancels it, or comes again just after it has returned."""
     if threading.current_thread() is _thread:
         call.close()
         raise FailedPreconditionError("a future's callback must not block: pass wait=False")
-    future = CallFuture(call)
+    job = _Job(call)
     try:
-        return future.result()
-    finally:
-        future.cancel()  # after Ctrl-C
-        del future  # an error's traceback would otherwise keep the call's tensors in a cycle
+        job.start()
+        job.wait()
+        return job.result()
+    except BaseException as error:
+        if not job.ended:
+            job.cancel()
+            job.wait()
+        if not isinstance(error, KeyboardInterrupt) or not hasattr(job, "value"):
+            raise
+    while True:
+        try:
+            _postponed[:] = [None]
+            loop = _background_loop()
+            loop.call_soon_threadsafe(loop.call_later, POSTPONE_SECONDS, deliver_interrupt)
+            return job.value
+        except KeyboardInterrupt:  # it came again too soon
+            pass
+
+
+def deliver_interrupt() -> None:
+    """Send the Ctrl-C that `run` has postponed, if there is one."""
+    if _postponed:
+        with suppress(IndexError):
+            _postponed.pop()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tensorex.errors import ChannelClosedError
 from tensorex.forks import is_forked
 from tensorex.keys import Step
-from tensorex_client.background import CallFuture, run
+from tensorex_client.background import CallFuture, deliver_interrupt, run
 from tensorex_client.channels import Receiver, Sender
 from tensorex_client.node import Node, Rendezvous
 
@@ -37,6 +37,7 @@ def _close_at_exit() -> None:
 
 def _blocking(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
     def call(self: Any, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
+        deliver_interrupt()  # or a run of quick calls could postpone it for ever
         coroutine = getattr(self._inner, method.__name__)(*args, **kwargs)
         return run(coroutine) if wait else CallFuture(coroutine)
 
