@@ -1,15 +1,23 @@
 """Transports are chosen by trying, and a fall back says why."""
 
 import asyncio
+import itertools
 import logging
 import socket
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 import tensorex as tx
 from tensorex.errors import TransportError
 from tensorex.transports.cma import CmaManager
-from tests.harness import BULK, Program, assert_same, free_address, noise, workers
+from tensorex.transports.local.wire import SharedWire
+from tensorex.transports.shm import ShmManager
+from tensorex.transports.tcp.manager import TcpManager
+from tensorex.transports.tcp.wire import TcpWire
+from tensorex_client import frail_wires, link
+from tests.harness import BULK, Program, assert_same, eventually, free_address, noise, workers
 
 pytestmark = pytest.mark.anyio
 
@@ -81,18 +89,109 @@ async def test_with_no_transport_in_common_only_small_values_pass():
             assert_same(await b.recv("big", src="a"), noise())
 
 
-async def test_a_transport_that_breaks_later_is_passed_over(monkeypatch, caplog):
-    async def broken(*_):
-        raise TransportError("it broke")
+@pytest.fixture(params=["keyed", "channel", "fetch"])
+def way(request):
+    return request.param
 
-    async with workers("a", "b", transports=["cma", "tcp"]) as (a, b):
-        for _ in range(2):
-            await a.send("x", noise(), to="b")
-            assert_same(await b.recv("x", src="a"), noise())
-            monkeypatch.setattr(CmaManager, "tensor_from_transport_options", broken)
-        assert (await b.stats()).bytes_received == {"cma": BULK, "tcp": BULK}
-    warning = ("tensorex", logging.WARNING, "cannot read from a by cma: it broke")
-    assert warning in caplog.record_tuples
+
+@asynccontextmanager
+async def passing(way, a, b):
+    """Gives a function that passes one more value from a to b, and checks it."""
+    numbers = itertools.count()
+    async with AsyncExitStack() as stack:
+        if way == "channel":
+            sender = await stack.enter_async_context(a.sender("x", to="b"))
+            receiver = await stack.enter_async_context(b.receiver("x", src="a"))
+
+        async def pass_one(nbytes=BULK):
+            value = noise(nbytes, number := next(numbers))
+            if way == "keyed":
+                await a.send("x", value, to="b")
+                assert_same(await b.recv("x", src="a"), value)
+            elif way == "channel":
+                await sender.send(value)
+                assert_same(await receiver.recv(), value)
+            else:
+                await a.publish("x", value, version=number)
+                assert_same(await b.fetch("x", src="a", version=number), (number, value))
+
+        yield pass_one
+    await a.unpublish("x")
+    await a.cleanup(None)
+
+
+@pytest.mark.parametrize(
+    ("first", "manager", "second"),
+    [("shm", ShmManager, "cma"), ("cma", CmaManager, "tcp"), ("tcp", TcpManager, "grpc")],
+)
+async def test_a_transport_that_breaks_is_passed_over_and_used_again_once_mended(
+    way, first, manager, second, monkeypatch, caplog
+):
+    async with workers("a", "b", transports=[first, second]) as (a, b), passing(way, a, b) as one:
+
+        async def carrier():
+            before = (await b.stats()).bytes_received
+            await one()
+            after = (await b.stats()).bytes_received
+            (name,) = [name for name in after if after[name] - before[name] >= BULK]
+            return name
+
+        async def is_back():
+            return await carrier() == first
+
+        assert await carrier() == first
+        with monkeypatch.context() as fault:
+            tries = AsyncMock(side_effect=TransportError("it broke"))
+            fault.setattr(manager, "tensor_from_transport_options", tries)
+            fault.setattr(manager, "adopt", tries)
+            assert await carrier() == second
+            assert (await b.stats()).peers[0].refused[first] == "it broke"
+            tries.reset_mock()
+            assert (await carrier(), tries.call_count) == (second, 0)
+            monkeypatch.setattr(link, "RETRY_REFUSED_SECONDS", 0)
+            while tries.call_count < 2:
+                assert await carrier() == second
+        await eventually(is_back)
+        assert first not in (await b.stats()).peers[0].refused
+    warning = ("tensorex", logging.WARNING, f"cannot read from a by {first}: it broke")
+    assert caplog.record_tuples.count(warning) == 1
+
+
+def wire_of(node):
+    return next((each.session.reads_by for each in node._sessions.links), None)
+
+
+@pytest.mark.parametrize("fails", ["to open", "in use"])
+async def test_a_session_whose_wire_keeps_failing_works_on_and_gets_it_back(
+    way, fails, monkeypatch
+):
+    tries = Mock(side_effect=TransportError("it broke"))
+    monkeypatch.setattr(link, "RETRY_REFUSED_SECONDS", 0.1)
+    async with workers("a", "b", transports=["tcp"]) as (a, b), AsyncExitStack() as stack:
+        with monkeypatch.context() as fault:
+            fault.setattr(
+                *(TcpManager, "open_wire") if fails == "to open" else (TcpWire, "_read"), tries
+            )
+            one = await stack.enter_async_context(passing(way, a, b))
+            while tries.call_count < 2 * frail_wires.BREAKS:
+                await one(16)
+            await one()
+
+        async def is_back():
+            await one(16)
+            return wire_of(a) == wire_of(b) == "tcp"
+
+        await eventually(is_back)
+        await one()
+
+
+async def test_a_wire_that_keeps_breaking_is_passed_over_for_the_next(way, monkeypatch, caplog):
+    monkeypatch.setattr(SharedWire, "_read", Mock(side_effect=ConnectionResetError))
+    async with workers("a", "b", transports=["shm", "tcp"]) as (a, b), passing(way, a, b) as one:
+        while wire_of(b) != "tcp":
+            await one(16)
+        await one(200_000)
+    assert "the shm wire to a keeps breaking, so it is passed over" in caplog.messages
 
 
 async def test_the_data_port_turns_strangers_away():

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
@@ -28,6 +29,7 @@ from tensorex.transports import WIRES
 from tensorex.transports.base import RemoteMemoryManager, pack
 from tensorex.transports.wire import Wire
 from tensorex.v1 import worker_pb2 as pb
+from tensorex_client import frail_wires
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.inbound import Inbound
 from tensorex_client.outbound import Outbound
@@ -169,8 +171,11 @@ class Link:
             self.session.tasks.spawn(self._open_wire())
 
     async def _open_wire(self) -> None:
+        peer = self.session.peer
         for name in WIRES:
-            if name in self.session.peer.transports and name in self.endpoint.transports:
+            path = self.endpoint.incarnation, peer.incarnation, name
+            is_shared = name in peer.transports and name in self.endpoint.transports
+            if is_shared and frail_wires.seconds_passed_over(path) > RETRY_REFUSED_SECONDS:
                 try:
                     wire = await self.manager(name).open_wire()
                 except (TensorexError, OSError) as error:
@@ -178,7 +183,16 @@ class Link:
                     log.info("%s has no wire to %s: %s", name, self.label, error)
                 else:
                     self.session.accept_wire(name, wire, self.endpoint.poller)
+                    self.session.on_close.append(partial(self._blame, path, time.monotonic()))
                     return self.session.switch()
+        await asyncio.sleep(RETRY_REFUSED_SECONDS)
+        self._seeks_wire = True
+
+    def _blame(self, path: frail_wires.Path, opened: float) -> None:
+        if frail_wires.note_end(path, opened):
+            log.warning(
+                "the %s wire to %s keeps breaking, so it is passed over", path[2], self.label
+            )
 
     def _hear(self, message: pb.TransportMessage) -> Awaitable[Reply] | None:
         return None if self.manager(message.transport).hear(message.body) else self._answer(message)
