@@ -24,6 +24,7 @@ from tensorex.specs import Spec, check_shape
 from tensorex.trees import TENSOR, Branch, Node, check_counts, too_deep
 
 _BYTES_PER_SIZE = 8  # the most that a part's size takes on the wire
+_WHOLE_PART = -1  # the size of an encoded tensor
 
 
 def check_description_size(manifest: bytes, sizes: Sequence[int], scalars: bytes) -> None:
@@ -95,17 +96,14 @@ def check_parts(
     """Raises unless aligned tensors fill every part exactly. `specs` indexes `distinct`."""
     if len(specs) == 1 and parts == offsets == [0] and list(sizes) == [distinct[specs[0]].nbytes]:
         return  # the commonest value, which is spared NumPy's overhead
-    if not max(parts, default=-1) + 1 == len(set(parts)) == len(sizes):
-        raise InvalidArgumentError(f"the tensors do not name each of the {len(sizes)} parts")
-    if not parts:
+    if not parts and not sizes:
         return
-    # An encoded tensor, marked -1, is as large as its part.
-    columns = [
-        (s.nbytes, s.dtype.alignment) if s.is_raw and s.dtype is not None else (-1, 1)
-        for s in distinct
-    ]
-    nbytes, alignment = np.array(columns, np.int64)[np.array(specs, np.int64)].T
-    part, start = np.array(parts, np.int64), np.array(offsets, np.int64)
+    number, part, start = (
+        np.fromiter(each, np.int64, len(each)) for each in (specs, parts, offsets)
+    )
+    if not parts or part.max() + 1 != len(sizes) or not (sharers := np.bincount(part)).all():
+        raise InvalidArgumentError(f"the tensors do not name each of the {len(sizes)} parts")
+    nbytes, alignment = np.array(list(map(_needs, distinct)), np.int64).T[:, number]
     room = np.array(sizes, np.int64)[part]
 
     def refuse(tensors: NDArray[np.intp], problem: str) -> None:
@@ -117,15 +115,26 @@ def check_parts(
                 f"at offset {offsets[index]} of a part of {room[index]} bytes {problem}"
             )
 
-    refuse(np.flatnonzero((nbytes < 0) & (np.bincount(part)[part] > 1)), "must be alone in it")
-    nbytes = np.where(nbytes < 0, room, nbytes)
-    refuse(np.flatnonzero(nbytes > room - start), "does not fit in it")
-    refuse(np.flatnonzero(start % alignment), "is misaligned")
-    order = np.lexsort((nbytes, start, part))
-    ends, is_last = (start + nbytes)[order], np.diff(part[order], append=-1) != 0
-    expected = np.roll(np.where(is_last, 0, ends), 1)
-    refuse(order[start[order] != expected], "overlaps another or leaves a gap")
-    refuse(order[is_last & (ends != room[order])], "leaves bytes over")
+    (encoded,) = (nbytes == _WHOLE_PART).nonzero()
+    refuse(encoded[sharers[part[encoded]] > 1], "must be alone in it")
+    nbytes[encoded] = room[encoded]
+    refuse((nbytes > room - start).nonzero()[0], "does not fit in it")
+    refuse((start & (alignment - 1)).nonzero()[0], "is misaligned")
+    # By part, then by offset, which has 32 bits, and an empty tensor before one that starts there.
+    order = (part << 33 | start << 1 | (nbytes > 0)).argsort()
+    starts, ends, lasts = start[order], (start + nbytes)[order], sharers.cumsum() - 1
+    left_over = order[lasts[ends[lasts] != room[order[lasts]]]]
+    ends[lasts] = 0
+    expected = np.concatenate((ends[-1:], ends[:-1]))
+    refuse(order[starts != expected], "overlaps another or leaves a gap")
+    refuse(left_over, "leaves bytes over")
+
+
+def _needs(spec: Spec) -> tuple[int, int]:
+    """A tensor's size and alignment."""
+    if spec.dtype is None or not spec.is_raw:
+        return _WHOLE_PART, 1
+    return spec.nbytes, spec.dtype.alignment
 
 
 def check_strings(specs: Sequence[Spec], parts: Sequence[int], sizes: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -12,7 +13,7 @@ from tensorex.errors import InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_DESCRIPTION_BYTES
 from tensorex.quantities import format_size
 from tensorex.quoting import quoted
-from tensorex.strings import decode_text, encode_text
+from tensorex.strings import TEXT_CODEC, encode_text
 from tensorex.v1.tensor_pb2 import Scalars
 
 _DOUBLE = struct.Struct("<d")
@@ -21,7 +22,7 @@ _DECODERS: dict[bytes, Callable[[bytes], Any]] = {
     b"b": {b"\0": False, b"\1": True}.__getitem__,
     b"i": lambda data: int.from_bytes(data, "little", signed=True),
     b"f": lambda data: _DOUBLE.unpack(data)[0],
-    b"s": decode_text,
+    b"s": methodcaller("decode", *TEXT_CODEC),
     b"y": bytes,
 }
 
@@ -48,6 +49,8 @@ def encode_scalar(value: Any) -> bytes:
 def decode_scalar(data: bytes) -> Any:
     try:
         return _DECODERS[data[:1]](data[1:])
+    except UnicodeDecodeError as error:
+        raise ProtocolError(f"a string is not UTF-8: {error.reason}") from None
     except (KeyError, struct.error):
         raise ProtocolError(f"{quoted(data[:32])} is not a scalar") from None
 

@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 from tensorex.dtypes import DType
 from tensorex.errors import ProtocolError
 
+TEXT_CODEC = "utf-8", "surrogatepass"
 _LONGEST_SHIFT = 63
 
 
 def encode_text(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
+    return text.encode(*TEXT_CODEC)
 
 
 def decode_text(data: bytes | memoryview) -> str:
     try:
-        return str(data, "utf-8", "surrogatepass")
+        return str(data, *TEXT_CODEC)
     except UnicodeDecodeError as error:
         raise ProtocolError(f"a string is not UTF-8: {error.reason}") from None
 

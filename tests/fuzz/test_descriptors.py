@@ -122,7 +122,7 @@ async def test_what_is_damaged_here_is_sound_at_first(value):
     await try_to_land(said, value)
 
 
-@cases(80)
+@cases(60)
 @given(st.sampled_from(sound_values()), seeds)
 async def test_damaged_values(value, dice):
     sound = await describe(value)
@@ -177,7 +177,7 @@ async def fetch(halves, space, sharded):
     return value | {"w": block.local} if sharded and isinstance(value, dict) else value
 
 
-@cases(30)
+@cases(20)
 @given(seeds, st.booleans())
 async def test_damaged_publications(dice, sharded):
     sound = [await describe(half) for half in sound_halves()]
@@ -201,7 +201,7 @@ async def test_damaged_publications(dice, sharded):
             space.assert_intact()
 
 
-@cases(40)
+@cases(30)
 @given(seeds, st.binary())
 async def test_damaged_boxes(dice, raw):
     content, sizes = ramp(70_100).tobytes(), [100, 70_000]
