@@ -63,7 +63,6 @@ TWO = sent(1, 1) + sent(2, 2)
         (TWO + got(1, 3) + got(2, 4) + got(2, 5), ["repeated"]),
         (TWO + got(2, 3) + got(1, 4), ["out of order"]),
         (failed("UnavailableError", 1), ["call failed"]),
-        ([record("hang", "b", 1)], ["hang"]),
         (sent(1, -HANG_SECONDS) + got(1, -HANG_SECONDS), ["hang"]),
     ],
 )

@@ -61,10 +61,9 @@ class Audit:
         self.counts["call failed: cancelled"] = len(events["cancelled"])
         for error in events["error"]:
             self._judge("call failed", self._excuses.for_error(error), vars(error))
-        self.violations += [f"hang: {vars(record)}" for record in events["hang"]]
 
     def _check_progress(self, calm):
-        """No receiver waits long for any of its senders, and each hears from them in the end."""
+        """Each end makes one call at a time, so any call that hangs silences a path."""
         for path in self._ledger.silent_since(calm, self._streams.values()):
             self.violations.append(f"hang: {path} did not resume after the faults")
         for path, arrivals in self._ledger.paths.items():

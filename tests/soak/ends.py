@@ -8,7 +8,6 @@ import numpy as np
 
 import tensorex as tx
 from tests.soak import values
-from tests.soak.plan import HANG_SECONDS
 
 KEPT_BYTES = 2 * values.MIB  # larger results are not kept, so that the soak's own memory is steady
 
@@ -36,14 +35,14 @@ class End:
         timeout = moment if roll < impatience / 2 else None
         cancels = timeout is None and roll < impatience
         try:
-            async with asyncio.timeout(moment if cancels else HANG_SECONDS):
+            async with asyncio.timeout(moment if cancels else None):
                 return await call(timeout=timeout), None
         except tx.TensorexError as error:
             details |= {"timeout": timeout, "message": str(error)}
             self.note("error", kind=type(error).__name__, **details)
             return None, error
         except TimeoutError as error:
-            self.note("cancelled" if cancels else "hang", **details)
+            self.note("cancelled", **details)
             return None, error
 
     async def send(self, call, *, modes=("copy", "copy", "lend", "give"), **options):

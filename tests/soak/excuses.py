@@ -27,9 +27,8 @@ class Excuses:
             return "its step was aborted"
         if not is_had and self._was_told_of_expiry(value, before, after):
             return "its ttl ran out, and recv said so"
-        for fault in self._faults:
-            if fault.kind not in DEATHS or fault.struck < offer.at:
-                continue
+        deaths = [each for each in self._faults if each.kind in DEATHS and offer.at < each.struck]
+        for fault in deaths:
             if not is_had and self._was_held(value, after, fault):
                 if fault.kind == "kill":
                     return "its holder was killed (5)"
@@ -37,8 +36,8 @@ class Excuses:
                     return "its ttl ran out, and its holder closed (5)"
                 if self._spend(fault, fault.dropped):
                     return "its holder closed, and logged the drop (5)"
-            if self._was_being_received(value, before, after, fault):
-                return "its receiver was killed as recv returned (2)"
+        if any(self._was_being_received(value, before, after, fault) for fault in deaths):
+            return "its receiver was killed as recv returned (2)"
 
     def _was_told_of_expiry(self, value, before, after):
         expired = value.offer.at + getattr(value.offer, "ttl", math.inf)
