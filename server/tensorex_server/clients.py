@@ -76,8 +76,9 @@ class ClientState:
     def _give_up(self) -> None:
         """A `lend` and a channel end with their caller, as they do in an embedded worker."""
         for send in self._sends.values():
-            if send.lend:
-                self._withdraw(send)
+            if send.lend:  # a client that was only frozen comes back to hear this
+                why = UnavailableError("the daemon lost this client, which froze or was cut off")
+                self._outbox.withdraw(send.consignments, why)
         for slot in list(self._channels):
             self._outbox.lapsing.pop(slot, None)
             self._close_channel(slot, _CLIENT_LOST)

@@ -184,9 +184,9 @@ class Outbox:
         for consignment in consignments:
             self.table.expire(consignment)
 
-    def withdraw(self, consignments: list[Consignment]) -> None:
+    def withdraw(self, consignments: list[Consignment], why: TensorexError | None = None) -> None:
         for consignment in consignments:
-            self.table.withdraw(consignment, AbortedError("its send was withdrawn"))
+            self.table.withdraw(consignment, why or AbortedError("its send was withdrawn"))
 
     async def is_in_doubt(self, withdrawn: list[Consignment]) -> bool:
         """Whether some receiver may have a value all the same."""
