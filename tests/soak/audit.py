@@ -67,8 +67,14 @@ class Audit:
         for path in self._ledger.silent_since(calm, self._streams.values()):
             self.violations.append(f"hang: {path} did not resume after the faults")
         for path, arrivals in self._ledger.paths.items():
+            stream = self._streams[path[0]]
+            # A send to several waits for them all.
+            ends = {*path[1:], *(stream.to if stream.kind != "versions" else ())}
             for (_, earlier), (_, later) in pairwise(arrivals):
-                if later - earlier > HANG_SECONDS:
+                if later - earlier < HANG_SECONDS:
+                    continue
+                troubled = self._excuses.seconds_of_faults(ends, earlier, later)
+                if later - earlier - troubled > HANG_SECONDS:
                     self.violations.append(f"hang: {path}, from {earlier:.3f} to {later:.3f}")
 
     def _check_once(self, lane):

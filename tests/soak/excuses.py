@@ -12,7 +12,8 @@ DEATHS = "kill", "sigterm"
 
 class Excuses:
     def __init__(self, ledger, faults, streams):
-        self._ledger, self._faults, self._streams = ledger, faults, streams
+        self._ledger, self._streams = ledger, streams
+        self._faults = sorted(faults, key=lambda fault: fault.began)
         self._spent = Counter()  # a fault or a notice excuses only so many values
         self._notices = defaultdict(list)
         for error in ledger.events["error"]:
@@ -43,10 +44,18 @@ class Excuses:
         expired = value.offer.at + getattr(value.offer, "ttl", math.inf)
         earliest = max(expired, before.receipts[0].at if before else 0)
         latest = after.receipts[0].at if after else math.inf
+        for fault in self._deaths_of_worker(value.offer.member):  # its notices died with it
+            if value.returned < fault.struck:
+                latest = min(latest, fault.ended)
         return any(
             earliest < at < latest and self._spend(at, 1)
             for at in self._notices[value.offer.stream, value.to]
         )
+
+    def _deaths_of_worker(self, member):
+        for fault in self._faults:
+            if fault.kind in DEATHS and fault.member == member and fault.role != "client":
+                yield fault
 
     def _was_held(self, value, after, fault):
         """Values leave in order, so one that a later one has passed was no longer held."""
@@ -72,19 +81,32 @@ class Excuses:
 
     def for_repeat(self, value, first, again):
         for fault in self._faults:
-            if fault.member != first.member or not fault.began < again.at:
+            if not (fault.began < again.at and first.at < fault.ended + ACK_SECONDS):
                 continue
-            if first.at > fault.ended or not self._is_delayed(value, first.at, fault.began):
-                continue
-            if fault.kind in DEATHS and first.at < fault.struck + ACK_SECONDS:
-                if fault.kind == "kill" or self._is_obstructed(value, fault.began, fault):
+            was_unacknowledged = fault.member == first.member and self._is_delayed(
+                value, first.at, fault.began
+            )
+            if fault.kind in DEATHS and was_unacknowledged:
+                is_abrupt = fault.kind == "kill" or self._is_obstructed(value, fault.began, fault)
+                if is_abrupt and first.at < fault.struck + ACK_SECONDS:
                     return "its receiver died before acknowledging (2)"
             elif fault.kind == "long freeze" and again.member != first.member:
-                return "its task froze before acknowledging, and another took it (4)"
+                had_it_waiting = fault.member == again.member and fault.began < first.at
+                if was_unacknowledged or (had_it_waiting and again.at < fault.ended + NEWS_SECONDS):
+                    return "a task froze with it, and passed for dead (2, 4)"
+
+    def seconds_of_faults(self, members, since, until):
+        """For how long, in a span, at least one of some members was in a fault."""
+        total = 0
+        for fault in self._faults:
+            began, ended = max(fault.began, since), min(fault.ended, until)
+            if fault.member in members and began < ended:
+                total, since = total + ended - began, ended
+        return total
 
     def _is_delayed(self, value, since, until):
         """Whether it can still be unacknowledged: little time has passed, or faults fill it."""
-        for fault in sorted(self._faults, key=lambda fault: fault.began):
+        for fault in self._faults:
             if fault.began < min(since + ACK_SECONDS, until) and _touches(fault, value):
                 since = max(since, fault.ended)
         return until < since + ACK_SECONDS
@@ -112,6 +134,10 @@ class Excuses:
             return "channel ended"
         if is_channel and kind == "AbortedError" and "left the channel" in error.message:
             return "channel ended"
+        if kind == "PeerRestartedError" and error.message.startswith("flush: the daemon"):
+            for fault in self._deaths_of_worker(error.member):  # told once, however late
+                if fault.began < error.at and self._spend((fault, "flush"), 1):
+                    return "a fault at one end"
         if kind in ("UnavailableError", "NeverCameError", "PeerRestartedError"):
             ends = {error.member, *(stream.senders if is_receive else stream.receivers)}
             kinds = DEATHS if kind == "PeerRestartedError" else None

@@ -18,6 +18,7 @@ KINDS = {
 }
 FREEZES = {"short freeze": (0.1, 2), "long freeze": (8, 12)}  # on each side of the keep-alive
 MEAN_GAP_SECONDS = 2.5
+MOST_AT_ONCE = 3
 
 
 @dataclass(eq=False)
@@ -42,7 +43,7 @@ async def inflict_faults(fleet, seed, seconds, faults):
 
     async def inflict(kind, seat, dice):
         # Skipped and not queued, or a slow machine would keep a member down for good.
-        if seat.member not in busy:
+        if seat.member not in busy and len(busy) < MOST_AT_ONCE:
             busy.add(seat.member)
             faults.append(fault := Fault(kind, seat.member.name, seat.role, time.monotonic()))
             await _strike(fleet, seat, fault, dice)

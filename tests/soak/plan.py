@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-HANG_SECONDS = 120  # several overlapping faults, on a machine that has other work too
+HANG_SECONDS = 120  # of silence, faults apart: enough for a machine that is busy with other work
 SETTINGS = {"memory": "96MiB", "linger": 5, "connect_timeout": 60}
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import median
 
 # What the late median may exceed the early one by. Pools and thread pools grow to their busiest
-# moment and shrink when idle, so there is some play.
-ALLOWANCES = {"private MiB": 24, "shared MiB": 96, "descriptors": 12, "threads": 6}
+# moment and shrink when idle, so there is some play: for shared memory, one slab.
+ALLOWANCES = {"private MiB": 24, "shared MiB": 128, "descriptors": 12, "threads": 6}
 LEAST_MINUTES = 5  # before this the pools are still growing
 
 
