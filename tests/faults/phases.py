@@ -1,0 +1,169 @@
+"""The moments of a transfer at which a process can be stopped, and the hooks that find them.
+
+A hook is called with `strike`, and patches its own process to call that at the moment.
+"""
+
+import inspect
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from tensorex.memory.space import SMALL_BYTES
+from tensorex.transports import cma, shm
+from tensorex.transports.cuda_ipc.importer import Importer
+from tensorex.transports.inline import GrpcManager
+from tensorex.transports.rdma.reads import ReadQueue
+from tensorex.transports.tcp.lane import Lane
+from tensorex_client.client import Client
+from tensorex_client.endpoint import Endpoint
+from tensorex_client.export import Export
+from tensorex_client.inbound import Inbound
+from tensorex_client.link import Link
+from tensorex_client.outbound import Outbound
+from tensorex_client.pull import Pull
+from tensorex_client.settlements import Settlements
+from tensorex_server.grants import Grant
+
+
+def before(owner, name, when=lambda *_: True):
+    def hook(strike):
+        original = getattr(owner, name)
+
+        def patched(*arguments, **options):
+            if when(*arguments):
+                strike()
+            return original(*arguments, **options)
+
+        setattr(owner, name, patched)
+
+    return hook
+
+
+def after(owner, name):
+    def hook(strike):
+        original = getattr(owner, name)
+
+        def patched(*arguments, **options):
+            result = original(*arguments, **options)
+            strike()
+            return result
+
+        async def awaited(*arguments, **options):
+            result = await original(*arguments, **options)
+            strike()
+            return result
+
+        setattr(owner, name, awaited if inspect.iscoroutinefunction(original) else patched)
+
+    return hook
+
+
+def _halves(regions):
+    first, *rest = regions
+    half = first.nbytes // 2
+    return [first.slice(0, half)], [first.slice(half, first.nbytes - half), *rest]
+
+
+def in_mid_payload(strike):
+    """In the reader, once it has some of the bytes. Each transport has its own such moment."""
+    copy, in_batches, fetch = shm.copy_on_host, cma.in_batches, Lane.fetch
+
+    async def copy_in_halves(sources, targets):
+        for some in zip(_halves(sources), _halves(targets), strict=True):
+            await copy(*some)
+            strike()
+
+    def read_in_halves(targets, read):
+        def halved(batch):
+            (index, offset, size), *rest = batch
+            read([(index, offset, size // 2)])
+            strike()
+            read([(index, offset + size // 2, size - size // 2), *rest])
+
+        return in_batches(targets, halved)
+
+    def fetch_in_halves(lane, ticket, targets, *span):
+        def cut(start, end):
+            yield from targets.cut(start, middle := (start + end) // 2)
+            strike()
+            yield from targets.cut(middle, end)
+
+        fetch(lane, ticket, SimpleNamespace(cut=cut), *span)
+
+    shm.copy_on_host, cma.in_batches, Lane.fetch = copy_in_halves, read_in_halves, fetch_in_halves
+    after(GrpcManager, "tensor_from_transport_options")(strike)  # one window of several
+    after(ReadQueue, "_post")(strike)  # the READs are under way
+    # These move no bytes a part at a time: the holder's memory is mapped, and not yet taken.
+    after(shm.ShmManager, "adopt")(strike)
+    after(Importer, "sources")(strike)
+
+
+class Phase(NamedTuple):
+    hook: object
+    # Who runs the hook, if not the victim. A holder runs no code while it is read one-sidedly, so
+    # its reader stands still at that moment until the holder has signalled itself.
+    witness: str | None = None
+
+
+_READING = {
+    "offered": before(Pull, "place"),
+    "mid_payload": in_mid_payload,
+    "read": before(Pull, "claim"),
+    "claimed": after(Pull, "claim"),
+}
+_CONNECTING = {"connecting": Phase(before(Endpoint, "hello"))}
+_TRIAL = before(Link, "_try")
+_ACKNOWLEDGED = Phase(before(Grant, "acknowledge"))
+
+
+def _as_reader(prefix=""):
+    return {prefix + name: Phase(hook) for name, hook in _READING.items()}
+
+
+def _as_holder(reader, prefix=""):
+    return {
+        prefix + "offered": Phase(_READING["offered"], reader),
+        prefix + "mid_payload": Phase(in_mid_payload, reader),
+        prefix + "read": Phase(before(Export, "vouch")),
+        prefix + "claimed": _ACKNOWLEDGED,
+    }
+
+
+def _as_source(reader):
+    is_bulk = lambda outbound, lease, payload, *_: payload.form.nbytes > SMALL_BYTES  # noqa: E731
+    return {
+        **_CONNECTING,
+        "trial": Phase(_TRIAL, reader),
+        "buffered": Phase(before(Outbound, "present", is_bulk)),
+        **_as_holder(reader),
+        "pushed": _ACKNOWLEDGED,
+    }
+
+
+_AS_DESTINATION = {
+    **_CONNECTING,
+    "trial": Phase(_TRIAL),
+    "requested": Phase(after(Inbound, "request")),
+    **_as_reader(),
+    "pushed": Phase(before(Settlements, "acknowledge")),
+}
+
+# "read" is read but unclaimed, and "claimed" is claimed but unacknowledged. "pushed" is that too,
+# for a value that needs no claim. A daemon also has its client's hop: "intake" and "relay".
+PHASES = {
+    "sender": _as_source("receiver"),
+    "receiver": _AS_DESTINATION,
+    "sending_client": {
+        **_CONNECTING,
+        "trial": Phase(_TRIAL, "sending_daemon"),
+        **_as_holder("sending_daemon"),
+        "claimed": Phase(_READING["claimed"], "sending_daemon"),
+        "buffered": Phase(after(Client, "_hand_over")),
+    },
+    "sending_daemon": _as_reader("intake_") | _as_source("receiving_daemon"),
+    "receiving_daemon": {
+        **_AS_DESTINATION,
+        **_as_holder("receiving_client", "relay_"),
+        "pushed": _ACKNOWLEDGED,
+    },
+    "receiving_client": _AS_DESTINATION,
+}
