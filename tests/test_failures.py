@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorex as tx
+from tensorex_client.pull import Pull
 from tests.harness import (
     BULK,
     Daemon,
@@ -274,3 +275,22 @@ async def test_a_worker_that_is_never_closed_logs_what_it_drops():
     with Program(source) as program:
         await program.succeeds()
         assert "dropping 'x' for b" in program.stderr
+
+
+async def test_a_clients_lend_fails_if_its_receiver_goes_while_the_daemon_reads_it(monkeypatch):
+    async with workers("a") as (a,), tx.connect(a.address) as client:
+        b, claim = await tx.Worker("b", peers={"a": a.address}), Pull.claim
+        await a.send("hello", 0, to="b")
+        await b.recv("hello", src="a")
+
+        async def is_gone():
+            return not (await a.stats()).peers[0].connected
+
+        async def close_then_claim(pull):
+            await b.close()
+            await eventually(is_gone)
+            await claim(pull)
+
+        monkeypatch.setattr(Pull, "claim", close_then_claim)
+        with pytest.raises(tx.UnavailableError, match="was lost"):
+            await client.send("x", noise(), to="b", mode="lend", timeout=10)

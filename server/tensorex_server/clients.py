@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,6 +25,7 @@ from tensorex.rendezvous import Opening
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.link import Link
 from tensorex_client.pull import Pull
+from tensorex_client.remote import Remote
 from tensorex_client.routes import Publication, Route
 from tensorex_client.session import Reply
 from tensorex_server.exchange import Exchange
@@ -44,6 +46,8 @@ class _Send:
     is_published: bool = False  # which cannot be withdrawn
     buffering: asyncio.Task[None] | None = None  # until all of it is here
     consignments: list[Consignment] = field(default_factory=list)
+    # The receivers that were up when a `lend` began, which may be lost before it asks for news.
+    met: dict[Remote, int] = field(default_factory=dict)
 
 
 class ClientState:
@@ -100,6 +104,9 @@ class ClientState:
             self.open_channel(key)
         ttl = check_seconds("ttl", request.ttl) if request.HasField("ttl") else None
         send = self._sends[request_id] = _Send(request.lend)
+        if request.lend:
+            remotes = (self._exchange.peers.other(slot[2]) for slot in route.slots)
+            send.met = {each: each.incarnation for each in remotes if each and each.links}
         payload, cost = pull.payload, cost_of(pull.form, pull.scalars, 0)
         if payload is not None and not payload.form.manifest:
             for slot in route.slots:
@@ -210,4 +217,9 @@ class ClientState:
         send = self._sends.get(flush.request_id)
         if send is None or not send.consignments:
             raise AbortedError("the daemon no longer has this send")
-        await received(send.consignments, self._exchange.peers)
+        with ExitStack() as attending:
+            for each in send.consignments:
+                remote = self._exchange.peers.other(each.key.dst.worker)
+                if remote in send.met and not (remote.links or each.is_over):
+                    attending.enter_context(remote.attend(send.met[remote]))
+            await received(send.consignments, self._exchange.peers)
