@@ -9,9 +9,10 @@ import time
 from contextlib import AsyncExitStack
 
 import numpy as np
+import numpy.random  # once, and not in every child
 import uvloop
 
-import tensorex as tx
+from tensorex import Worker, connect
 from tests.faults.phases import PHASES
 from tests.harness import assert_nothing_held, assert_same, noise
 from tests.media import open_medium
@@ -65,7 +66,7 @@ class Actor:
     async def open(self, name, settings):
         """A client has no name."""
         settings["transports"] = self._medium.transports(self._case.transport)
-        self._node = await (tx.Worker(name, **settings) if name else tx.connect(**settings))
+        self._node = await (Worker(name, **settings) if name else connect(**settings))
         self._opened.set()
 
     async def close(self):
@@ -148,6 +149,8 @@ class Actor:
     async def check_results(self):
         for result, was in self._results:
             assert_same(self._medium.fetch(result), was)
+        if self._medium.device:
+            assert not self._medium.cuda.faults, self._medium.cuda.faults
 
     async def overwrite_results(self):
         for result, _ in self._results:

@@ -4,6 +4,7 @@ import random
 from itertools import combinations, product
 from typing import NamedTuple
 
+from tensorex.payloads import SLICE_BYTES
 from tests.faults.phases import PHASES
 from tests.harness import BULK
 
@@ -49,19 +50,27 @@ class Case(NamedTuple):
     @property
     def nbytes(self):
         """A size that takes the path on which the phase lies."""
+        if self.phase == "overlapped":
+            return 2 * SLICE_BYTES + BULK
         on_channel = self.kind == "channel"
         if self.phase == "pushed":
             return 1 << (18 if on_channel and self.transport in ("shm", "tcp", "rdma") else 10)
         return BULK + (14 << 20 if on_channel and self.transport == "rdma" else 0)
 
 
+def _is_possible(case):
+    if case.phase == "overlapped" and (case.kind == "fetch" or case.transport == "shm"):
+        return False  # these travel in chunks, or are handed over
+    return case.fault != "replace" or (case.role in REPLACEABLE and case.phase != "connecting")
+
+
 def every_case(transports):
-    return [
+    everything = (
         Case(fault, role, phase, kind, transport)
         for role, phases in PHASES.items()
         for fault, phase, kind, transport in product(FAULTS, phases, KINDS, transports)
-        if fault != "replace" or (role in REPLACEABLE and phase != "connecting")
-    ]
+    )
+    return list(filter(_is_possible, everything))
 
 
 def covering(cases):

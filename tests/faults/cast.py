@@ -7,7 +7,7 @@ import signal
 import socket
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -20,6 +20,28 @@ _PR_SET_PDEATHSIG = 1
 
 def die_with_parent():
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Cores:
+    """A case holds one unless it is waiting, so that no delay is of the suite's own making."""
+
+    def __init__(self, number):
+        self._free, self._gate = FORK.Semaphore(number), FORK.Lock()
+
+    def __enter__(self):
+        with self._gate:  # or new cases would starve those that have waited
+            self._free.acquire()
+
+    def __exit__(self, *_):
+        self._free.release()
+
+    @contextmanager
+    def lent_out(self):
+        self._free.release()
+        try:
+            yield
+        finally:
+            self._free.acquire()
 
 
 class Order:

@@ -9,11 +9,11 @@ from statistics import median
 import pytest
 
 from tests.faults import cases, scenario
-from tests.faults.cast import FORK, die_with_parent
+from tests.faults.cast import FORK, Cores, die_with_parent
 
 CORES = len(os.sched_getaffinity(0))
 CASES_AT_ONCE = min(12 * CORES, 32)
-_cores = FORK.Semaphore(CORES)  # a case holds one unless it waits: a queue for them is no fault
+_cores = Cores(CORES)
 _delays = defaultdict(list)
 
 

@@ -4,10 +4,12 @@ A hook is called with `strike`, and patches its own process to call that at the 
 """
 
 import inspect
+from itertools import count
 from types import SimpleNamespace
 from typing import NamedTuple
 
 from tensorex.memory.space import SMALL_BYTES
+from tensorex.payloads import Arrival
 from tensorex.transports import cma, shm
 from tensorex.transports.cuda_ipc.importer import Importer
 from tensorex.transports.inline import GrpcManager
@@ -97,6 +99,12 @@ def in_mid_payload(strike):
     after(Importer, "sources")(strike)
 
 
+def in_overlap(strike):
+    """In a daemon that is reading a large value, and has already offered some of it onward."""
+    slices = count(1)
+    before(Arrival, "advance", lambda *_: next(slices) == 2)(strike)
+
+
 class Phase(NamedTuple):
     hook: object
     # Who runs the hook, if not the victim. A holder runs no code while it is read one-sidedly, so
@@ -129,7 +137,9 @@ def _as_holder(reader, prefix=""):
 
 
 def _as_source(reader):
-    is_bulk = lambda outbound, lease, payload, *_: payload.form.nbytes > SMALL_BYTES  # noqa: E731
+    def is_bulk(outbound, lease, payload, *_):
+        return payload.form.nbytes > SMALL_BYTES
+
     return {
         **_CONNECTING,
         "trial": Phase(_TRIAL, reader),
@@ -157,12 +167,18 @@ PHASES = {
         "trial": Phase(_TRIAL, "sending_daemon"),
         **_as_holder("sending_daemon"),
         "claimed": Phase(_READING["claimed"], "sending_daemon"),
+        "overlapped": Phase(in_overlap, "sending_daemon"),
         "buffered": Phase(after(Client, "_hand_over")),
     },
-    "sending_daemon": _as_reader("intake_") | _as_source("receiving_daemon"),
+    "sending_daemon": {
+        **_as_reader("intake_"),
+        "overlapped": Phase(in_overlap),
+        **_as_source("receiving_daemon"),
+    },
     "receiving_daemon": {
         **_AS_DESTINATION,
         **_as_holder("receiving_client", "relay_"),
+        "overlapped": Phase(in_overlap),
         "pushed": _ACKNOWLEDGED,
     },
     "receiving_client": _AS_DESTINATION,

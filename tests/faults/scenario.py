@@ -8,7 +8,6 @@ import re
 import signal
 import time
 import traceback
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import tensorex as tx
@@ -16,25 +15,20 @@ from tests.faults.actor import NAME
 from tests.faults.cast import Cast
 from tests.faults.phases import PHASES
 from tests.faults.rules import bound, errors_for, times_received
+from tests.faults.surroundings import (
+    Bystanders,
+    has_dropped_watches,
+    has_value,
+    has_waiter,
+    start_watches,
+)
 
-COLD = ("connecting", "trial", "requested")  # these come only before a first value
-ASIDE_BYTES = 1 << 18
-
-
-def has_waiter(stats, name):
-    return any(each.key.name == name for each in stats.waiting)
-
-
-def has_value(stats, name):
-    return name in [each.key.name for each in stats.values] + [v.name for v in stats.versions]
+# Two come only before a first value, and the third's values are too large to send one more.
+COLD = ("trial", "requested", "overlapped")
 
 
 def is_settled(stats):
     return not stats.leases and NAME not in [each.key.name for each in stats.values]
-
-
-def has_forgotten(stats, name):
-    return not has_waiter(stats, f"never to {name}") and not has_value(stats, f"lent by {name}")
 
 
 class Scenario:
@@ -47,15 +41,6 @@ class Scenario:
         self.received, self.delays, self.watches = [], [], {}
         self.receiving = None  # the receive that is under way
         self.excused = None  # a thawed victim's, which carries on only if it redials in time
-
-    @contextmanager
-    def idle(self):
-        """Let another case have the processor."""
-        self._cores.release()
-        try:
-            yield
-        finally:
-            self._cores.acquire()
 
     def run(self):
         if self.case.phase == "connecting":
@@ -75,7 +60,7 @@ class Scenario:
         victim.strike.result()
         victim.wait_until_stopped_by(self.signal)
         if self.case.fault != "restart":
-            with self.idle():
+            with self._cores.lent_out():
                 time.sleep(bound(self.case))  # for a call to fail in, if it is wrongly going to
         for each in [*openings, self.recover() or opening]:
             each.result()
@@ -92,15 +77,14 @@ class Scenario:
             self.transfer(0)
             for worker in (cast.a, cast.b):
                 worker.do("until", is_settled)
-        self.start_watches()
-        self.start_bystander()
+        self.watches, bystanders = start_watches(cast), Bystanders(case, cast)
         self.strike()
         if case.fault == "restart":
             self.recover()
-        self.serve_bystander("during")
-        with self.idle():
+        bystanders.exchange("during")
+        with self._cores.lent_out():
             self.check_survivors()
-        self.serve_bystander("after")
+        bystanders.exchange("after")
         if case.fault != "restart":
             self.recover()
         self.check_delivery()
@@ -126,36 +110,6 @@ class Scenario:
             ):
                 self.received.append(receiving.result())
 
-    def start_watches(self):
-        """Calls of each end that the other never answers, so that only a fault can end them."""
-        cast = self.cast
-        for caller, own, other in ((cast.sender, "a", "b"), (cast.receiver, "b", "a")):
-            lend = {"name": f"lent by {own}", "value": 0, "to": other, "mode": "lend"}
-            self.watches[caller] = [
-                caller.start("call", "send", lend),
-                caller.start("call", "recv", {"name": f"never to {own}", "src": other}),
-            ]
-        for worker, own, other in ((cast.a, "a", "b"), (cast.b, "b", "a")):
-            worker.do("until", has_value, f"lent by {own}")
-            worker.do("until", has_waiter, f"never to {other}")
-
-    def start_bystander(self):
-        """The victim's nearest neighbour waits for worker c."""
-        case, cast = self.case, self.cast
-        self.neighbour = (cast.receiver, "b") if case.hits_source else (cast.sender, "a")
-        if case.hits_client:
-            cast.roles["neighbour"] = sibling = cast.fork(case.role)
-            cast.open(sibling).result()
-            self.neighbour = sibling, "a" if case.hits_source else "b"
-        self.asides = {}
-        for name in ("during", "after"):
-            self.asides[name] = self.neighbour[0].start("receive_aside", name)
-        cast.c.do("until", has_waiter, "after")
-
-    def serve_bystander(self, name):
-        self.cast.c.do("send_aside", name, self.neighbour[1], ASIDE_BYTES)
-        self.asides[name].result()
-
     def strike(self):
         case, cast, victim = self.case, self.cast, self.victim
         witness = cast.roles.get(PHASES[case.role][case.phase].witness, victim)
@@ -177,7 +131,7 @@ class Scenario:
         witness.released.set()
         if case.hits_client:
             daemon, name = (cast.a, "a") if case.hits_source else (cast.b, "b")
-            self.forgetting = daemon.start("until", has_forgotten, name)
+            self.forgetting = daemon.start("until", has_dropped_watches, name)
         self.calls = {cast.sender: self.sending, cast.receiver: self.receiving}
 
     def recover(self):
