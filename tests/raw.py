@@ -66,11 +66,11 @@ def request(text, request_id=1, **fields):
 
 
 def split(data):
-    """The kind, request id and body of each record of a frame."""
+    """The kind, request id, sequence number and body of each record of a frame."""
     data, at = pb.Frame.FromString(data).records, 0
     while at < len(data):
-        kind, _, _, size, extra, request_id, _ = unpack_header(data, at)
-        yield kind, request_id, data[at + HEADER_BYTES : at + HEADER_BYTES + size]
+        kind, _, _, size, extra, request_id, sequence = unpack_header(data, at)
+        yield kind, request_id, sequence, data[at + HEADER_BYTES : at + HEADER_BYTES + size]
         at += HEADER_BYTES + size + extra
 
 
@@ -84,12 +84,12 @@ class Caller:
                 yield each
 
     async def reply(self):
-        async for kind, _, body in self.records():
+        async for kind, _, _, body in self.records():
             if kind == records.MESSAGE and (message := pb.Message.FromString(body)).is_reply:
                 return message
 
     async def request_id(self):
-        async for kind, request_id, _ in self.records():
+        async for kind, request_id, _, _ in self.records():
             if kind == records.REQUEST:
                 return request_id
 

@@ -131,7 +131,10 @@ class Session:
         self.writer.wire, self._wire = self.grpc, None
         asyncio.get_running_loop().call_soon(self._reading.fail, SessionLostError())
         for callback in self.on_close:
-            callback()
+            try:
+                callback()
+            except Exception:  # the rest must still hear, or calls would wait on a dead session
+                log.exception("a connection was not cleanly closed")
         for work in list(self._handling.values()):
             work.cancel()
         calls, self._calls = self._calls, {}

@@ -134,7 +134,7 @@ class Exchange:
             feed = AnyFeed(self.wildcards, key, step, slot)
         else:
             feed = RemoteFeed(self.peers[source], key, step, slot, window, query)
-        self.steps.enrol(step, feed)
+        self.steps.enrol(feed.step, feed)
         self._feeds[feed], feed.on_close = None, self._forget
         return feed
 

@@ -3,13 +3,11 @@
 The cases are the same on every run. `FUZZ_SCALE=40` runs forty times as many, and new ones.
 """
 
-import os
-import random
 from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tensorex as tx
@@ -41,23 +39,12 @@ from tests.fuzz.descriptors import (
     sound_halves,
     sound_values,
 )
+from tests.fuzz.effort import SCALE, cases, seeds
 from tests.fuzz.guards import GUARD, GuardedSpace
 from tests.harness import assert_same
 
-SCALE = int(os.environ.get("FUZZ_SCALE", "1"))
 MUTANTS = 25  # for each seed, since Hypothesis takes longer to make a case than we do to try it
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60 * SCALE)]
-seeds = st.integers(0, 2**64).map(random.Random)
-
-
-def cases(count):
-    return settings(
-        max_examples=count * SCALE,
-        derandomize=SCALE == 1,
-        deadline=None,
-        database=None,
-        suppress_health_check=[HealthCheck.too_slow],
-    )
 
 
 def landing(out=None, sharded=False):
