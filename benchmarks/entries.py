@@ -49,6 +49,9 @@ ENTRIES = {
     "tensorex-daemons": Entry(
         "tensorex, two daemons, `copy`", "tensorex_daemons", {"mode": "copy", "out": "0"}
     ),
+    "tensorex-tls": Entry(
+        "tensorex, mutual TLS", "tensorex_tls", placements=TCP_ONLY, cases=("1KiB", "16MiB")
+    ),
     "nixl-tuned": Entry(
         "NIXL, tuned", "nixl_ucx", {"progress_thread": "0", "error_handling": "none"}
     ),

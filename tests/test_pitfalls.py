@@ -1,4 +1,4 @@
-"""The faults of similar systems that no other test looks for. docs/guarantees.md lists them all."""
+"""The faults of similar systems that no other test looks for. docs/testing.md lists them all."""
 
 import asyncio
 import re
@@ -86,7 +86,7 @@ async def test_a_reader_gets_no_byte_outside_its_lease(ticket, beyond):
         await a.cleanup(None)
 
 
-@pytest.mark.parametrize("page", ["guarantees.md", "security.md"])
+@pytest.mark.parametrize("page", ["guarantees.md", "security.md", "testing.md"])
 def test_the_tests_that_the_docs_name_exist(page):
     text = (ROOT / "docs" / page).read_text()
     links = re.findall(r"\[([^\]]+)\]\(\.\./(tests/[^)]+)\)", text)
