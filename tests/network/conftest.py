@@ -1,6 +1,6 @@
 import pytest
 
-from tests.network.flows import Agent, Flows
+from tests.network.flows import Flows
 from tests.network.topology import Network
 
 
@@ -12,9 +12,5 @@ def network():
 
 @pytest.fixture
 async def flows(network):
-    hosts = network.hosts.items()
-    agents = {side: network.enter_context(host.start(Agent, side)) for side, host in hosts}
-    yield Flows(agents)
-    for side, agent in agents.items():
-        print(f"The {side}'s log:\n{agent.stderr}")
-        assert "Traceback" not in agent.stderr
+    with Flows(network) as made:
+        yield made

@@ -16,7 +16,7 @@ WAYS = ("keyed", "channel", "fetch")
 # The reader calls the holder, is called by it, or is its client.
 READERS = ("dials", "is dialled", "client")
 MIXED = [16, 200_000, BULK]  # in a message, pushed after one, and read by a transport
-LONG = 24 * 2**20  # five seconds' worth, with a throttled network to itself
+LONG = 8 * 2**20  # four seconds' worth, with a throttled network to itself
 
 
 class Agent(Process):
@@ -106,8 +106,20 @@ class Flow:
 
 
 class Flows:
-    def __init__(self, agents):
-        self._agents, self._indices = agents, itertools.count()
+    def __init__(self, network):
+        self._agents = {
+            side: network.enter_context(host.start(Agent, side))
+            for side, host in network.hosts.items()
+        }
+        self._indices = itertools.count()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for side, agent in self._agents.items():
+            print(f"The {side}'s log:\n{agent.stderr}")
+        assert not any("Traceback" in agent.stderr for agent in self._agents.values())
 
     async def allow_slow_redials(self):
         """Dozens of nodes that redial at once, in one process, can take over half a second."""
@@ -127,7 +139,7 @@ async def each(awaitables):
 
 
 async def outcomes(calls, seconds):
-    """What each call returned or raised, which must be within the time. `-s` shows how long."""
+    """What each call returned or raised, which must be within the time. `-rP` shows how long."""
     calls, began = [asyncio.ensure_future(call) for call in calls], time.monotonic()
     _, hanging = await asyncio.wait(calls, timeout=seconds)
     assert not hanging, f"calls {[i for i, call in enumerate(calls) if call in hanging]} hang"

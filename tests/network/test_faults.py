@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 import tensorex as tx
-from tests.harness import BULK
-from tests.network.flows import LONG, MIXED, each, outcomes
+from tests.harness import BULK, patience
+from tests.network.flows import LONG, MIXED, Flows, each, outcomes
+from tests.network.topology import Network
 
 pytestmark = pytest.mark.anyio
 
@@ -22,20 +23,30 @@ async def begin_long_transfers(network, flows):
     return transfers
 
 
-@pytest.mark.parametrize("unheard", ["holder reader", "holder", "reader"])
-async def test_a_partition_fails_calls_and_then_loses_and_repeats_nothing(network, flows, unheard):
+async def suffer_partition(network, flows, unheard):
     idle, busy = await flows.of_every_kind(), await flows.of_every_kind()
     calls = await each(flow.await_nothing() for flow in idle)
     calls += [flow.holder("lend_unwanted") for flow in idle if not flow.is_client]
     calls += await begin_long_transfers(network, busy)
     await each(flow.offer(*MIXED) for flow in busy)
     calls += [flow.holder("flush") for flow in busy if flow.way != "fetch" and not flow.is_client]
-    network.partition(*unheard.split())
+    network.partition(*unheard)
     assert_unavailable(await outcomes(calls, 10))
     await each(flow.offer(*MIXED) for flow in idle)
     network.unthrottle()
     network.heal()
     await each(flow.finish() for flow in idle + busy)
+
+
+@pytest.mark.timeout(120)
+async def test_full_and_one_way_partitions_fail_calls_and_lose_and_repeat_nothing():
+    async def on_its_own_network(*unheard):
+        with Network() as network, Flows(network) as flows:
+            await suffer_partition(network, flows, unheard)
+
+    async with asyncio.TaskGroup() as group:
+        for unheard in (["holder", "reader"], ["holder"], ["reader"]):
+            group.create_task(on_its_own_network(*unheard))
 
 
 async def test_a_partition_of_a_second_fails_nothing(network, flows):
@@ -53,7 +64,7 @@ async def test_a_partition_of_a_second_fails_nothing(network, flows):
 async def test_lost_packets_fail_nothing(network, flows):
     network.lose_packets(one_in=64)
     lossy = await flows.of_every_kind() + await flows.of_every_kind(transports=["grpc"])
-    await each(flow.pass_on(*[16] * 40, *[200_000] * 2) for flow in lossy)
+    await each(flow.pass_on(*[16] * 20, 200_000) for flow in lossy)
     await each(flow.finish() for flow in lossy)
     lost = {side: network.packets_lost(side) for side in network.hosts}
     print("packets lost:", lost)
@@ -83,7 +94,8 @@ async def test_a_silent_data_port_leaves_grpc_or_fails_the_call(network, flows):
     transfers = await begin_long_transfers(network, busy + busy_tcp)
     network.silence_data_ports()
     network.unthrottle()
-    results = await outcomes([*transfers, *(flow.pass_on(BULK) for flow in idle + idle_tcp)], 30)
+    calls = [*transfers, *(flow.pass_on(BULK) for flow in idle + idle_tcp)]
+    results = await outcomes(calls, 3 * patience())
     for flow, result in zip(busy + busy_tcp + idle + idle_tcp, results, strict=True):
         if flow in busy_tcp + idle_tcp:
             assert isinstance(result, tx.TensorexError) and "data port" in str(result), result

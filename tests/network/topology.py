@@ -48,7 +48,7 @@ class Network(ExitStack):
 
     def throttle(self):
         """Slow the way to the reader, so that a transfer lasts long enough to be disturbed."""
-        self.router.run("tc qdisc add dev reader root tbf rate 40mbit burst 128k latency 100ms")
+        self.router.run("tc qdisc add dev reader root tbf rate 16mbit burst 128k latency 100ms")
 
     def unthrottle(self):
         self.router.run("tc qdisc del dev reader root")
