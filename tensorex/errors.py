@@ -94,6 +94,10 @@ class LeaseLostError(AbortedError):
     """The holder took the value back: discard what was read and ask again."""
 
 
+class RecalledError(TensorexError):
+    """A value that travelled ahead has outlived its ttl: give the leases back and ask again."""
+
+
 class SessionLostError(UnavailableError):
     """The stream to the other end broke: try again on the next one."""
 

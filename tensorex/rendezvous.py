@@ -57,6 +57,9 @@ class Waiter(Protocol[E_contra]):
 
     def revoke(self, entry: E_contra, error: TensorexError) -> None: ...
 
+    def recall(self, sequence: int) -> None:
+        """A standing waiter is to give its leases back, as one's ttl has run out."""
+
 
 class _Queue(Generic[E]):
     __slots__ = ("free", "leased", "openings", "read_from", "waiters")
@@ -203,10 +206,14 @@ class Table(Generic[E]):
     def expire(self, entry: E) -> None:
         """Drop a value whose ttl ran out. One that is being read gets to finish."""
         entry.overdue = True
-        if not (entry.is_leased or entry.is_notice) and entry.sequence in self._entries:
+        if entry.is_notice or entry.sequence not in self._entries:
+            return
+        if not entry.is_leased:
             entry.is_notice = True
             entry.end(NotFoundError("its ttl ran out before it was received"))
             self._note(entry)
+        elif (waiter := next(iter(self._queues[entry.slot].waiters))).standing:
+            waiter.recall(entry.sequence)  # only its receiver knows whether a call has it
 
     def _note(self, notice: E) -> None:
         self._notices[notice.sequence] = None

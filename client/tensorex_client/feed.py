@@ -27,6 +27,8 @@ ONCE = 0  # the window of a request that ends with its first value
 
 class Feed(ABC):
     is_optional = False  # it is refused unless a value is there, and its failures are no one's
+    on_recall: Callable[[int], None] | None = None  # passes it on to a receiver further on
+    _is_landing = _is_recalled = False
 
     def __init__(self, key: Key, step: Step, slot: Slot, window: int) -> None:
         self.key, self.step, self.slot, self.window = key, step, slot, window
@@ -93,6 +95,15 @@ class Feed(ABC):
             self._wake()
             if listener is not None:
                 listener(None)
+
+    def recall(self, sequence: int) -> None:
+        """Give every lease back, so that one can expire. A value that is being read lands first."""
+        if self.on_recall is not None:
+            self.on_recall(sequence)
+        elif self._is_landing:
+            self._is_recalled = True
+        else:
+            self.renew()
 
     def _count_handover_as_consumed(self) -> None:
         """Memory that was handed on may have been written to since, so without word from its
@@ -174,6 +185,7 @@ class Feed(ABC):
                 error = error_in(delivery.payload)
                 self.consume(delivery)
                 raise error
+            self._is_landing = True
             try:
                 value = await self._land(landing, delivery, gpu)
             except (LeaseLostError, SessionLostError):
@@ -190,6 +202,11 @@ class Feed(ABC):
             else:
                 self.consume(delivery)
                 return value
+            finally:
+                self._is_landing = False
+                if self._is_recalled:
+                    self._is_recalled = False
+                    self.renew()
 
     async def _land(self, landing: Landing | Filling, delivery: Delivery, gpu: bytes) -> Any:
         with Scope() as scope:

@@ -11,6 +11,7 @@ from tensorex.errors import (
     AbortedError,
     LeaseLostError,
     PeerRestartedError,
+    RecalledError,
     TensorexError,
     UnavailableError,
 )
@@ -79,6 +80,10 @@ class RemoteFeed(Feed, Attendant):
     def on_revoked(self, sequence: int, error: TensorexError) -> Doubt:
         if sequence == 0:
             self.refused(error)
+            return True
+        if isinstance(error, RecalledError):
+            if sequence > self._consumed:
+                self.recall(sequence)
             return True
         return sequence not in self.arrived or self._revoke(sequence, error)
 

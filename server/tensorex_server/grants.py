@@ -7,7 +7,13 @@ from collections import deque
 from functools import partial
 
 from tensorex.concurrency import resolve
-from tensorex.errors import LeaseLostError, ProtocolError, SessionLostError, TensorexError
+from tensorex.errors import (
+    LeaseLostError,
+    ProtocolError,
+    RecalledError,
+    SessionLostError,
+    TensorexError,
+)
 from tensorex.keys import Key, Step, slot_of, step_from_wire
 from tensorex.names import DeviceName, WorkerName
 from tensorex.payloads import Payload
@@ -41,9 +47,9 @@ class Grant:
         self._sent: dict[int, int] = {}  # by sequence number, the bytes that were pushed
         self._fetches: dict[int, tuple[asyncio.Task[None], asyncio.Future[Reply]]] = {}
         self._pushed_bytes = 0
-        self._recalled: dict[int, tuple[WorkerName, int]] = {}  # whose acknowledgement may come
+        self._withdrawn: dict[int, tuple[WorkerName, int]] = {}  # whose acknowledgement may come
         self._held_back: deque[Delivery] | None = None
-        feed.listener = self._on_change
+        feed.listener, feed.on_recall = self._on_change, self._recall
 
     def _on_change(self, delivery: Delivery | None) -> None:
         if delivery is None:
@@ -119,14 +125,18 @@ class Grant:
             return False
         doubt: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         sequence = delivery.sequence
-        self._recalled[sequence] = delivery.source, delivery.incarnation
+        self._withdrawn[sequence] = delivery.source, delivery.incarnation
 
         def on_reply(reply: pb.Message | None) -> None:
-            self._recalled.pop(sequence, None)
+            self._withdrawn.pop(sequence, None)
             resolve(doubt, reply is None or reply.settle.done)
 
         session.ask(on_reply, revoked=revoked | error_body(error))
         return doubt
+
+    def _recall(self, sequence: int) -> None:
+        recalled = {"request_id": self._request_id, "sequence": sequence}
+        self.link.session.tell(revoked=recalled | error_body(RecalledError("its ttl ran out")))
 
     def _end_lease(self, sequence: int) -> None:
         self._pushed_bytes -= self._sent.pop(sequence, 0)
@@ -142,7 +152,7 @@ class Grant:
             if self.link.is_to_peer:
                 self._exchange.endpoint.bytes_sent += delivery.form.nbytes
             feed.consume(delivery)
-        elif origin := origin or self._recalled.get(sequence):
+        elif origin := origin or self._withdrawn.get(sequence):
             self._exchange.acknowledge(*origin, sequence)
         if self._held_back:
             self._send_held_back()
