@@ -1,0 +1,74 @@
+"""The model check must fail when a fault is planted in the code that it checks."""
+
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from tensorex import TensorexError
+from tensorex.rendezvous import Table
+from tensorex_client.feed import Feed
+from tensorex_client.pull import Pull
+from tensorex_client.remote_feed import RemoteFeed
+from tensorex_client.settlements import Settlements
+from tensorex_server.exchange import Exchange
+from tensorex_server.grants import Grants
+from tensorex_server.outbox import Outbox
+from tensorex_server.shelf import Shelf
+from tensorex_server.worker import Worker
+from tests.model.runs import check
+from tests.model.table_machine import TableMachine
+from tests.model.worker_machine import WorkerMachine
+
+MOST_HISTORIES = 3000
+
+# Each is a method, some of its text, and what takes the place of that.
+IN_THE_TABLE = {
+    "a released value goes to the back": (Table.leave, "last=False", "last=True"),
+    "a late acknowledgement is ignored": (Table.acknowledge, "get(sequence):", "get(0):"),
+    "a window is overrun": (Table._match, ">= waiter.room", "> waiter.room"),
+    "a shared value is not offered again": (Table.leave, "if released and", "if False and"),
+    "an overdue value outlives its lease": (Table.leave, "if entry.overdue", "if False"),
+}
+IN_THE_WORKERS = {
+    "a released value goes to the back": IN_THE_TABLE["a released value goes to the back"],
+    "settlements are not sent again": (Settlements.resend, "in self._unconfirmed", "in ()"),
+    "a claim always succeeds": (Pull.claim, "if not self.claimed", "if False"),
+    "a broken request is not made again": (RemoteFeed.on_link_lost, "self.renew()", "pass"),
+    "leases outlive their connection": (Grants._orphan, "grant.link is link", "False"),
+    "a failed lend is not withdrawn": (Worker._lend, "self._outbox.withdraw(held)", "pass"),
+    "doubt is kept quiet": (Outbox.is_in_doubt, "return any(", "return False and any("),
+    "a failed recv consumes its value": (
+        Feed.take,
+        "except BaseException:",
+        "except BaseException:\n            delivery.lost or self.consume(delivery)",
+    ),
+    "a channel ignores a ttl": (Table.expire, "waiter.recall(entry.sequence)", "pass"),
+    "an abort stays on one worker": (Exchange.abort, "self._spread(abort)", "None"),
+    "a fetch leaves its version pinned": (Shelf._pin, "held.callback(unpin)", "pass"),
+    "a fetch gets the oldest version": (Shelf._look_up, "reversed(kept", "iter(kept"),
+}
+
+
+def plant(monkeypatch, method, right, wrong):
+    source = textwrap.dedent(inspect.getsource(method))
+    assert source.count(right) == 1, "the method has changed: plant this fault anew"
+    module, made = sys.modules[method.__module__], {}
+    exec("from __future__ import annotations\n" + source.replace(right, wrong), vars(module), made)
+    owner, name = method.__qualname__.split(".")
+    monkeypatch.setattr(getattr(module, owner), name, made[name])
+
+
+@pytest.mark.parametrize("fault", IN_THE_TABLE)
+def test_the_table_machine_catches(monkeypatch, fault):
+    plant(monkeypatch, *IN_THE_TABLE[fault])
+    with pytest.raises(AssertionError):
+        check(TableMachine, MOST_HISTORIES, shrink=False)
+
+
+@pytest.mark.parametrize("fault", IN_THE_WORKERS)
+def test_the_worker_machine_catches(monkeypatch, fault):
+    plant(monkeypatch, *IN_THE_WORKERS[fault])
+    with pytest.raises((AssertionError, TensorexError)):
+        check(WorkerMachine, MOST_HISTORIES, shrink=False)
