@@ -358,7 +358,7 @@ class Versions(Traffic):
                 self.name,
                 array,
                 version=sent.number,
-                keep=2 if ttl else 1,
+                keep=self.cluster.world.random.choice([1, 2]),
                 mode=mode,
                 timeout=timeout,
             )
@@ -389,7 +389,7 @@ class Versions(Traffic):
             del self._wanted[call]
 
     def act(self, choice):
-        self.send(READ, "copy", 1 if choice % 2 else None, None)
+        self.send(READ, "copy", None, None)
 
     def check_at_rest(self):
         super().check_at_rest()

@@ -3,6 +3,7 @@
 import math
 import sys
 from functools import partial
+from types import MappingProxyType
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -41,6 +42,7 @@ RECEIVES = one_of(
 
 class WorkerMachine(RuleBasedStateMachine):
     cluster = None
+    fixed = MappingProxyType({})  # parts of the setup that are not left to chance
 
     @initialize(
         setup=one_of(
@@ -55,6 +57,7 @@ class WorkerMachine(RuleBasedStateMachine):
         seed=st.integers(0, 2**16),
     )
     def start(self, setup, seed):
+        setup = setup._replace(**self.fixed)
         self.world = World(seed, setup.writes_wait)
         self.cluster = Cluster(
             self.world, setup.layout, setup.diallers, setup.memory, setup.transport
@@ -168,7 +171,7 @@ class WorkerMachine(RuleBasedStateMachine):
             if not all(each.is_up for each in cluster.processes.values()):
                 cluster.start_all()
                 self.world.wait(0.3)
-        self.world.wait(CALM_SECONDS if cluster.had_cut or cluster.had_death else 0.2)
+        self.world.wait(CALM_SECONDS if cluster.had_cut or cluster.ever_lost_peers else 0.2)
         assert all(each.is_up for each in cluster.processes.values())
         cluster.check_deadlines()
         for traffic in self.traffic:

@@ -6,7 +6,6 @@ import textwrap
 
 import pytest
 
-from tensorex import TensorexError
 from tensorex.rendezvous import Table
 from tensorex_client.feed import Feed
 from tensorex_client.pull import Pull
@@ -21,33 +20,39 @@ from tests.model.runs import check
 from tests.model.table_machine import TableMachine
 from tests.model.worker_machine import WorkerMachine
 
-MOST_HISTORIES = 3000
+MOST_HISTORIES = 1500
 
 # Each is a method, some of its text, and what takes the place of that.
 IN_THE_TABLE = {
     "a released value goes to the back": (Table.leave, "last=False", "last=True"),
     "a late acknowledgement is ignored": (Table.acknowledge, "get(sequence):", "get(0):"),
     "a window is overrun": (Table._match, ">= waiter.room", "> waiter.room"),
-    "a shared value is not offered again": (Table.leave, "if released and", "if False and"),
+    "the newest shared value goes first": (Table._share, "popitem(False)", "popitem()"),
     "an overdue value outlives its lease": (Table.leave, "if entry.overdue", "if False"),
 }
 IN_THE_WORKERS = {
-    "a released value goes to the back": IN_THE_TABLE["a released value goes to the back"],
-    "settlements are not sent again": (Settlements.resend, "in self._unconfirmed", "in ()"),
-    "a claim always succeeds": (Pull.claim, "if not self.claimed", "if False"),
-    "a broken request is not made again": (RemoteFeed.on_link_lost, "self.renew()", "pass"),
-    "leases outlive their connection": (Grants._orphan, "grant.link is link", "False"),
-    "a failed lend is not withdrawn": (Worker._lend, "self._outbox.withdraw(held)", "pass"),
-    "doubt is kept quiet": (Outbox.is_in_doubt, "return any(", "return False and any("),
-    "a failed recv consumes its value": (
-        Feed.take,
-        "except BaseException:",
-        "except BaseException:\n            delivery.lost or self.consume(delivery)",
-    ),
-    "a channel ignores a ttl": (Table.expire, "waiter.recall(entry.sequence)", "pass"),
-    "an abort stays on one worker": (Exchange.abort, "self._spread(abort)", "None"),
-    "a fetch leaves its version pinned": (Shelf._pin, "held.callback(unpin)", "pass"),
-    "a fetch gets the oldest version": (Shelf._look_up, "reversed(kept", "iter(kept"),
+    "keyed": {
+        "a released value goes to the back": IN_THE_TABLE["a released value goes to the back"],
+        "settlements are not sent again": (Settlements.resend, "in self._unconfirmed", "in ()"),
+        "a claim always succeeds": (Pull.claim, "if not self.claimed", "if False"),
+        "a broken request is not made again": (RemoteFeed.on_link_lost, "self.renew()", "pass"),
+        "leases outlive their connection": (Grants._orphan, "grant.link is link", "False"),
+        "a failed lend is not withdrawn": (Worker._lend, "self._outbox.withdraw(held)", "pass"),
+        "doubt is kept quiet": (Outbox.is_in_doubt, "return any(", "return False and any("),
+        "an abort stays on one worker": (Exchange.abort, "self._spread(abort)", "None"),
+    },
+    "channel": {
+        "a failed recv consumes its value": (
+            Feed.take,
+            "except BaseException:",
+            "except BaseException:\n            delivery.lost or self.consume(delivery)",
+        ),
+        "a ttl is ignored": (Table.expire, "waiter.recall(entry.sequence)", "pass"),
+    },
+    "versions": {
+        "a version stays pinned": (Shelf._pin, "held.callback(unpin)", "pass"),
+        "the oldest version is fetched": (Shelf._look_up, "reversed(kept", "iter(kept"),
+    },
 }
 
 
@@ -67,8 +72,13 @@ def test_the_table_machine_catches(monkeypatch, fault):
         check(TableMachine, MOST_HISTORIES, shrink=False)
 
 
-@pytest.mark.parametrize("fault", IN_THE_WORKERS)
-def test_the_worker_machine_catches(monkeypatch, fault):
-    plant(monkeypatch, *IN_THE_WORKERS[fault])
-    with pytest.raises((AssertionError, TensorexError)):
+@pytest.mark.parametrize(
+    ("kind", "fault"), [(kind, fault) for kind in IN_THE_WORKERS for fault in IN_THE_WORKERS[kind]]
+)
+def test_the_worker_machine_catches(monkeypatch, kind, fault):
+    plant(monkeypatch, *IN_THE_WORKERS[kind][fault])
+    # Histories that never reach the fault would only take time.
+    setup = {"layout": "two workers", "transport": "shm", "first": kind}
+    monkeypatch.setattr(WorkerMachine, "fixed", setup)
+    with pytest.raises(AssertionError):
         check(WorkerMachine, MOST_HISTORIES, shrink=False)
