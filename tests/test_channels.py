@@ -242,6 +242,28 @@ async def test_concurrent_receives_keep_their_order_and_closing_ends_them():
             await a.sender("d", to="b").send(1)
 
 
+async def test_a_lost_sender_fails_every_receive_that_waits():
+    async with workers("b") as (b,), b.receiver("c", src="a") as receiver:
+        async with tx.Worker("a", peers={"b": b.address}) as a:
+            calls = [asyncio.create_task(receiver.recv(timeout=5)) for _ in range(3)]
+            await until_stat(a, "waiters", 1)
+        for call in calls:
+            with pytest.raises(tx.UnavailableError):
+                await call
+
+
+async def test_a_value_expires_though_it_has_travelled_ahead(through):
+    async with ends(through) as (a, b, both), b.receiver("c", src="a") as receiver:
+        await until_stat(both[0], "waiters", 1)
+        for value, ttl in [(1, None), (noise(), 0.05), (3, None)]:
+            await a.send("c", value, to="b", ttl=ttl)
+        await until_stat(both[0], "buffered_bytes", 0)
+        assert await receiver.recv() == 1
+        with pytest.raises(tx.NotFoundError, match="its ttl ran out"):
+            await receiver.recv()
+        assert await receiver.recv() == 3
+
+
 async def test_a_sender_that_is_later_than_connect_timeout_fails_only_a_call_that_waited():
     async with tx.Worker("b", connect_timeout=0.05) as b, b.receiver("c", src="a") as receiver:
         with pytest.raises(tx.UnavailableError, match="not reached"):

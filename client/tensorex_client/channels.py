@@ -13,6 +13,7 @@ from tensorex.errors import (
     FailedPreconditionError,
     NeverCameError,
     TensorexError,
+    UnavailableError,
 )
 from tensorex.forks import is_forked
 from tensorex.landing import Landing
@@ -87,6 +88,7 @@ class Receiver(_End):
         super().__init__(node, route)
         self._feed: Feed | None = None
         self._end: TensorexError | None = None
+        self._loss: TensorexError | None = None  # the last news that the sender is gone
         self._turns = asyncio.Lock()
         self._callers = self._run = 0
 
@@ -136,9 +138,12 @@ class Receiver(_End):
                     self._look_for_end(None)
                 return value
         self._callers += 1
+        known = self._loss
         try:
             with self._node._call(self._route, timeout):
                 async with self._turns:
+                    if self._loss is not None and self._loss is not known:
+                        raise self._loss.reworded()  # it ends every call that was waiting
                     return await self._take(self._current_feed(), landing)
         finally:
             self._callers -= 1
@@ -149,6 +154,9 @@ class Receiver(_End):
         try:
             return await feed.take(landing)
         except TensorexError as error:
+            is_loss = isinstance(error, AbortedError | UnavailableError)
+            if is_loss and not isinstance(error, NeverCameError):
+                self._loss = error.reworded()
             if feed.error is not None:
                 self._feed = None  # it has been told, and the next call asks again
             elif isinstance(error, ChannelClosedError):
