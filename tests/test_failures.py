@@ -294,3 +294,28 @@ async def test_a_clients_lend_fails_if_its_receiver_goes_while_the_daemon_reads_
         monkeypatch.setattr(Pull, "claim", close_then_claim)
         with pytest.raises(tx.UnavailableError, match="was lost"):
             await client.send("x", noise(), to="b", mode="lend", timeout=10)
+
+
+async def test_a_client_that_froze_hears_why_its_lend_ended():
+    source = """
+        async def main():
+            async with tx.connect(argv[0]) as client:
+                print("connected")
+                try:
+                    await client.send("x", noise(), to="a", mode="lend")
+                except tx.UnavailableError as error:
+                    print(error)
+        asyncio.run(main())
+    """
+
+    async def is_held():
+        return (await a.stats()).values
+
+    async with workers("a") as (a,):
+        with Program(source, a.address) as client:
+            await client.line()
+            await eventually(is_held)
+            client.freeze()
+            await until_stat(a, "buffered_bytes", 0)
+            client.thaw()
+            assert "froze or was cut off" in await client.line()

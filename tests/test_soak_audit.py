@@ -131,3 +131,22 @@ def test_the_checksum_sees_one_wrong_byte_in_any_kind_of_value():
         if last.size:
             last.reshape(-1).view("u1")[-1] ^= 1
             assert values.checksum(value) != before
+
+
+def test_work_may_reach_two_tasks_only_if_one_froze_with_it():
+    def repeats(*faults):
+        history = [*sent(1, 1, to=["b:*"]), *got(1, 8), *got(1, 12)]
+        for each in history[2:]:
+            each.member = "b:1" if each.at == 8 else "b:2"
+        audit = Audit(history, faults, [Stream("work", "x", ("a",), ("b:1", "b:2"))], calm=0)
+        return [violation.partition(":")[0] for violation in audit.violations]
+
+    assert repeats(Fault("long freeze", "b:2", "worker", 1, ended=11)) == []
+    assert repeats(Fault("short freeze", "b:2", "worker", 7, ended=9)) == ["repeated"]
+    assert repeats(Fault("long freeze", "b:3", "worker", 1, ended=11)) == ["repeated"]
+
+
+def test_only_a_fault_at_one_of_its_ends_explains_a_silence():
+    early = sent(1, -HANG_SECONDS) + got(1, -HANG_SECONDS)
+    assert verdict(early, Fault("long freeze", "b", "worker", -100, ended=50)) == []
+    assert verdict(early, Fault("long freeze", "c", "worker", -100, ended=50)) == ["hang"]
