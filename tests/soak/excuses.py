@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 
 from tests.soak.ledger import is_for
+from tests.soak.plan import HANG_SECONDS
 
 ACK_SECONDS = 1.0  # in which an acknowledgement reaches its sender, if no fault is in its way
 NEWS_SECONDS = 10.0  # in which a fault is noticed: guarantee 4
@@ -62,8 +63,22 @@ class Excuses:
         if fault.member != value.offer.member or fault.role == "client":
             return False
         if value.to.endswith("*"):  # work passes what a stalled task has taken
-            return self._is_delayed(value, value.returned, fault.began)
+            is_fresh = self._is_delayed(value, value.returned, fault.began)
+            return is_fresh or self._had_a_stalled_task(value, fault)
         return after is None or after.returned > fault.struck
+
+    def _had_a_stalled_task(self, value, fault):
+        """Whether a task was in one `recv` from the send until the fault ended that call."""
+        events, first_ends = self._ledger.events, {}
+        ends = [each for kind in ("got", "error", "cancelled") for each in events[kind]]
+        for end in sorted(ends, key=lambda end: end.at):
+            is_of_a_task = end.stream == value.offer.stream and is_for(value.to, end.member)
+            if is_of_a_task and end.at > value.returned:
+                first_ends.setdefault(end.member, end)
+        return any(
+            end.event == "error" and fault.began < end.at < fault.struck + NEWS_SECONDS
+            for end in first_ends.values()
+        )
 
     def _was_being_received(self, value, before, after, fault):
         """Only the very next value, and one for each kill."""
@@ -140,9 +155,11 @@ class Excuses:
                     return "a fault at one end"
         if kind in ("UnavailableError", "NeverCameError", "PeerRestartedError"):
             ends = {error.member, *(stream.senders if is_receive else stream.receivers)}
+            # This notice waits its turn behind the channel's values.
+            delay = HANG_SECONDS if "its sender was lost" in error.message else NEWS_SECONDS
             kinds = DEATHS if kind == "PeerRestartedError" else None
             for fault in self._faults:
-                is_recent = fault.began < error.at < fault.ended + NEWS_SECONDS
+                is_recent = fault.began < error.at < fault.ended + delay
                 if is_recent and fault.member in ends and fault.kind in (kinds or [fault.kind]):
                     return "a fault at one end"
 

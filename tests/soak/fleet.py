@@ -61,7 +61,11 @@ class Fleet(ExitStack):
     def __init__(self, folder, **options):
         super().__init__()
         self.folder, self.options = folder, options
-        self.env = {"XDG_CONFIG_HOME": str(folder)}  # for a token of its own
+        self.env = {
+            "XDG_CONFIG_HOME": str(folder),  # for a token of its own
+            # Else glibc keeps tens of MiB of freed values, in which a leak could hide.
+            "MALLOC_MMAP_THRESHOLD_": str(256 * 1024),
+        }
         self.ports = [self._reserve_port() for _ in MEMBERS]
         self.addresses = {n: f"127.0.0.1:{p}" for n, p in zip(MEMBERS, self.ports, strict=True)}
         self.seats = [
