@@ -11,6 +11,12 @@ from tensorex.transports.rdma.ports import choose_port
 from tensorex.transports.rdma.settings import Settings
 
 _MAX_READ_DEPTH = 255  # the field is one byte
+_WIRE_REQUESTS = (
+    verbs.IBV_QP_EX_WITH_RDMA_WRITE
+    | verbs.IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+    | verbs.IBV_QP_EX_WITH_BIND_MW
+    | verbs.IBV_QP_EX_WITH_LOCAL_INV
+)
 
 
 class Device:
@@ -36,22 +42,38 @@ class Device:
             handles.close(self.create_queue_pair(self.silent_queue, 1))
             self._opened = opened.pop_all()
 
-    def create_queue_pair(self, completions: Handle, sends: int, receives: int = 1) -> Handle:
+    def create_queue_pair(self, completions: Handle, sends: int) -> Handle:
         library = verbs.library()
-        wanted = library.QPInitAttr(
-            qp_type=verbs.IBV_QPT_RC,
-            scq=completions,
-            rcq=completions,
-            cap=library.QPCap(
-                max_send_wr=sends, max_recv_wr=receives, max_send_sge=1, max_recv_sge=1
-            ),
-            sq_sig_all=0,
-        )
+        wanted = library.QPInitAttr(**_queues(completions, sends, 1))
         with verbs.attempting("create a reliable connection"):
             return handles.keep(library.QP(self.domain, wanted))
 
+    def create_wire_pair(self, completions: Handle, depth: int) -> Handle:
+        library = verbs.library()
+        wanted = library.QPInitAttrEx(
+            **_queues(completions, depth, depth),
+            comp_mask=verbs.IBV_QP_INIT_ATTR_PD | verbs.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+            pd=self.domain,
+            send_ops_flags=_WIRE_REQUESTS,
+        )
+        with verbs.attempting("create a connection that binds memory windows"):
+            return handles.keep(library.QPEx(self.context, wanted))
+
     def close(self) -> None:
         self._opened.close()
+
+
+def _queues(completions: Handle, sends: int, receives: int) -> dict[str, object]:
+    cap = verbs.library().QPCap(
+        max_send_wr=sends, max_recv_wr=receives, max_send_sge=1, max_recv_sge=1
+    )
+    return {
+        "qp_type": verbs.IBV_QPT_RC,
+        "scq": completions,
+        "rcq": completions,
+        "cap": cap,
+        "sq_sig_all": 0,
+    }
 
 
 def open_devices(settings: Settings, listen_ip: str | None) -> list[Device]:

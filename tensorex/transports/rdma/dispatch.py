@@ -12,15 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorex.errors import NeedsStagingError
+from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.markers import pending
 from tensorex.memory.regions import Region
 from tensorex.memory.space import lay_out, padded
+from tensorex.quoting import quoted
 from tensorex.transports.rdma.eager import Job, begin
 from tensorex.transports.rdma.kit import Kit
 from tensorex.transports.rdma.rings import Kind, Outbox
 from tensorex.transports.rdma.spans import Span, pair_up, size_of, subrange
-from tensorex.transports.rdma.tensor_buffers import MAX_CARGO_BYTES
+from tensorex.transports.rdma.tensor_buffers import MAX_CARGO_BYTES, MOST
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWant
 
 log = logging.getLogger("tensorex")
@@ -71,12 +72,16 @@ class Dispatch:
             self.job.start(self._send_held())
 
     def on_posted(self, buffer: list[Span]) -> None:
+        if not 0 < size_of(buffer) <= MAX_CARGO_BYTES:
+            raise TransportError(f"the peer posted a tensor buffer of {size_of(buffer)} bytes")
+        if len(self._buffers) >= MOST:
+            raise TransportError(f"the peer posted more than {MOST} tensor buffers")
         self._buffers.append(buffer)
         self._news.set()
 
     def on_refused(self, reason: str) -> None:
         self._supplied = False
-        self._pause(f"the peer cannot post a tensor buffer: {reason}")
+        self._pause(f"the peer cannot post a tensor buffer: {quoted(reason)}")
         self._news.set()
 
     def close(self) -> None:

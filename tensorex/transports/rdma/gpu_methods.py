@@ -17,8 +17,7 @@ from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.limits import pinned_size
 from tensorex.transports.rdma.registration import Registration
 
-Register: TypeAlias = Callable[[Device], Registration]
-_ACCESS = verbs.IBV_ACCESS_REMOTE_READ | verbs.IBV_ACCESS_LOCAL_WRITE
+Register: TypeAlias = Callable[[Device, int], Registration]  # with these access flags
 
 
 class Method(NamedTuple):
@@ -37,10 +36,10 @@ async def _dma_buf(gpu: int, address: int, nbytes: int) -> AsyncIterator[Registe
         exported.callback(os.close, descriptor)  # here, as a cancelled caller never sees it
         return descriptor
 
-    def register(descriptor: int, device: Device) -> Registration:
+    def register(descriptor: int, device: Device, access: int) -> Registration:
         with verbs.attempting(f"register a dma-buf of {format_size(nbytes)} with {device.name}"):
-            handle = verbs.library().DmaBufMR(device.domain, nbytes, _ACCESS, descriptor, offset)
-        return Registration(handle, origin, writable=True)
+            handle = verbs.library().DmaBufMR(device.domain, nbytes, access, descriptor, offset)
+        return Registration(handle, origin, access)
 
     with ExitStack() as exported:  # a registration has its own reference to the dma-buf
         yield partial(register, await waiters.run(export))
@@ -48,10 +47,10 @@ async def _dma_buf(gpu: int, address: int, nbytes: int) -> AsyncIterator[Registe
 
 @asynccontextmanager
 async def _peer_memory(gpu: int, address: int, nbytes: int) -> AsyncIterator[Register]:
-    def register(device: Device) -> Registration:
+    def register(device: Device, access: int) -> Registration:
         with verbs.attempting(f"register {format_size(nbytes)} of cuda:{gpu} with {device.name}"):
-            handle = verbs.library().MR(device.domain, nbytes, _ACCESS, address=address)
-        return Registration(handle, 0, writable=True)
+            handle = verbs.library().MR(device.domain, nbytes, access, address=address)
+        return Registration(handle, 0, access)
 
     await waiters.run(partial(cuda().sync_memory_operations, gpu, address))
     yield register

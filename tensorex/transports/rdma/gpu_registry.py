@@ -22,7 +22,8 @@ from tensorex.transports.rdma import verbs
 from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.gpu_methods import Method
-from tensorex.transports.rdma.quotas import Pin, Quota, lock
+from tensorex.transports.rdma.quotas import Pin, Quota, fit_for, lock
+from tensorex.transports.rdma.registration import access_for
 from tensorex.transports.rdma.registry import FEW_TINY, TINY_BYTES
 from tensorex.transports.rdma.spans import Span, append_span
 
@@ -59,7 +60,7 @@ class GpuRegistry:
         spans: list[Span] = []
         try:
             for piece in pieces:
-                held[piece] = self._acquire(piece) or await self._pin(piece)
+                held[piece] = self._acquire(piece, local) or await self._pin(piece, local)
             for piece, address, nbytes in cuts:
                 append_span(spans, held[piece].registration.span(address, nbytes, local=local))
             yield spans
@@ -85,36 +86,36 @@ class GpuRegistry:
         if tiny > max(FEW_TINY, nbytes // TINY_BYTES):
             raise NeedsStagingError("copying these small tensors costs less than registering them")
 
-    def _acquire(self, piece: _Piece) -> Pin | None:
+    def _acquire(self, piece: _Piece, local: bool) -> Pin | None:
         with lock:
             if self._closed:
                 raise TransportError("the transport was stopped")
-            if pin := self._cache.get(piece):
+            if pin := fit_for(self._cache.get(piece), local=local):
                 self._quota.acquire(pin)
             return pin
 
-    async def _pin(self, piece: _Piece) -> Pin:
+    async def _pin(self, piece: _Piece, local: bool) -> Pin:
         try:
             try:
-                return await self._register(piece)
+                return await self._register(piece, local)
             except (TransportError, ResourceExhaustedError) as error:
                 if isinstance(error, TransportError) and verbs.errno_of(error) != errno.ENOMEM:
                     raise
             with lock:
                 self._quota.evict_idle()  # other processes use the BAR too
-            return await self._register(piece)
+            return await self._register(piece, local)
         except (TransportError, ResourceExhaustedError, FailedPreconditionError) as error:
             raise NeedsStagingError(str(error)) from None
 
-    async def _register(self, piece: _Piece) -> Pin:
+    async def _register(self, piece: _Piece, local: bool) -> Pin:
         async with self._method.prepare(self._gpu, piece.address, piece.nbytes) as register:
             with lock:
-                if known := self._acquire(piece):  # another transfer got there first
+                if known := self._acquire(piece, local):  # another transfer got there first
                     return known
                 if not self._quota.make_room(piece.nbytes):
                     raise NeedsStagingError("other transfers have used up the GPU's BAR space")
                 pin = self._cache[piece] = Pin(
-                    register(self._device),
+                    register(self._device, access_for(local=local)),
                     piece.nbytes,
                     self._quota,
                     lambda _: self._forget(piece),

@@ -22,7 +22,7 @@ from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.gpu_methods import METHODS, Method
 from tensorex.transports.rdma.queue_pair import QueuePair
 from tensorex.transports.rdma.reads import ReadQueue
-from tensorex.transports.rdma.registration import Registration, register_host
+from tensorex.transports.rdma.registration import Registration, access_for, register_host
 from tensorex.transports.rdma.spans import pair_up
 
 log = logging.getLogger("tensorex")
@@ -74,11 +74,12 @@ async def _try(method: Method, device: Device, gpu: int, buffer: Region, space: 
     outward, inward = np.random.default_rng().integers(0, 256, (2, PATTERN_BYTES), np.uint8)
     on_host = np.zeros(PATTERN_BYTES, np.uint8)
     here, there = region_of(on_host), buffer.slice(0, PATTERN_BYTES)
+    access = access_for(local=False)  # each side is read from, and into
     with ExitStack() as opened:
         async with method.prepare(gpu, buffer.address, buffer.nbytes) as register:
-            gpu_side = register(device)
+            gpu_side = register(device, access)
             opened.callback(gpu_side.close)
-        host_side = register_host(device, here.address, here.nbytes)
+        host_side = register_host(device, here.address, here.nbytes, access)
         opened.callback(host_side.close)
         queue = _loopback(device, opened)
 

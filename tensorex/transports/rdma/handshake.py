@@ -16,8 +16,9 @@ from tensorex.quantities import KIB, MIB
 from tensorex.transports.base import Line, holds, unpack
 from tensorex.transports.rdma.kit import Kit
 from tensorex.transports.rdma.limits import describe_limit
+from tensorex.transports.rdma.windows import Grant
 from tensorex.transports.rdma.wire import RdmaWire, Ring
-from tensorex.transports.rdma.writes import NOTHING, Write
+from tensorex.transports.rdma.writes import NOTHING
 from tensorex.v1.rdma_pb2 import RdmaWireEnd, RdmaWireTrial
 
 RING_SIZES = (16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB)
@@ -26,31 +27,37 @@ WIRES_IN_QUOTA = 8  # at least, with two rings each
 
 class _Half(NamedTuple):
     wire: RdmaWire
-    incoming: Ring
+    incoming: Region
+    grant: Grant  # of the incoming ring
     outgoing: Ring
     end: RdmaWireEnd
 
-    def connect(self, peer: RdmaWireEnd) -> None:
+    async def connect(self, peer: RdmaWireEnd) -> None:
         _check_open(self.wire)
         if peer.ring_bytes not in RING_SIZES:
             raise TransportError(f"the peer's message buffer has {peer.ring_bytes} bytes")
         self.wire.connect(self.incoming, self.outgoing, self.end, peer)
+        # Bound twice, to prove that the device can reuse a window as tensor buffers do. It is
+        # awaited since the peer may write as soon as it hears from this end over gRPC.
+        (binding,) = self.grant.bindings
+        for request in (binding, binding._replace(extent=None), binding):
+            await self.wire.queue.complete(request)
+        _check_open(self.wire)
 
 
 class Handshake:
     def __init__(self, line: Line, kit: Kit) -> None:
         self._line, self._kit = line, kit
         self._wires: list[RdmaWire] = []
-        self._untried: RdmaWire | None = None
+        self._untried: tuple[RdmaWire | None, bool] = None, False  # and whether it is connected
         self._stopped = False
 
     async def dial(self) -> RdmaWire:
         with self._new_wire() as wire:
             half = await self._equip(wire)
             try:
-                half.connect(unpack(await self._line.ask(half.end), RdmaWireEnd))
-                wire.queue.write(Write(NOTHING))
-                await wire.queue.flush()  # its acknowledgement proves both directions
+                await half.connect(unpack(await self._line.ask(half.end), RdmaWireEnd))
+                await wire.queue.complete(NOTHING)  # its acknowledgement proves both directions
                 _check_open(wire)
             except BaseException:
                 self._line.tell(RdmaWireTrial(passed=False))
@@ -59,10 +66,13 @@ class Handshake:
             return wire
 
     async def answer(self, question: Packed) -> RdmaWireEnd | None:
-        untried, self._untried = self._untried, None
+        (untried, connected), self._untried = self._untried, (None, False)
         if holds(question, RdmaWireTrial) and unpack(question, RdmaWireTrial).passed:
             if untried is None:
                 raise TransportError("no wire is being opened")
+            if not connected:
+                untried.close()
+            _check_open(untried)
             self._line.accept_wire(untried)
             return None
         if untried is not None:
@@ -71,9 +81,10 @@ class Handshake:
             return None
         peer = unpack(question, RdmaWireEnd)
         with self._new_wire() as wire:
-            self._untried = wire
+            self._untried = wire, False
             half = await self._equip(wire)
-            half.connect(peer)
+            await half.connect(peer)
+            self._untried = wire, True
             return half.end
 
     async def stop(self) -> None:
@@ -101,10 +112,12 @@ class Handshake:
             raise TransportError(f"there is no room for message buffers: {describe_limit()}")
         try:
             incoming, outgoing = _new_ring(fitting[-1]), _new_ring(fitting[-1])
-            (remote,) = await hold(kit.exposed.registered([incoming], writing=True, local=False))
+            exposed = await hold(kit.exposed.registered([incoming], writing=True, local=True))
             _, (local,) = await hold(kit.sources([outgoing]))
         except (NeedsStagingError, ResourceExhaustedError) as error:
             raise TransportError(f"there is no room for message buffers: {error}") from None
+        grant = wire.windows.reserve(exposed)
+        (remote,) = grant.spans
         end = RdmaWireEnd(
             address=wire.queue.address,
             ring_address=remote.address,
@@ -112,7 +125,7 @@ class Handshake:
             ring_bytes=remote.nbytes,
             cargo=kit.quota_bytes >= SLAB_BYTES,
         )
-        return _Half(wire, Ring(incoming, remote), Ring(outgoing, local), end)
+        return _Half(wire, incoming, grant, Ring(outgoing, local), end)
 
 
 def _new_ring(nbytes: int) -> Region:

@@ -16,7 +16,7 @@ from tensorex.transports.rdma.spans import Span
 class Kit(NamedTuple):
     space: Space
     counters: Counters
-    exposed: Registry  # of memory that peers write to, on the wires' device
+    exposed: Registry  # of memory that wires open windows onto, on their device
     # Keeps memory registered for this end to write from, and says with which device.
     sources: Callable[[Sequence[Region]], AbstractAsyncContextManager[tuple[int, list[Span]]]]
     quota_bytes: int  # how much of both kinds can be registered at once

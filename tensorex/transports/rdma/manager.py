@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 from tensorex.errors import TransportError
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import Region
+from tensorex.quantities import KIB
 from tensorex.transports.base import Line, RemoteMemoryManager, Site, Transport, holds, unpack
 from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import open_devices
@@ -34,6 +35,8 @@ from tensorex.transports.wire import Wire
 from tensorex.v1.rdma_pb2 import RdmaAccept, RdmaConnect, RdmaOptions
 
 DEFAULT_DEVICE = 0  # carries host memory, and wires
+_LEAST_WINDOW_BYTES = 4 * KIB  # a page, which is the least that can be registered
+MAX_DEVICES = 256  # of a peer's, each of which may have connections of its own
 
 
 class Route(NamedTuple):
@@ -141,12 +144,18 @@ class RdmaManager(RemoteMemoryManager):
 
     def _serve(self, asked: RdmaConnect) -> RdmaAccept:
         route = Route(asked.reader_device, asked.holder_device)
+        _check_device(route.reader)
         if route.holder >= len(self._registries):
             raise TransportError(f"the holder has no RDMA device number {route.holder}")
         if replaced := self._serving.pop(route, None):
             replaced.close()
-        pair = self._serving[route] = QueuePair(self._registries[route.holder].device)
-        pair.connect(asked.address)
+        pair = QueuePair(self._registries[route.holder].device)
+        try:
+            pair.connect(asked.address)
+        except BaseException:
+            pair.close()
+            raise
+        self._serving[route] = pair
         return RdmaAccept(address=pair.address, window_bytes=self._own_window_bytes)
 
     @asynccontextmanager
@@ -160,8 +169,10 @@ class RdmaManager(RemoteMemoryManager):
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
         offer = unpack(options, RdmaOptions)
+        _check_device(offer.device)
+        remote = from_options(offer)
         async with self._registered(targets, writing=True, local=True) as (device, spans):
-            reads = pair_up(spans, from_options(offer))
+            reads = pair_up(spans, remote)
             while reads:
                 queue = await self._queue(Route(device, offer.device))
                 await queue.run(reads)
@@ -189,7 +200,9 @@ class RdmaManager(RemoteMemoryManager):
         )
         accepted = unpack(await self.line.ask(question), RdmaAccept)
         self._check_running()
-        if queue.closed or not accepted.window_bytes:
+        if accepted.window_bytes < _LEAST_WINDOW_BYTES:
+            raise TransportError(f"the peer's staging window has {accepted.window_bytes} bytes")
+        if queue.closed:
             raise TransportError("the connection failed while it was being made")
         queue.connect(accepted.address)
         self.window_bytes = min(self._own_window_bytes, accepted.window_bytes)
@@ -197,3 +210,8 @@ class RdmaManager(RemoteMemoryManager):
     def _check_running(self) -> None:
         if self._stopped:
             raise TransportError("the connection was closed")
+
+
+def _check_device(number: int) -> None:
+    if number >= MAX_DEVICES:
+        raise TransportError(f"the peer named its RDMA device number {number}")

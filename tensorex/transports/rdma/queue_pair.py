@@ -14,6 +14,7 @@ from tensorex.v1.rdma_pb2 import RdmaAddress
 
 _HOP_LIMIT = 255
 _GID_BYTES, _SUBNET_BYTES = 16, 8
+_NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
 
 
 class QueuePair:
@@ -30,17 +31,18 @@ class QueuePair:
         self._device, self._reads = device, completions is not None and not writes
         if writes:
             self._access = verbs.IBV_ACCESS_REMOTE_WRITE
-            self.handle = device.create_queue_pair(completions, writes, writes)
+            self.handle = device.create_wire_pair(completions, writes)
         elif self._reads:
             self._access = 0
             self.handle = device.create_queue_pair(completions, device.queue_depth)
         else:
             self._access = verbs.IBV_ACCESS_REMOTE_READ
             self.handle = device.create_queue_pair(device.silent_queue, 1)
+        self._windows: list[verbs.Window] = []
         port = device.port
         self.address = RdmaAddress(
             queue_pair=self.handle.qp_num,
-            first_packet=secrets.randbits(24),  # so that strays of an old connection miss
+            first_packet=secrets.randbits(_NUMBER_BITS),  # so that an old connection's strays miss
             infiniband=port.infiniband,
             lid=port.lid,
             gid=port.gid.address.packed,
@@ -52,8 +54,7 @@ class QueuePair:
 
     def connect(self, peer: RdmaAddress) -> None:
         own, device, settings = self.address, self._device, self._device.settings
-        if peer.mtu not in MTUS or len(peer.gid) != _GID_BYTES or not peer.max_message:
-            raise TransportError("the peer's RDMA address is malformed")
+        check_address(peer)
         if peer.infiniband != own.infiniband:
             raise TransportError(
                 "one end is on InfiniBand and the other on RoCE: choose with RDMA_DEVICE"
@@ -91,9 +92,30 @@ class QueuePair:
             gr=route,
         )
 
+    def new_window(self) -> verbs.Window:
+        """One that ends with the connection."""
+        self._windows.append(verbs.new_window(self._device.domain))
+        return self._windows[-1]
+
     def close(self) -> None:
         """Once this returns, the device touches no memory on the connection's behalf."""
+        while self._windows:  # first, as a device may keep a queue pair for the windows bound on it
+            handles.close(self._windows.pop().handle)
         handles.close(self.handle)
+
+
+def check_address(peer: RdmaAddress) -> None:
+    fits = {
+        "queue_pair": not peer.queue_pair >> _NUMBER_BITS,
+        "first_packet": not peer.first_packet >> _NUMBER_BITS,
+        "lid": not peer.lid >> _LID_BITS,
+        "gid": len(peer.gid) == _GID_BYTES,
+        "mtu": peer.mtu in MTUS,
+        "read_depth": not peer.read_depth >> _DEPTH_BITS,
+        "max_message": peer.max_message >= peer.mtu,
+    }
+    if wrong := [field for field, fit in fits.items() if not fit]:
+        raise TransportError(f"the peer's RDMA address has a malformed {wrong[0]}")
 
 
 def explain(status: int) -> str:

@@ -34,6 +34,15 @@ class Pin:
     retired: bool = False
 
 
+def fit_for(pin: Pin | None, *, local: bool) -> Pin | None:
+    """A cached pin, unless it is to be offered and peers may not read it. Then it is retired, and
+    the one that replaces it serves both uses."""
+    if pin is None or local or pin.registration.offered:
+        return pin
+    pin.quota.retire(pin)
+    return None
+
+
 class Quota:
     """Some of the limit. Idle registrations stay in it until their room is needed."""
 

@@ -127,7 +127,7 @@ class ReadQueue:
             try:
                 with verbs.attempting("post a READ"):
                     verbs.post_reads(self._pair.handle, batch.reads, batch.label)
-            except (TransportError, OverflowError) as error:  # the latter from an absurd offer
+            except TransportError as error:
                 self.close(str(error))
         if self._posted and self._watchdog is None:
             self._watchdog = self._loop.call_later(self._patience / 4, self._watch)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-from functools import partial
 
 from tensorex.errors import TransportError
 from tensorex.quantities import format_size
@@ -14,38 +13,43 @@ from tensorex.transports.rdma.spans import Span
 
 
 class Registration:
-    def __init__(self, handle: Handle, origin: int, *, writable: bool) -> None:
+    def __init__(self, handle: Handle, origin: int, access: int) -> None:
         """`origin` is the address in this process that the device calls 0."""
-        self._handle, self._origin, self.writable = handles.keep(handle), origin, writable
+        self.handle, self._origin = handles.keep(handle), origin
+        self.writable = bool(access & verbs.IBV_ACCESS_LOCAL_WRITE)  # by this end's device
+        self.offered = bool(access & verbs.IBV_ACCESS_REMOTE_READ)
         # Read now, because reading them from a closed handle crashes the process.
-        self._local_key: int = handle.lkey
+        self.local_key: int = handle.lkey
         self._remote_key: int = handle.rkey
 
     def span(self, address: int, nbytes: int, *, local: bool) -> Span:
-        return Span(address - self._origin, nbytes, self._local_key if local else self._remote_key)
+        return Span(address - self._origin, nbytes, self.local_key if local else self._remote_key)
 
     def close(self) -> None:
-        handles.close(self._handle)
+        handles.close(self.handle)
 
 
-def register_host(device: Device, address: int, nbytes: int) -> Registration:
-    """Peers may only read it. This end may also write it, if its pages allow that."""
-    register = partial(_register, device, address, nbytes)
+def access_for(*, local: bool) -> int:
+    """Peers may read what is offered to them, and nothing that only this end's requests name."""
+    return verbs.IBV_ACCESS_LOCAL_WRITE | (0 if local else verbs.IBV_ACCESS_REMOTE_READ)
+
+
+def register_host(device: Device, address: int, nbytes: int, access: int) -> Registration:
+    """It is not writable if its pages do not allow that."""
     try:
-        handle = register(verbs.IBV_ACCESS_REMOTE_READ | verbs.IBV_ACCESS_LOCAL_WRITE)
+        return _register(device, address, nbytes, access)
     except TransportError as error:
         if verbs.errno_of(error) == errno.ENOMEM:
             raise
-        return Registration(register(verbs.IBV_ACCESS_REMOTE_READ), 0, writable=False)
-    return Registration(handle, 0, writable=True)
+        return _register(device, address, nbytes, access & ~verbs.IBV_ACCESS_LOCAL_WRITE)
 
 
-def expose_host(device: Device, address: int, nbytes: int) -> Registration:
-    """Peers may write it, over a wire. Its key is its own, so that no offer to read gives that."""
-    access = verbs.IBV_ACCESS_REMOTE_WRITE | verbs.IBV_ACCESS_LOCAL_WRITE
-    return Registration(_register(device, address, nbytes, access), 0, writable=True)
+def expose_host(device: Device, address: int, nbytes: int, access: int) -> Registration:
+    """Wires may open windows onto it."""
+    return _register(device, address, nbytes, access | verbs.IBV_ACCESS_MW_BIND)
 
 
-def _register(device: Device, address: int, nbytes: int, access: int) -> Handle:
+def _register(device: Device, address: int, nbytes: int, access: int) -> Registration:
     with verbs.attempting(f"register {format_size(nbytes)} with {device.name}"):
-        return verbs.library().MR(device.domain, nbytes, access, address=address)
+        handle = verbs.library().MR(device.domain, nbytes, access, address=address)
+    return Registration(handle, 0, access)

@@ -15,10 +15,11 @@ from tensorex.transports.rdma import verbs
 from tensorex.transports.rdma.cache import Cache
 from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import Device
+from tensorex.transports.rdma.handles import Handle
 from tensorex.transports.rdma.limits import pinned_size
 from tensorex.transports.rdma.pieces import Cut, Transient, cut_up
-from tensorex.transports.rdma.quotas import Pin, Quota, Quotas, lock
-from tensorex.transports.rdma.registration import Registration
+from tensorex.transports.rdma.quotas import Pin, Quota, Quotas, fit_for, lock
+from tensorex.transports.rdma.registration import Registration, access_for
 from tensorex.transports.rdma.spans import Span, append_span
 
 # Registering less than this is taken to cost as much as copying this much.
@@ -31,14 +32,14 @@ class Registry:
     def __init__(
         self,
         device: Device,
-        register: Callable[[Device, int, int], Registration],
+        register: Callable[[Device, int, int, int], Registration],
         quotas: Quotas,
         counters: Counters,
     ) -> None:
         self.device, self._quotas, self._counters = device, quotas, counters
         self._register = register
         self._cache = Cache()
-        self._pins: set[Pin] = set()
+        self._pins: dict[int, Pin] = {}  # by local key
         self._closed = False
 
     @asynccontextmanager
@@ -57,7 +58,10 @@ class Registry:
         try:
             for cut in cuts:
                 known = self._counters.registrations
-                pin = await self._pin_staged(cut, writing) if staged else self._pin_direct(cut)
+                if staged:
+                    pin = await self._pin_staged(cut, writing, local)
+                else:
+                    pin = self._pin_direct(cut, local)
                 held.append(pin)
                 if writing and not pin.registration.writable:
                     raise NeedsStagingError("the device may not write to this memory")
@@ -70,10 +74,14 @@ class Registry:
                 for pin in held:
                     pin.quota.release(pin)
 
+    def handle(self, local_key: int) -> Handle:
+        """The registration behind a span that is still held."""
+        return self._pins[local_key].registration.handle
+
     def close(self) -> None:
         with lock:
             self._closed = True
-            for pin in list(self._pins):
+            for pin in list(self._pins.values()):
                 pin.quota.retire(pin)
                 pin.quota.close(pin)
 
@@ -90,12 +98,12 @@ class Registry:
         if len(tiny) > max(FEW_TINY, min(MANY_TINY, nbytes // TINY_BYTES)):
             raise NeedsStagingError("copying these small tensors costs less than registering them")
 
-    def _pin_direct(self, cut: Cut) -> Pin:
+    def _pin_direct(self, cut: Cut, local: bool) -> Pin:
         quota = self._quotas.direct
         with lock:
             self._check_open()
             try:
-                pin = self._pin(cut, quota, quota)
+                pin = self._pin(cut, local, quota, quota)
             except TransportError as error:
                 raise NeedsStagingError(str(error)) from None
             if pin is None:
@@ -104,13 +112,13 @@ class Registry:
                 quota.retire(pin)
             return pin
 
-    async def _pin_staged(self, cut: Cut, writing: bool) -> Pin:
+    async def _pin_staged(self, cut: Cut, writing: bool, local: bool) -> Pin:
         quota = self._quotas.inbound if writing else self._quotas.outbound
         while True:
             with lock:
                 self._check_open()
                 try:
-                    if pin := self._pin(cut, quota, self._quotas):
+                    if pin := self._pin(cut, local, quota, self._quotas):
                         return pin
                 except TransportError as error:
                     if verbs.errno_of(error) != errno.ENOMEM or not quota.busy:
@@ -118,30 +126,31 @@ class Registry:
                 released = quota.next_release()
             await released
 
-    def _pin(self, cut: Cut, quota: Quota, evictable: Quota | Quotas) -> Pin | None:
+    def _pin(self, cut: Cut, local: bool, quota: Quota, evictable: Quota | Quotas) -> Pin | None:
         """Find or make a piece's registration, and hold it. None if the quota has no room."""
-        pin = self._cache.find(cut)
+        pin = fit_for(self._cache.find(cut), local=local)
         if pin is None:
+            arguments = self.device, cut.piece, cut.piece_bytes, access_for(local=local)
             cost = pinned_size(cut.piece, cut.piece_bytes)
             if not quota.make_room(cost):
                 return None
             try:
-                registration = self._register(self.device, cut.piece, cut.piece_bytes)
+                registration = self._register(*arguments)
             except TransportError as error:
                 if verbs.errno_of(error) != errno.ENOMEM:
                     raise
                 evictable.evict_idle()  # something else in the process has pinned memory too
-                registration = self._register(self.device, cut.piece, cut.piece_bytes)
+                registration = self._register(*arguments)
             pin = Pin(registration, cost, quota, self._cache.remove, self._note_closed)
             quota.add(pin)
             self._cache.add(cut, pin)
-            self._pins.add(pin)
+            self._pins[registration.local_key] = pin
             self._counters.registrations += 1
         pin.quota.acquire(pin)
         return pin
 
     def _note_closed(self, pin: Pin) -> None:
-        self._pins.remove(pin)
+        del self._pins[pin.registration.local_key]
         self._counters.deregistrations += 1
 
     def _check_open(self) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 
 from tensorex.errors import TransportError
+from tensorex.limits import MAX_FRAME_BYTES
 from tensorex.memory.regions import Region
 from tensorex.transports.rdma.spans import Span
 from tensorex.transports.rdma.verbs import Move
@@ -131,7 +132,7 @@ class Inbox:
         self._queue, self._ring, self._outbox = queue, ring, outbox
         self._view, self._cursor = ring.view(), _Cursor(ring.nbytes)
         self._fragments: list[bytes] = []
-        self._owed = 0
+        self._gathered = self._owed = 0
 
     def take(self, words: Iterable[int]) -> Iterator[tuple[int, int, bytes]]:
         """The kind, the last count and the bytes of each message that these words complete."""
@@ -140,10 +141,21 @@ class Inbox:
             if kind == Kind.CREDITS:
                 self._outbox.credit(count)
                 continue
-            self._fragments.append(self._empty(0 if kind == Kind.CARGO else count))
+            if kind > Kind.CARGO:
+                raise TransportError(f"the peer sent a message of unknown kind {kind}")
+            if kind == Kind.CARGO and self._fragments:
+                raise TransportError("the peer sent cargo in the middle of a message")
+            nbytes = 0 if kind == Kind.CARGO else count
+            if self._gathered + nbytes > MAX_FRAME_BYTES:
+                raise TransportError(f"the peer sent a message of over {MAX_FRAME_BYTES} bytes")
+            self._fragments.append(self._empty(nbytes))
             if kind != Kind.FRAGMENT:
-                message, self._fragments = b"".join(self._fragments), []
+                message, self._fragments, self._gathered = b"".join(self._fragments), [], 0
                 yield kind, count, message
+            elif not count or count % self._cursor.cell_bytes:
+                raise TransportError("the peer sent a fragment that does not fill its cells")
+            else:
+                self._gathered += count
 
     def _empty(self, nbytes: int) -> bytes:
         offset, cells = self._cursor.advance(nbytes)

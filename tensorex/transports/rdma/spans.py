@@ -10,6 +10,8 @@ from tensorex.errors import TransportError
 from tensorex.transports.rdma.verbs import Move
 from tensorex.v1.rdma_pb2 import RdmaOptions
 
+_ADDRESSES = 1 << 64
+
 
 class Span(NamedTuple):
     """Registered bytes, as a work request names them."""
@@ -34,7 +36,16 @@ def to_options(device: int, spans: Sequence[Span]) -> RdmaOptions:
 
 
 def from_options(options: RdmaOptions) -> list[Span]:
-    return list(map(Span, options.addresses, options.sizes, options.keys))
+    if not len(options.addresses) == len(options.sizes) == len(options.keys):
+        raise TransportError("the peer named unequal numbers of addresses, sizes and keys")
+    return list(map(remote_span, options.addresses, options.sizes, options.keys))
+
+
+def remote_span(address: int, nbytes: int, key: int) -> Span:
+    """One that a peer has named."""
+    if not 0 < nbytes < _ADDRESSES - address:
+        raise TransportError(f"the peer named {nbytes} bytes at {address:#x}, which cannot be")
+    return Span(address, nbytes, key)
 
 
 def size_of(spans: Sequence[Span]) -> int:

@@ -15,6 +15,7 @@ from tensorex.transports.rdma.eager import Job, begin
 from tensorex.transports.rdma.kit import Kit
 from tensorex.transports.rdma.rings import Kind, Outbox
 from tensorex.transports.rdma.spans import to_options
+from tensorex.transports.rdma.windows import Grant, Windows
 from tensorex.transports.wire import Cargo
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWant
 
@@ -28,15 +29,17 @@ SHRINK_AFTER = 16  # such values in a row
 class _Buffer(NamedTuple):
     region: Region
     registered: AsyncExitStack
+    grant: Grant
 
 
 class TensorBuffers:
     """None is posted until the peer wants one, since most wires never carry cargo."""
 
-    def __init__(self, kit: Kit, outbox: Outbox) -> None:
-        self._kit, self._outbox = kit, outbox
+    def __init__(self, kit: Kit, outbox: Outbox, windows: Windows) -> None:
+        self._kit, self._outbox, self._windows = kit, outbox, windows
         self._size = 0  # of those to be posted
         self._posted: deque[_Buffer] = deque()
+        self._revoking: deque[_Buffer] = deque()  # no other value may have their blocks yet
         self._much_smaller: list[int] = []
         self.job = Job()
 
@@ -52,8 +55,8 @@ class TensorBuffers:
 
     def on_cargo(self, nbytes: int) -> Cargo:
         buffer = self._take_oldest()
-        if nbytes > buffer.nbytes:
-            raise TransportError("the peer wrote past the end of a tensor buffer")
+        if not 0 < nbytes <= buffer.nbytes:
+            raise TransportError(f"the peer wrote {nbytes} bytes to a buffer of {buffer.nbytes}")
         if nbytes * OVERSIZE > self._size:
             self._much_smaller.clear()
         else:
@@ -68,15 +71,23 @@ class TensorBuffers:
     def close(self) -> None:
         """The connection is gone, so the blocks may be reused."""
         self.job.cancel()
-        while self._posted:
-            self._take_oldest()
+        self._size = 0
+        self._revoking += self._posted
+        self._posted.clear()
+        while self._revoking:
+            self._release_oldest()
 
     def _take_oldest(self) -> Region:
         if not self._posted:
             raise TransportError("the peer used a tensor buffer that was not posted")
-        region, registered = self._posted.popleft()
-        begin(registered.aclose())
-        return region
+        buffer = self._posted.popleft()
+        self._revoking.append(buffer)
+        self._windows.revoke(buffer.grant, self._release_oldest)
+        return buffer.region
+
+    def _release_oldest(self) -> None:
+        begin(self._revoking.popleft().registered.aclose())
+        self._replenish()
 
     def _resize(self, nbytes: int) -> None:
         # Four sizes to each doubling: values that creep up regrow seldom, and little is wasted.
@@ -84,12 +95,17 @@ class TensorBuffers:
         self._much_smaller.clear()
 
     def _replenish(self) -> None:
-        if not self.job.running:
+        if self._lacks() and not self.job.running:
             self.job.start(self._post_enough())
+
+    def _lacks(self) -> bool:
+        # A peer that stalls the queue, and so the revocations, is posted no more.
+        wanted = _how_many(self._size) if self._size and len(self._revoking) <= MOST else 0
+        return len(self._posted) < wanted
 
     async def _post_enough(self) -> None:
         try:
-            while self._size and len(self._posted) < _how_many(self._size):
+            while self._lacks():
                 await self._post()
         except TensorexError as error:
             self._size = 0
@@ -97,12 +113,14 @@ class TensorBuffers:
 
     async def _post(self) -> None:
         region = (await self._kit.space.pool.allocate(self._size)).region()
-        registered = AsyncExitStack()
-        spans = await registered.enter_async_context(
-            self._kit.exposed.registered([region], writing=True, local=False)
-        )
-        self._posted.append(_Buffer(region, registered))
-        self._tell(RdmaNotice(posted=to_options(0, spans)))
+        async with AsyncExitStack() as registered:
+            local = await registered.enter_async_context(
+                self._kit.exposed.registered([region], writing=True, local=True)
+            )
+            grant = self._windows.reserve(local)
+            self._posted.append(_Buffer(region, registered.pop_all(), grant))
+        self._windows.open(grant)
+        self._tell(RdmaNotice(posted=to_options(0, grant.spans)))
 
     def _tell(self, notice: RdmaNotice) -> None:
         self._outbox.put(Kind.NOTICE, notice.SerializeToString())

@@ -21,11 +21,19 @@ from tensorex.transports.rdma.limits import describe_limit
 
 # Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
 IBV_ACCESS_LOCAL_WRITE = 1
+IBV_ACCESS_MW_BIND = 16
 IBV_ACCESS_REMOTE_READ = 4
 IBV_ACCESS_REMOTE_WRITE = 2
 IBV_GID_TYPE_ROCE_V2 = 2
 IBV_LINK_LAYER_ETHERNET = 2
+IBV_MW_TYPE_2 = 2
 IBV_PORT_ACTIVE = 4
+IBV_QP_EX_WITH_BIND_MW = 256
+IBV_QP_EX_WITH_LOCAL_INV = 128
+IBV_QP_EX_WITH_RDMA_WRITE = 1
+IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 2
+IBV_QP_INIT_ATTR_PD = 1
+IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 64
 IBV_QPF_GRH_REQUIRED = 1
 IBV_QPT_RC = 2
 IBV_SEND_SIGNALED = 2
@@ -44,10 +52,10 @@ _NAMES = {
     "addr": ("AHAttr", "GID", "GlobalRoute"),
     "cq": ("CQ", "CompChannel", "cqe_status_to_str"),
     "device": ("Context", "get_device_list"),
-    "mr": ("MR", "DmaBufMR"),
+    "mr": ("MR", "MW", "DmaBufMR", "MWBindInfo"),
     "pd": ("PD",),
     "pyverbs_error": ("PyverbsError",),
-    "qp": ("QP", "QPAttr", "QPCap", "QPInitAttr"),
+    "qp": ("QP", "QPAttr", "QPCap", "QPEx", "QPInitAttr", "QPInitAttrEx"),
     "wr": ("SGE", "RecvWR", "SendWR"),
 }
 _EVENT_FILE = "anon_inode:[infinibandevent]"
@@ -172,6 +180,39 @@ def post_write(queue_pair: Handle, move: Move, word: int | None, label: int, sig
         request.wr_id, request.send_flags = label, IBV_SEND_SIGNALED if signal else 0
         request.set_wr_rdma(move.remote_key, move.remote_address)
         queue_pair.post_send(request)
+
+
+class Window(NamedTuple):
+    handle: Handle
+    key: int
+
+
+class Binding(NamedTuple):
+    window: Window
+    extent: Handle | None  # None invalidates the window
+
+
+def new_window(domain: Handle) -> Window:
+    with attempting("create a type 2 memory window"):
+        handle = handles.keep(library().MW(domain, IBV_MW_TYPE_2))
+    return Window(handle, handle.rkey)
+
+
+def extent(registration: Handle, address: int, nbytes: int) -> Handle:
+    """The bytes that a window is to open for writing."""
+    return library().MWBindInfo(registration, address, nbytes, IBV_ACCESS_REMOTE_WRITE)
+
+
+def post_binding(queue_pair: Handle, binding: Binding, label: int, signal: bool) -> None:
+    """By the extended calls, which can keep a window's key. A `SendWR` changes it, and pyverbs has
+    no way to note the new one, so the window could be bound only once."""
+    queue_pair.wr_start()
+    queue_pair.wr_id, queue_pair.wr_flags = label, IBV_SEND_SIGNALED if signal else 0
+    if binding.extent is None:
+        queue_pair.wr_local_inv(binding.window.key)
+    else:
+        queue_pair.wr_bind_mw(*binding.window, binding.extent)
+    queue_pair.wr_complete()
 
 
 def post_receives(queue_pair: Handle, count: int) -> None:

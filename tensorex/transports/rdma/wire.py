@@ -11,15 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tensorex.errors import TransportError
+from tensorex.errors import ProtocolError, TransportError
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.transports.rdma.dispatch import Dispatch
 from tensorex.transports.rdma.eager import Job, begin
 from tensorex.transports.rdma.kit import Kit
 from tensorex.transports.rdma.rings import RECEIVES, Inbox, Kind, Outbox
-from tensorex.transports.rdma.spans import Span, from_options
-from tensorex.transports.rdma.tensor_buffers import TensorBuffers
+from tensorex.transports.rdma.spans import Span, from_options, remote_span
+from tensorex.transports.rdma.tensor_buffers import MAX_CARGO_BYTES, TensorBuffers
+from tensorex.transports.rdma.windows import Windows
 from tensorex.transports.rdma.writes import WriteQueue
 from tensorex.transports.wire import Cargo, Sink, Wire
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWireEnd
@@ -42,20 +43,24 @@ class RdmaWire(Wire):
         self.queue = WriteQueue(
             kit.exposed.device, kit.counters, RECEIVES, self._on_words, self._on_failure
         )
+        self.windows = Windows(self.queue, kit.exposed)
         self.resources = AsyncExitStack()  # released once the device has stopped
         self._sink: Sink | None = None
         self._arrived: deque[tuple[bytes, Cargo | None]] = deque()
         self._cargo: Cargo | None = None  # of the next frame
         self._broken = False
+        self._violation: ProtocolError | None = None
         self._jobs: list[Job] = []
 
-    def connect(self, incoming: Ring, outgoing: Ring, own: RdmaWireEnd, peer: RdmaWireEnd) -> None:
+    def connect(
+        self, incoming: Region, outgoing: Ring, own: RdmaWireEnd, peer: RdmaWireEnd
+    ) -> None:
         nbytes = min(own.ring_bytes, peer.ring_bytes)
-        remote = Span(peer.ring_address, nbytes, peer.ring_key)
+        remote = remote_span(peer.ring_address, nbytes, peer.ring_key)
         self._outbox = Outbox(self.queue, outgoing.region.slice(0, nbytes), outgoing.span, remote)
-        self._inbox = Inbox(self.queue, incoming.region.slice(0, nbytes), self._outbox)
+        self._inbox = Inbox(self.queue, incoming.slice(0, nbytes), self._outbox)
         self._dispatch = Dispatch(self._kit, self._outbox, self.queue.fail)
-        self._buffers = TensorBuffers(self._kit, self._outbox)
+        self._buffers = TensorBuffers(self._kit, self._outbox, self.windows)
         self._carries_cargo = own.cargo and peer.cargo
         self._jobs = [self._dispatch.job, self._buffers.job]
         for part in (self._outbox, self._dispatch, self._buffers):
@@ -103,30 +108,43 @@ class RdmaWire(Wire):
         try:
             for kind, count, message in self._inbox.take(words):
                 self._on_message(kind, count, message)
-        except (TransportError, DecodeError) as error:
-            self.queue.fail(str(error))
+        except DecodeError:
+            self._refuse("the peer sent a malformed notice")
+        except TransportError as error:
+            self._refuse(str(error))
         self._deliver()
+
+    def _refuse(self, reason: str) -> None:
+        if self.queue.failure is None:
+            self._violation = ProtocolError(reason)
+            self.queue.fail(reason)
 
     def _on_message(self, kind: int, count: int, message: bytes) -> None:
         if kind == Kind.FRAME:
             self._arrived.append((message, self._cargo))
             self._cargo = None
-        elif kind == Kind.CARGO:
-            self._cargo = self._buffers.on_cargo(count)
-        elif kind == Kind.COPIED_CARGO:
-            self._cargo = Cargo(region_of(np.frombuffer(message, np.uint8)), keepable=False)
+        elif not self._carries_cargo:
+            raise TransportError("the peer spoke of cargo on a wire that carries none")
         elif kind == Kind.NOTICE:
             self._on_notice(RdmaNotice.FromString(message))
+        elif self._cargo is not None:
+            raise TransportError("the peer sent cargo twice for one frame")
+        elif kind == Kind.CARGO:
+            self._cargo = self._buffers.on_cargo(count)
+        elif not 0 < len(message) <= MAX_CARGO_BYTES:
+            raise TransportError(f"the peer sent cargo of {len(message)} bytes")
         else:
-            raise TransportError(f"the peer sent a message of unknown kind {kind}")
+            self._cargo = Cargo(region_of(np.frombuffer(message, np.uint8)), keepable=False)
 
     def _on_notice(self, notice: RdmaNotice) -> None:
         if notice.HasField("posted"):
             self._dispatch.on_posted(from_options(notice.posted))
         elif notice.HasField("want"):
             self._buffers.on_want(notice.want)
-        else:
+        elif notice.HasField("refused"):
             self._dispatch.on_refused(notice.refused)
+        else:
+            raise TransportError("the peer sent a notice of no known kind")
 
     def _on_failure(self, failure: str) -> None:
         log.info("an RDMA wire broke: %s", failure)
@@ -139,4 +157,6 @@ class RdmaWire(Wire):
             self._sink.on_frame(*self._arrived.popleft())
         if self._sink is not None and self._broken:
             sink, self._sink = self._sink, None
+            if self._violation is not None:
+                sink.refuse(self._violation)
             sink.close()

@@ -16,7 +16,7 @@ from tensorex.transports.rdma.counters import Counters
 from tensorex.transports.rdma.devices import Device
 from tensorex.transports.rdma.handles import Handle
 from tensorex.transports.rdma.queue_pair import QueuePair, describe, explain
-from tensorex.transports.rdma.verbs import Move
+from tensorex.transports.rdma.verbs import Binding, Move, Window
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 # A completion wakes the loop, so few WRITEs ask for one. It frees the slots of those before it.
@@ -25,7 +25,7 @@ NOTHING = Move(0, 0, 0, 0, 0)  # a device checks neither key of an empty WRITE
 
 
 class Write(NamedTuple):
-    move: Move
+    move: Move | Binding  # a binding takes its turn among the WRITEs, but stays at this end
     word: int | None = None  # for the peer, once the bytes are in place
     on_done: Callable[[], None] | None = None
 
@@ -66,14 +66,24 @@ class WriteQueue:
             self._unposted.append(write)
             self._post()
 
+    def new_window(self) -> Window:
+        if self.failure is not None:
+            raise TransportError(self.failure)
+        return self._pair.new_window()
+
     async def flush(self) -> None:
         """Wait until the peer's device has every WRITE so far, or the queue has closed."""
-        if self.failure is not None or self._completed == self._posted:
+        if self._completed != self._posted:
+            await self.complete(NOTHING)
+
+    async def complete(self, request: Move | Binding) -> None:
+        """Post a request, and wait until it is done or the queue has closed."""
+        if self.failure is not None:
             return
         flushed: asyncio.Future[None] = self._loop.create_future()
         self._flushes.add(flushed)
         try:
-            self.write(Write(NOTHING, on_done=partial(resolve, flushed, None)))
+            self.write(Write(request, on_done=partial(resolve, flushed, None)))
             await flushed
         finally:
             self._flushes.remove(flushed)
@@ -104,14 +114,18 @@ class WriteQueue:
         while self._unposted and self._posted - self._completed < self._depth:
             move, word, on_done = self._unposted.popleft()
             self._posted += 1
-            self._counters.writes += 1
             if on_done is not None:
                 self._callbacks[self._posted] = on_done
             signal = on_done is not None or self._posted % SIGNAL_EVERY == 0
             try:
-                with verbs.attempting("post a WRITE"):
-                    verbs.post_write(self._pair.handle, move, word, self._posted, signal)
-            except (TransportError, OverflowError) as error:  # the latter from an absurd address
+                with verbs.attempting("post to a wire"):
+                    if isinstance(move, Move):
+                        self._counters.writes += 1
+                        verbs.post_write(self._pair.handle, move, word, self._posted, signal)
+                    else:
+                        self._counters.bindings += 1
+                        verbs.post_binding(self._pair.handle, move, self._posted, signal)
+            except TransportError as error:
                 self.fail(str(error))
 
     def _post_receives(self, count: int) -> None:

@@ -29,9 +29,12 @@ async def test_a_users_memory_is_registered_once_and_read_afresh_each_time():
             await lend(a, b, source, out)
             assert_same(out, source)
             source[:] = noise(source.nbytes, seed)
-        await lend(b, a, out[MIB:], source[:-MIB])  # other views, the other way
-        assert_same(source[:-MIB], out[MIB:])
         assert list(registrations(a, b) - before) == [2, 2]  # pieces of 8 MiB
+        for _ in range(2):
+            await lend(b, a, out[MIB:], source[:-MIB])  # other views, the other way
+            assert_same(source[:-MIB], out[MIB:])
+            await lend(a, b, source, out)
+            assert list(registrations(a, b) - before) == [2, 4]  # `out` had not been readable
 
 
 async def test_the_pool_is_registered_once():

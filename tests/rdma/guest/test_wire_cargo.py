@@ -12,7 +12,7 @@ from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import shared_block
 from tensorex.transports.rdma import dispatch
-from tensorex.transports.rdma.tensor_buffers import FEWEST, SHRINK_AFTER
+from tensorex.transports.rdma.tensor_buffers import FEWEST, MOST, SHRINK_AFTER
 from tests.harness import eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB
@@ -43,7 +43,9 @@ async def test_in_the_steady_state_a_value_is_two_writes_with_no_registration_an
             assert cargo.keepable
             assert shared_block(cargo.region)
         assert replace(a.counters, writes=0) == replace(sender, writes=0)
-        assert replace(b.counters, writes=0) == replace(receiver, writes=0)
+        await eventually(lambda: b.counters.bindings - receiver.bindings >= 2 * 24)
+        assert replace(b.counters, writes=0, bindings=0) == replace(receiver, writes=0, bindings=0)
+        assert len(b.wire.queue._pair._windows) <= 2 * MOST + 2  # they are reused
         assert a.counters.payload_copies == 0
 
 

@@ -163,6 +163,7 @@ async def test_a_word_that_makes_no_sense_breaks_the_wire_after_the_frames_befor
         a.wire.send(b"good")
         a.wire.queue.write(Write(NOTHING, word))
         await b.broken.wait()
+        assert "the peer" in str(b.violation)
         assert await b.frames(1) == [b"good"]
 
 

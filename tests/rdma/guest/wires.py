@@ -13,12 +13,17 @@ from tests.rdma.guest.support import Ends
 class End:
     """One end of a wire, and its sink."""
 
+    violation = None
+
     def __init__(self, wire, transport):
         self.wire, self.counters, self.space = wire, transport.counters, transport.site.space
         self.arrived, self.broken = asyncio.Queue(), asyncio.Event()
 
     def on_frame(self, frame, cargo):
         self.arrived.put_nowait((frame, cargo))
+
+    def refuse(self, error):
+        self.violation = error
 
     def close(self):
         self.broken.set()
