@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import itertools
 import json
-import logging
 import time
 from contextlib import AsyncExitStack
 
@@ -43,9 +42,17 @@ class End:
             )
         )
 
-    async def finish(self):
-        for node, (transport, _) in zip(self.nodes, PAIRS, strict=True):
-            assert transport not in (await node.stats()).peers[0].refused
+    async def note_links(self):
+        await eventually(lambda: all(self._links()))
+        self.links = self._links()
+
+    def _links(self):
+        return [list(node._sessions.links) for node in self.nodes]
+
+    def assert_unharmed(self):
+        assert self._links() == self.links
+        for (link,), (transport, _) in zip(self.links, PAIRS, strict=True):
+            assert transport not in link.refused
 
 
 class Holder(End):
@@ -71,6 +78,7 @@ class Holder(End):
         await lending
         for node in self.nodes:
             await node.recv("done", src="reader")
+        self.assert_unharmed()
 
     async def _is_asked(self, node):
         return (await node.stats()).waiters >= 2
@@ -98,6 +106,7 @@ class Reader(End):
         await reading
         for out in outs.reshape(-1, VALUE.size):
             assert_same(out, VALUE)
+        self.assert_unharmed()
         for node in self.nodes:
             await node.send("done", None, to="holder", mode="lend")
         for channel in self.channels:
@@ -114,11 +123,12 @@ async def take_part(name, blocker=None, addresses=None, on_start=None):
         if on_start:
             on_start([node.address for node in end.nodes])
         await end.warm_up()
+        await end.note_links()
         await end.transfer(BLOCKERS.get(blocker))
-        await end.finish()
 
 
-async def test_a_blocked_loop_is_not_taken_for_dead_and_loses_nothing(caplog):
+@pytest.mark.timeout(120)
+async def test_a_blocked_loop_is_not_taken_for_dead_and_loses_nothing():
     source = """
         import json
         from tests.slow.test_blocked_loop import take_part
@@ -131,8 +141,4 @@ async def test_a_blocked_loop_is_not_taken_for_dead_and_loses_nothing(caplog):
             await program.succeeds()
             assert program.stderr == ""
 
-    caplog.set_level(logging.INFO, "tensorex")
-    cases = list(itertools.product(SIDES, BLOCKERS))
-    await asyncio.gather(*(against(*case) for case in cases))
-    connections = sum(said.startswith("connected to") for said in caplog.messages)
-    assert connections == len(cases) * len(PAIRS)
+    await asyncio.gather(*(against(*case) for case in itertools.product(SIDES, BLOCKERS)))
