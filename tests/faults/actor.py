@@ -13,6 +13,7 @@ import numpy.random  # once, and not in every child
 import uvloop
 
 from tensorex import Worker, connect
+from tests import harness
 from tests.faults.phases import PHASES
 from tests.harness import assert_nothing_held, assert_same, noise
 from tests.media import open_medium
@@ -92,7 +93,7 @@ class Actor:
 
     async def until(self, check, *arguments):
         while not check(await self._node.stats(), *arguments):
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.02 * harness.SLOW)
 
     async def holds_nothing(self):
         await assert_nothing_held(self._node)

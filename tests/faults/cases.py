@@ -55,7 +55,9 @@ class Case(NamedTuple):
         on_channel = self.kind == "channel"
         if self.phase == "pushed":
             return 1 << (18 if on_channel and self.transport in ("shm", "tcp", "rdma") else 10)
-        return BULK + (14 << 20 if on_channel and self.transport == "rdma" else 0)
+        # RDMA's wire pushes up to 16 MiB, of a channel's values and of a client's sends.
+        is_pushed = on_channel or self.role == "sending_client" or self.phase.startswith("intake")
+        return BULK + (14 << 20 if is_pushed and self.transport == "rdma" else 0)
 
 
 def _is_possible(case):

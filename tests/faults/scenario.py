@@ -143,7 +143,7 @@ class Scenario:
 
     def check_in_time(self, order):
         self.delays.append(delay := order.ended - self.struck)
-        assert delay < bound(self.case), f"{order} ended {delay:.2f} s after the fault"
+        assert 0 < delay < bound(self.case), f"{order} ended {delay:.2f} s after the fault"
 
     def check_fails(self, order):
         outcome = order.outcome()

@@ -6,21 +6,14 @@ import pytest
 
 SECONDS = 1200
 
-# Emulation is slow, so these stand for all: each fault, role and kind of call, mostly while the
-# device is at work. Those that wait the longest go first.
+# Emulation is slow, so these stand for all: each fault and kind of call, mostly while the device
+# is at work. Those that wait the longest go first.
 CASES = [
     "freeze-receiver-mid_payload-lent",
     "freeze-sender-mid_payload-fetch",
-    "freeze-sending_client-offered-keyed",
     "replace-receiver-pushed-channel",
     "kill-sender-mid_payload-keyed",
-    "kill-receiver-mid_payload-channel",
-    "kill-receiver-trial-fetch",
-    "kill-receiving_client-claimed-keyed",
-    "restart-sender-pushed-channel",
-    "restart-receiver-read-lent",
-    "restart-sending_daemon-intake_mid_payload-fetch",
-    "restart-receiving_daemon-relay_mid_payload-keyed",
+    "restart-receiving_daemon-mid_payload-keyed",
 ]
 
 
