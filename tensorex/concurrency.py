@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar
 
@@ -171,19 +171,30 @@ class Turns:
     """A fair lock for each key, kept only while someone wants it."""
 
     def __init__(self) -> None:
-        self._locks: dict[Hashable, tuple[asyncio.Lock, int]] = {}
+        self._lines: dict[Hashable, OrderedDict[asyncio.Future[None], Sequence[Hashable]]] = {}
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._locks
+    def are_free(self, keys: Sequence[Hashable]) -> bool:
+        return not self._lines or self._lines.keys().isdisjoint(keys)
 
     @asynccontextmanager
-    async def take(self, key: Hashable) -> AsyncIterator[None]:
-        lock, users = self._locks.get(key) or (asyncio.Lock(), 0)
-        self._locks[key] = lock, users + 1
+    async def take(self, keys: Sequence[Hashable]) -> AsyncIterator[None]:
+        """Joins every key's line at once, so that no later call overtakes it on any."""
+        turn = asyncio.get_running_loop().create_future()
+        for key in keys:
+            self._lines.setdefault(key, OrderedDict())[turn] = keys
         try:
-            async with lock:
-                yield
+            self._call_if_first(turn, keys)
+            await turn
+            yield
         finally:
-            _, users = self._locks.pop(key)
-            if users > 1:
-                self._locks[key] = lock, users - 1
+            for key in keys:
+                del self._lines[key][turn]
+            for key in keys:
+                if self._lines[key]:
+                    self._call_if_first(*next(iter(self._lines[key].items())))
+                else:
+                    del self._lines[key]
+
+    def _call_if_first(self, turn: asyncio.Future[None], keys: Sequence[Hashable]) -> None:
+        if all(next(iter(self._lines[key])) is turn for key in keys):
+            resolve(turn, None)

@@ -38,6 +38,8 @@ def is_numpys_alone(dtype: DType) -> bool:
 
 @lru_cache(maxsize=256)
 def dtype_name(dtype: DType) -> str:
+    if not dtype.isnative and dtype.type.__module__ == "ml_dtypes":
+        raise InvalidArgumentError(f"{dtype.type.__name__} can be sent only in native byte order")
     if is_extended(dtype) or (dtype.kind in "biufc" and dtype.isbuiltin != _USER_DEFINED):
         return dtype.name if dtype.isnative else dtype.str
     if dtype.kind in "SUmM":

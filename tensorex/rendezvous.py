@@ -100,7 +100,9 @@ class Table(Generic[E]):
         queue = self._queues.get(slot)
         if queue is not None and (queue.free or queue.leased):
             return False
-        return bool(queue and queue.waiters) or slot in self._observers
+        return (
+            bool(queue and queue.waiters) or slot in self._observers or slot in (self._takers or ())
+        )
 
     def put(self, entry: E) -> None:
         sequence = entry.sequence = next(self._sequences)

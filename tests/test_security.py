@@ -6,13 +6,14 @@ import logging
 import os
 import socket
 import ssl
+import time
 
 import numpy as np
 import pytest
 
 import tensorex as tx
 from tensorex.transports.local import invitations
-from tensorex.transports.tcp.listener import fingerprint
+from tensorex.transports.tcp import listener as listener_module
 from tensorex.v1.transport_pb2 import LocalDial
 from tests.certificates import Authority
 from tests.harness import Daemon, assert_same, eventually, free_address, noise, workers
@@ -73,6 +74,21 @@ async def test_a_tls_wire_carries_more_than_its_socket_holds(authority):
         assert not session.closed
 
 
+async def test_a_busy_loop_does_not_fail_the_data_ports_handshake(authority, monkeypatch):
+    monkeypatch.setattr(listener_module, "GREETING_SECONDS", 1)
+    settings = {"transports": ["tcp"], **authority.issue("127.0.0.1")}
+
+    async def hog():
+        while not ports._strangers:
+            await asyncio.sleep(0)
+        time.sleep(1.5)
+
+    async with workers("a", "b", **settings) as (a, b):
+        ports = a._endpoint.transports["tcp"]._listener
+        await a.send("x", noise(), to="b")
+        assert_same((await asyncio.gather(b.recv("x", src="a"), hog()))[0], noise())
+
+
 async def test_a_worker_that_cannot_prove_itself_is_refused_at_once(authority, tmp_path):
     caller, past = authority.issue("caller"), datetime.datetime(2020, 1, 1)
     for settings, cause in [
@@ -111,7 +127,7 @@ async def test_the_data_port_needs_a_trusted_certificate_even_with_its_secret(au
 
     async with tx.Worker("a", **(own := authority.issue("127.0.0.1"))) as a:
         listener = a._endpoint.transports["tcp"]._listener
-        listener.expected[fingerprint(bytes(16))] = welcome
+        listener.expected[listener_module.fingerprint(bytes(16))] = welcome
         for settings in ({}, Authority(tmp_path).issue("caller")):
             with pytest.raises(OSError):
                 await asyncio.to_thread(knock, settings)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 import tensorex as tx
-from tensorex_server import room
+from tensorex_server import outbox, room
 from tests.harness import assert_same, nodes, noise, until_stat, workers
 
 pytestmark = pytest.mark.anyio
@@ -41,6 +41,39 @@ async def test_a_stalled_worker_leaves_room_for_another(through, nbytes, pattern
             assert (await a.stats()).buffered_bytes <= 16 * MIB
             assert_same(await b.recv("y", src="a"), noise(2 * MIB, seed))
         await unclog(stalled, nbytes, *clogged)
+
+
+async def test_a_send_that_waits_holds_up_its_name_only_for_its_own_receivers(through):
+    async with nodes(through, "a", "stalled", "b", "c", memory=16 * MIB) as (a, stalled, b, c):
+        clogged = await clog(a, "stalled", MIB, itertools.repeat("x"))
+        behind = [a.send("x", 1, to=["stalled", "c"]), a.send("x", 2, to="c")]
+        behind = list(map(asyncio.create_task, behind))
+        await a.send("x", noise(MIB), to="b")
+        assert_same(await b.recv("x", src="a"), noise(MIB))
+        await unclog(stalled, MIB, *clogged)
+        assert [await each.recv("x", src="a") for each in (stalled, c, c)] == [1, 1, 2]
+        await asyncio.gather(*behind)
+
+
+async def test_a_sole_receiver_may_ask_for_the_last_value_first():
+    async with workers("a", "b", memory=16 * MIB) as (a, b):
+        last = asyncio.create_task(b.recv("x15", src="a"))
+        await until_stat(a, "waiters", 1)
+        for index in range(16):
+            await a.send(f"x{index}", noise(MIB, index), to="b")
+        assert_same(await last, noise(MIB, 15))
+        await a.cleanup(None)
+
+
+async def test_a_share_ends_with_its_last_rival_and_a_long_wait_is_logged(caplog, monkeypatch):
+    monkeypatch.setattr(outbox, "WARN_SECONDS", 0.1)
+    async with workers("a", "b", memory=16 * MIB) as (a, b):
+        async with b.receiver("y", src="a"):
+            await until_stat(a, "waiters", 1)
+            call, sent = await clog(a, "b", MIB, itertools.repeat("x"))
+        await call
+        assert "send 'x' to b waits, since its receiver has its share" in caplog.text
+        await unclog(b, MIB, call, sent)
 
 
 async def test_a_stalled_channel_leaves_room_for_another_to_the_same_worker(through):
@@ -82,11 +115,11 @@ async def test_a_value_that_cannot_fit_beside_a_stalled_worker_holds_up_no_other
         await unclog(b, 8 * MIB, *large)
 
 
-@pytest.mark.parametrize("src", ["a", "a:*"])
-async def test_a_value_that_is_asked_for_may_exceed_the_share(src):
+@pytest.mark.parametrize(("src", "to"), [("a", "b"), ("a:*", "b"), ("a", "b:*")])
+async def test_a_value_that_is_asked_for_may_exceed_the_share(src, to):
     async with workers("a", "b", "c", memory=16 * MIB) as (a, b, _):
-        await a.send("x", noise(8 * MIB), to="b", step=1)
-        second = asyncio.create_task(a.send("x", noise(8 * MIB, 2), to="b", step=2))
+        await a.send("x", noise(8 * MIB), to=to, step=1)
+        second = asyncio.create_task(a.send("x", noise(8 * MIB, 2), to=to, step=2))
         assert not (await asyncio.wait([second], timeout=0.1))[0]
         assert_same(await b.recv("x", src=src, step=2), noise(8 * MIB, 2))
         await asyncio.gather(second, a.cleanup(1))

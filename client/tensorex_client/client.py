@@ -96,7 +96,7 @@ class Client(Node):
             with self._daemon.attend(
                 self.incarnation if dispatch.ends_channel else ANY_INCARNATION
             ):
-                async with self._order.take(dispatch.route.turn):
+                async with self._order.take(dispatch.route.slots):
                     await dispatch.value.describe()
                     # The daemon's copy is the snapshot.
                     payload = await dispatch.value.pack(self._endpoint.space, snapshot=False)

@@ -20,7 +20,7 @@ class Publication(NamedTuple):
 class Route:
     """`str` gives the call's subject, for its errors."""
 
-    __slots__ = ("keys", "on_channel", "publication", "slots", "step", "turn", "verb")
+    __slots__ = ("keys", "on_channel", "publication", "slots", "step", "verb")
 
     def __init__(
         self,
@@ -33,7 +33,6 @@ class Route:
         self.verb, self.keys, self.step = verb, keys, step
         self.on_channel, self.publication = on_channel, publication
         self.slots = list(map(slot_of, keys, repeat(step)))
-        self.turn = step, keys[0].name  # sends that share one keep their order
 
     @property
     def has_one_receiver(self) -> bool:

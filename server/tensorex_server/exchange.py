@@ -69,10 +69,12 @@ class Exchange:
         remote = self.peers.other(name)
         return nullcontext() if remote is None else remote.attend()
 
-    def _has_rivals(self, slot: Slot) -> bool:
-        """Whether there is any sign of another consumer: a worker, or a request by another name."""
+    def _has_rivals(self, slot: Slot, is_piling_up: bool) -> bool:
+        """Whether there is another worker, or another name is asked for while this one piles up."""
         others = (feed.slot for feed in self._feeds if feed.slot[1] == self.name)
-        return self.peers.knows_other_than(slot[2]) or any(o[2:4] != slot[2:4] for o in others)
+        return self.peers.knows_other_than(slot[2]) or (
+            is_piling_up and any(other[2:4] != slot[2:4] for other in others)
+        )
 
     def _check_source(self, key: Key) -> None:
         if key.src.worker != self.name:
@@ -171,6 +173,7 @@ class Exchange:
     def _forget(self, feed: Feed) -> None:
         del self._feeds[feed]
         self.steps.dismiss(feed.step, feed)
+        self.outbox.room.reconsider()  # it may have been the last rival
 
     def close(self) -> None:
         for feed in reversed(list(self._feeds)):

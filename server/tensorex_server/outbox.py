@@ -27,6 +27,7 @@ log = logging.getLogger("tensorex")
 
 FREE_MANIFEST_BYTES = 4 * KIB  # so that a tensor of exactly `memory` bytes fits
 MAX_DROPS_LOGGED = 20
+WARN_SECONDS = 10.0
 RECALL_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value was not used
 
 
@@ -84,7 +85,7 @@ class Outbox:
         self,
         limits: Footprint,
         attend: Callable[[WorkerName], AbstractContextManager[None]],
-        has_rivals: Callable[[Slot], bool],
+        has_rivals: Callable[[Slot, bool], bool],
     ) -> None:
         self.table: Table[Consignment] = Table()
         self._attend = attend
@@ -92,6 +93,7 @@ class Outbox:
         self.room = Room(limits, self.table.is_wanted, has_rivals)
         self.kept = Footprint()  # published versions, which no receiver will free
         self._reserving: dict[Scope, Cost] = {}
+        self._warned = 0.0
         self._changed = asyncio.Event()
         # Channels whose client is cut off, each with what ends it before a successor's begins.
         self.lapsing: dict[Slot, Callable[[], None]] = {}
@@ -119,7 +121,20 @@ class Outbox:
             with Scope() as scope, self.watching(route) as stack:
                 self._reserving[scope] = cost
                 stack.callback(self._reserving.pop, scope)
+                timer = asyncio.get_running_loop().call_later(WARN_SECONDS, self._warn, cost, route)
+                stack.callback(timer.cancel)
                 await self.room.take(cost, _charged(route))
+
+    def _warn(self, cost: Cost, route: Route) -> None:
+        """A wait with memory to spare would otherwise be a riddle."""
+        if self.room.fits(cost) and time.monotonic() > self._warned + WARN_SECONDS:
+            self._warned = time.monotonic()
+            log.warning(
+                "%s waits, since its receiver has its share of `memory` (%s of %s is in use)",
+                route,
+                format_size(self.room.used.memory),
+                format_size(self.limits.memory),
+            )
 
     async def changed(self) -> None:
         """Wait until room is freed, or more of it is kept for good."""

@@ -50,7 +50,7 @@ class Room:
         self,
         limits: Footprint,
         is_wanted: Callable[[Slot], bool],
-        has_rivals: Callable[[Slot], bool],
+        has_rivals: Callable[[Slot, bool], bool],
     ) -> None:
         self._limits, self._is_wanted, self._has_rivals = (
             (MAX_VALUES, *limits),
@@ -184,8 +184,10 @@ class Room:
         if account is None:
             return True
         amounts = zip((1, *cost), account.amounts, self._free(), strict=True)
-        is_within = all(not n or held + n <= SHARE * (free - n) for n, held, free in amounts)
-        return is_within or not self._has_rivals(slot)
+        is_within = all(
+            not (n and held) or held + n <= SHARE * (free - n) for n, held, free in amounts
+        )
+        return is_within or not self._has_rivals(slot, slot[3] in account.names)
 
 
 def _receivers(slots: Sequence[Slot]) -> tuple[WorkerName, ...]:

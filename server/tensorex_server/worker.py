@@ -112,7 +112,7 @@ class Worker(Node):
             self._exchange.admit(route)
         self._run += 1
         is_plain = value.is_described and route.publication is None
-        if is_plain and self._run % RUN and route.turn not in self._order:
+        if is_plain and self._run % RUN and self._order.are_free(route.slots):
             payload = value.pack_now(snapshot=mode == "copy")
             cost = _cost(dispatch)
             if payload is not None and payload.form.manifest and outbox.try_reserve(cost, route):
@@ -123,14 +123,14 @@ class Worker(Node):
         return self._dispatch_in_turn(dispatch)
 
     async def _dispatch_in_turn(self, dispatch: Dispatch) -> None:
-        """Wait for earlier sends on the name, then for room, and only then take the snapshot."""
+        """Wait for earlier sends on its keys, then for room, and only then take the snapshot."""
         route, value, outbox = dispatch.route, dispatch.value, self._outbox
         if value.is_described:
             outbox.check_fits(_cost(dispatch))
         with self._exchange.steps.guard(route.step):
-            queued = route.turn in self._order
+            queued = not self._order.are_free(route.slots)
             with outbox.watching(route) if queued else ExitStack() as watching:
-                async with self._order.take(route.turn):
+                async with self._order.take(route.slots):
                     watching.close()
                     await asyncio.sleep(0)
                     await value.describe()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import socket
 import ssl
 import struct
@@ -58,6 +59,8 @@ class Lane:
 
     def serve(self, offers: Mapping[int, Run]) -> None:
         """Answer requests until the connection ends or one is bad."""
+        # Neither splice nor OpenSSL has MSG_NOSIGNAL.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         with suppress(OSError), ExitStack() as stack:
             send = self._sender(stack)
             while self._serve_one(offers, send):

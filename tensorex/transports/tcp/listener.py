@@ -16,7 +16,7 @@ from tensorex.forks import guard_socket
 from tensorex.limits import GREETING_SECONDS, MAX_STRANGERS
 from tensorex.threads import waiters
 from tensorex.tls import Tls
-from tensorex.transports.tcp.sockets import hang_up, receive
+from tensorex.transports.tcp.sockets import break_on_silence, hang_up, receive
 
 SECRET_BYTES = 16
 PAUSE_SECONDS = 0.1  # when descriptors have run out
@@ -91,8 +91,11 @@ def fingerprint(secret: bytes) -> bytes:
 async def dial(ip: str, port: int, secret: bytes, tls: Tls | None, name: str) -> socket.socket:
     """Connect to a data port, whose certificate must bear `name` if there is TLS."""
     sock = socket.socket(_family(ip))
-    sock = guard_socket(tls.calling.wrap_socket(sock, server_hostname=name) if tls else sock)
-    sock.settimeout(GREETING_SECONDS)
+    if tls is not None:
+        sock = tls.calling.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False)
+    guard_socket(sock).setblocking(True)
+    # And no timeout: the handshake waits for the other end's loop, which may be busy.
+    break_on_silence(sock, int(GREETING_SECONDS))
 
     def connect() -> None:
         sock.connect((ip, port))

@@ -104,7 +104,7 @@ class TcpManager(PromptManager):
 
     def _accept_wire(self, sock: socket.socket) -> None:
         with suppress(OSError):
-            sock.send(b"w")
+            sock.send(b"w", 0 if self._tls else socket.MSG_NOSIGNAL)
         self.line.accept_wire(wire_on(sock, self._pool))
 
     def _serve(self, sock: socket.socket) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import select
 import socket
 import ssl
 from contextlib import suppress
-from time import monotonic
 
 from tensorex.concurrency import resolve
 
@@ -15,6 +15,7 @@ _IDLE_SECONDS = 30
 
 def tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
     # So that a firewall does not forget an idle connection.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
@@ -37,9 +38,14 @@ def hang_up(sock: socket.socket) -> None:
         socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
+def _is_readable(sock: socket.socket) -> bool:
+    (poller := select.poll()).register(sock, select.POLLIN)
+    return bool(poller.poll(0))
+
+
 async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
-    """Read a few bytes, and with them any TLS handshake. Fewer mean that the rest never came."""
-    loop, deadline, data = asyncio.get_running_loop(), monotonic() + seconds, b""
+    """Read a few bytes, after any TLS handshake. A close or `seconds` of silence leave fewer."""
+    loop, is_late, data = asyncio.get_running_loop(), False, b""
     sock.setblocking(False)
     while len(data) < size:
         try:
@@ -47,14 +53,15 @@ async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
                 break
             data += more
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
-            # Only now is the time looked at, since it may be this loop that was busy.
-            if monotonic() > deadline:
+            if is_late:
                 break
             ready: asyncio.Future[None] = loop.create_future()
             watch = loop.add_writer if isinstance(error, ssl.SSLWantWriteError) else loop.add_reader
             watch(sock.fileno(), resolve, ready, None)
             try:
-                await asyncio.wait([ready], timeout=deadline - monotonic())
+                await asyncio.wait([ready], timeout=seconds)
+                # The socket has the last word, since it may be this loop that was busy.
+                is_late = not (ready.done() or _is_readable(sock))
             finally:
                 loop.remove_reader(sock.fileno())
                 loop.remove_writer(sock.fileno())

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
-import signal
 import socket
 from array import array
 from collections.abc import Sequence
@@ -27,7 +26,6 @@ class Splicer:
     """For the thread that makes it. Raises OSError where a sandbox or a limit rules it out."""
 
     def __init__(self, sock: socket.socket) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # splice has no MSG_NOSIGNAL
         self._socket = sock.fileno()
         self._out, self._in = os.pipe()
         try:
