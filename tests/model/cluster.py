@@ -68,7 +68,7 @@ class Cluster:
         self.had_cut = self.had_stall = self.had_death = False  # since the last calm
         self.had_any_death = self.ever_lost_peers = False
         self.start_all()
-        world.run()
+        world.wait(0.05)  # for one that dialled too early to try again
 
     @property
     def sender(self):

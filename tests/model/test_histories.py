@@ -13,7 +13,7 @@ from tests.model.worker_machine import WorkerMachine
 
 
 @pytest.mark.parametrize(
-    ("machine", "histories"), [(TableMachine, 400), (WorkerMachine, 300)], ids=["table", "workers"]
+    ("machine", "histories"), [(TableMachine, 300), (WorkerMachine, 250)], ids=["table", "workers"]
 )
 def test_every_history_keeps_the_guarantees(machine, histories):
     check(

@@ -8,9 +8,11 @@ from types import MappingProxyType
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
+from tests.model.channel import Channel
 from tests.model.choices import one_of
 from tests.model.cluster import LAYOUTS, Cluster
-from tests.model.traffic import Channel, Keyed, Versions
+from tests.model.keyed import Keyed
+from tests.model.versions import Versions
 from tests.model.world import PUSHED, READ, SLICED, World
 
 TRAFFIC = {
