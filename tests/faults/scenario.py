@@ -11,6 +11,7 @@ import traceback
 from typing import NamedTuple
 
 import tensorex as tx
+from tests import harness
 from tests.faults.actor import NAME
 from tests.faults.cast import Cast
 from tests.faults.phases import PHASES
@@ -25,6 +26,9 @@ from tests.faults.surroundings import (
 
 # Two come only before a first value, and the third's values are too large to send one more.
 COLD = ("trial", "requested", "overlapped")
+# Far quicker than Python starts. A survivor can date a restart only to within one greeting, and
+# gives the successor any call that may be younger than it.
+START_SECONDS = 0.15
 
 
 def is_settled(stats):
@@ -80,6 +84,7 @@ class Scenario:
         self.watches, bystanders = start_watches(cast), Bystanders(case, cast)
         self.strike()
         if case.fault == "restart":
+            time.sleep(START_SECONDS * harness.SLOW)
             self.recover()
         bystanders.exchange("during")
         with self._cores.lent_out():
