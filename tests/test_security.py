@@ -75,13 +75,13 @@ async def test_a_tls_wire_carries_more_than_its_socket_holds(authority):
 
 
 async def test_a_busy_loop_does_not_fail_the_data_ports_handshake(authority, monkeypatch):
-    monkeypatch.setattr(listener_module, "GREETING_SECONDS", 1)
+    monkeypatch.setattr(listener_module, "GREETING_SECONDS", 2)
     settings = {"transports": ["tcp"], **authority.issue("127.0.0.1")}
 
     async def hog():
         while not ports._strangers:
             await asyncio.sleep(0)
-        time.sleep(1.5)
+        time.sleep(2.5)
 
     async with workers("a", "b", **settings) as (a, b):
         ports = a._endpoint.transports["tcp"]._listener

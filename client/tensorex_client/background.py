@@ -149,7 +149,9 @@ def run(call: Coroutine[Any, Any, T]) -> T:
         if not job.ended:
             job.cancel()
             job.wait()
-        if not isinstance(error, KeyboardInterrupt) or not hasattr(job, "value"):
+        # A program's own handler must not be run twice.
+        is_ctrl_c = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if not (is_ctrl_c and isinstance(error, KeyboardInterrupt) and hasattr(job, "value")):
             raise
     while True:
         try:

@@ -40,7 +40,6 @@ SERVER_OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.so_reuseport", 0),  # else two workers would silently share a port
     ("grpc.server_handshake_timeout_ms", int(1000 * GREETING_SECONDS)),
-    ("grpc.max_connection_idle_ms", int(1000 * GREETING_SECONDS)),  # with no call on it
 ]
 CHANNEL_OPTIONS = [
     *_KEEPALIVE,

@@ -64,6 +64,7 @@ class GrpcWire(Wire):
 
     def close(self) -> None:
         self._closed = True
+        vars(self).pop("_write", None)  # which keeps the call alive
         self._queue.clear()
         self._idle.set()
 

@@ -119,6 +119,7 @@ class Session:
             self.refuse(ProtocolError("a frame is malformed"))
         finally:
             self.close()
+            del self._stream  # gRPC keeps a connection for as long as one of its calls lives
             await self.tasks.close()
 
     def close(self) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hmac
+import logging
 import resource
 import socket
 from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -22,6 +24,7 @@ from tensorex_client.tokens import authorization
 from tensorex_server.sessions import Sessions
 from tensorex_server.unary import UnaryDoor
 
+log = logging.getLogger("tensorex")
 Context = grpc.aio.ServicerContext[Any, Any]
 STOP_SECONDS = 0.2  # with no grace at all, gRPC logs an error in every connected process
 
@@ -37,6 +40,8 @@ async def listening_address(listen: Address) -> Address:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)
         raise FailedPreconditionError(f"cannot listen on {listen}: {cause}") from error
+    if address.host != listen.host != "localhost" and ip_address(address.host).is_loopback:
+        log.warning("%s is %s here, which no other host can reach", listen.host, address.host)
     return address
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import ssl
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -16,7 +17,8 @@ from tensorex.transports.tcp.sockets import tune
 from tensorex.transports.wire import Cargo, Wire
 
 CHECK_SECONDS = 1.0
-MAX_RETRANSMISSIONS = 5  # of one segment, which takes about 7 s
+MAX_SILENT_CHECKS = 6
+_INFO = struct.Struct("2xB53xI")  # of tcp_info: retransmits, and last_ack_recv in milliseconds
 _PADDING = bytes(ALIGNMENT)
 _MAX_REGIONS = 500  # each with its padding, in one system call
 
@@ -27,13 +29,16 @@ class TcpWire(SocketWire):
         super().__init__(sock)
         self._pool = pool
         self._arriving: tuple[bytes, Region] | None = None
-        self._filled = 0
+        self._filled = self._silent_checks = 0
         self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
 
     def _check_path(self) -> None:
         """Unlike `break_on_silence`, this spares a peer that is merely not reading."""
-        retransmissions = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 3)[2]
-        if retransmissions >= MAX_RETRANSMISSIONS and self._sink is not None:
+        info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
+        retransmissions, unanswered = _INFO.unpack(info)
+        is_silent = retransmissions and unanswered >= 1000 * CHECK_SECONDS
+        self._silent_checks = self._silent_checks + 1 if is_silent else 0
+        if self._silent_checks >= MAX_SILENT_CHECKS and self._sink is not None:
             self._sink.close()
         else:
             self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
