@@ -148,7 +148,7 @@ async def test_a_call_hears_why_its_peers_connection_was_ended(a):
 async def test_an_oversized_message_on_grpc(a):
     async with raw.calling(a, raw.hello()) as caller:
         await asyncio.gather(caller.write(bytes(MAX_FRAME_BYTES + 1)), return_exceptions=True)
-        assert (await caller.call.code()).name == "RESOURCE_EXHAUSTED"
+        assert (await caller.refusal())[0] == "RESOURCE_EXHAUSTED"
 
 
 @asynccontextmanager

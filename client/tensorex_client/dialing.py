@@ -82,7 +82,9 @@ async def open_session(
         try:
             await asyncio.sleep(0)
             endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
-            greeted = time.monotonic()
+            with suppress(Exception):  # the greeting says why
+                await call.wait_for_connection()
+            greeted = time.monotonic()  # as late as can be, since a restart is dated by it
             session = Session(call, await _greet(call, endpoint, expects), address.host, greeted)
             session.dialed_name = name
             yield session
@@ -99,7 +101,6 @@ async def _greet(
 ) -> pb.Hello:
     first: object = None
     with suppress(Exception):  # gRPC has several for a call that has ended; its status says why
-        await call.wait_for_connection()
         hello = endpoint.hello(expects)
         await call.write(pb.Frame(greeting={"hello": hello}).SerializeToString())
         first = await call.read()

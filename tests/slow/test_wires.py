@@ -11,7 +11,6 @@ from functools import partial
 import pytest
 
 import tensorex as tx
-from tensorex_client import link
 from tests.harness import BULK, Program, assert_same, eventually, noise, within, workers
 
 pytestmark = pytest.mark.anyio
@@ -21,7 +20,8 @@ SO_ATTACH_FILTER, BPF_RET = 26, 6
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("way", ["name", "wildcard", "channel"])
 async def test_cuts_and_timeouts_at_random_moments_lose_and_repeat_nothing(way, seed, monkeypatch):
-    monkeypatch.setattr(link, "RETRY_REFUSED_SECONDS", 0)  # or the cuts would soon meet no wire
+    # Or the cuts would soon meet no wire.
+    monkeypatch.setattr("tensorex_client.link.RETRY_REFUSED_SECONDS", 0)
     dice = random.Random(seed)
     values = [noise(dice.choice([16, 200_000, BULK]), index) for index in range(40)]
     transports = [None, ["shm"], ["tcp"]][seed % 3]
