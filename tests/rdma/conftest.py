@@ -13,6 +13,7 @@ collect_ignore = ["guest"]  # test_one_host.py names that folder to a pytest ins
 
 def pytest_addoption(parser):
     parser.addoption("--whole-model", action="store_true", help="move all of GPT-2 over RDMA")
+    parser.addoption("--fault-cases", help="the fault suite's cases to run, as for -k")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,6 +11,7 @@ SECONDS = 1200
 CASES = [
     "freeze-receiver-mid_payload-lent",
     "freeze-sender-mid_payload-fetch",
+    "freeze-sending_client-offered-keyed",
     "replace-receiver-pushed-channel",
     "kill-sender-mid_payload-keyed",
     "restart-receiving_daemon-mid_payload-keyed",
@@ -18,11 +19,14 @@ CASES = [
 
 
 @pytest.mark.timeout(SECONDS + 600)
-def test_faults_are_survived_in_a_guest(guests, start):
+def test_faults_are_survived_in_a_guest(guests, start, pytestconfig):
+    chosen = [f"--case={case}-rdma" for case in CASES]
+    least = len(chosen)
+    if named := pytestconfig.getoption("--fault-cases"):
+        chosen, least = ["--transports=rdma", "-k", named], 1
     report = guests.shared / "faults.xml"
     options = ["-p", "no:cacheprovider", "--slow-factor=10", f"--junitxml={report}"]
-    chosen = [f"--case={case}-rdma" for case in CASES]
     process = start(guests[0], "pytest", "tests/faults", *chosen, *options, user="root")
     assert process.wait(SECONDS) == 0, guests[0].console()
     totals = ElementTree.parse(report).find("testsuite").attrib
-    assert (int(totals["tests"]), int(totals["skipped"])) == (len(CASES), 0)
+    assert int(totals["tests"]) >= least and int(totals["skipped"]) == 0
