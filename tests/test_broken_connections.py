@@ -15,6 +15,7 @@ from tests.harness import (
     assert_nothing_held,
     assert_same,
     eventually,
+    free_address,
     noise,
     until_stat,
     workers,
@@ -75,6 +76,26 @@ async def test_a_lost_acknowledgement_repeats_nothing(through):
             assert (await a.stats()).leases == 1
             cable.cut()
             assert await node.recv("x", src="a") == "second"
+
+
+async def test_work_whose_acknowledgement_is_late_through_a_daemon_goes_to_no_other_task():
+    async with workers("a", "w:2") as (a, other), Proxy(a.address) as far:
+        listen, peers = free_address(), {"a": far.address}
+        daemon = tx.Worker("w:1", listen=listen, peers=peers, advertise=free_address())
+        async with daemon, Proxy(listen) as near, tx.connect(near.address) as client:
+            first = asyncio.create_task(client.recv("x", src="a"))
+            await until_stat(a, "waiters", 1)
+            second = asyncio.create_task(other.recv("x", src="a"))
+            await until_stat(a, "waiters", 2)
+            near.deaf = True
+            await a.send("x", "first", to="w:*")
+            assert await first == "first"
+            far.cut()
+            await asyncio.sleep(1.5 * GRACE_SECONDS)
+            near.cut()
+            await a.flush()
+            await a.send("x", "second", to="w:*")
+            assert await second == "second"
 
 
 async def test_a_lend_whose_acknowledgement_is_missing_says_so():

@@ -45,6 +45,7 @@ class Delivery:
     kept = False  # and the holder now counts that as the receiver's
     is_relayed = False  # a daemon keeps memory for it until its lease ends
     exposed = False  # a receiver further on has all that it needs to return the value
+    is_work = False  # it was sent to any task, so another may get it if this one lets go
     lost: TensorexError | None = None
     on_lost: Callable[[TensorexError], Doubt | None] | None = None
 

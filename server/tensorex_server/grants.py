@@ -32,6 +32,8 @@ from tensorex_server.exchange import Exchange
 # A value that its receiver may have used stays leased for this long after its connection, for
 # the receiver to redial and settle it.
 GRACE_SECONDS = 1.5 * REDIAL_SECONDS
+# Work stays longer, since the next task to get it, unlike the same one, cannot tell a repeat.
+WORK_GRACE_SECONDS = 3.0
 MAX_WINDOW = 1024
 WINDOW_BYTES = 8 * MIB  # pushed to one receiver and not yet acknowledged
 
@@ -171,6 +173,10 @@ class Grant:
         return any(delivery.exposed for delivery in self.feed.arrived.values())
 
     @property
+    def awaits_word_of_work(self) -> bool:
+        return any(each.exposed and each.is_work for each in self.feed.arrived.values())
+
+    @property
     def has_handed_over(self) -> bool:
         return any(delivery.kept for delivery in self.feed.arrived.values())
 
@@ -244,8 +250,11 @@ class Grants:
     def settle(self, link: Link, settle: pb.Settle) -> None:
         name, receipt = (link.session.peer.incarnation, settle.request_id), settle.receipt
         if not settle.done:
-            if grant := self._grants.pop(name, None):
-                grant.close(settle.parting)
+            grant = self._grants.get(name)
+            if grant and settle.parting == pb.PARTING_ABANDONS and grant.awaits_word_of_work:
+                self._keep_work(name)  # a daemon has yet to hear from its client
+            elif grant:
+                self._grants.pop(name).close(settle.parting)
         elif receipt.sequence:
             origin = DeviceName.parse(receipt.source).worker, receipt.incarnation
             if name in self._grants:
@@ -258,10 +267,16 @@ class Grants:
         for name in orphans:
             self._grants[name].feed.listener = None
         for name in orphans:
-            if self._grants[name].awaits_word:
+            if self._grants[name].awaits_word_of_work:
+                self._keep_work(name)
+            elif self._grants[name].awaits_word:
                 asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_grace, name)
             else:
                 self._grants.pop(name).close(pb.PARTING_ABANDONS)
+
+    def _keep_work(self, name: tuple[int, int]) -> None:
+        self._grants[name].feed.listener = lambda _: self._end_grace(name)  # the word has come
+        asyncio.get_running_loop().call_later(WORK_GRACE_SECONDS, self._end_grace, name)
 
     def _end_grace(self, name: tuple[int, int]) -> None:
         grant = self._grants.get(name)

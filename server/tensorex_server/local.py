@@ -26,7 +26,7 @@ class LocalDelivery(Delivery):
         self.entry, self.sequence, self.form = entry, entry.sequence, payload.form
         self.scalars, self.destination_gpu = payload.scalars, entry.key.dst.gpu
         self.space, self.incarnation = endpoint.space, endpoint.incarnation
-        self.source = endpoint.worker
+        self.source, self.is_work = endpoint.worker, entry.slot is not entry.home
         if payload.arrival is not None:
             self.claimed = payload.arrival.is_complete
 

@@ -64,8 +64,18 @@ class Excuses:
             return False
         if value.to.endswith("*"):  # work passes what a stalled task has taken
             is_fresh = self._is_delayed(value, value.returned, fault.began)
-            return is_fresh or self._had_a_stalled_task(value, fault)
+            return is_fresh or self._is_in_front(value) or self._had_a_stalled_task(value, fault)
         return after is None or after.returned > fault.struck
+
+    def _is_in_front(self, value):
+        """Whether no more work has passed it than the other tasks can take while one has it."""
+        offer = value.offer
+        passed = [
+            each
+            for each in self._ledger.events["got"]
+            if each.stream == offer.stream and offer.serial < each.serial < offer.serial + 1000
+        ]
+        return len(passed) < len(self._streams[offer.stream].receivers)
 
     def _had_a_stalled_task(self, value, fault):
         """Whether a task was in one `recv` from the send until the fault ended that call."""
