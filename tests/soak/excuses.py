@@ -47,7 +47,7 @@ class Excuses:
         latest = after.receipts[0].at if after else math.inf
         for fault in self._deaths_of_worker(value.offer.member):  # its notices died with it
             if value.returned < fault.struck:
-                latest = min(latest, fault.ended)
+                latest = min(latest, fault.struck)
         return any(
             earliest < at < latest and self._spend(at, 1)
             for at in self._notices[value.offer.stream, value.to]

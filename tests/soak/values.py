@@ -24,7 +24,9 @@ def blank(name, serial, new=np.zeros):
     if dice.random() < 0.6:
         return new(nbytes // dtype.itemsize if nbytes else (0, serial), dtype)
     count = dice.choice([1, 3, 40])
-    leaves = [new((nbytes // count // dtype.itemsize // 2, 2), dtype) for _ in range(count)]
+    # The rank tells the count, since `fetch` would rightly fill an `out` that has fewer leaves.
+    shape = (nbytes // count // dtype.itemsize // 2, 2, *[1] * (count.bit_length() // 2))
+    leaves = [new(shape, dtype) for _ in range(count)]
     return {"serial": serial, "leaves": leaves, "more": (name, None, {7: 0.5})}
 
 
