@@ -26,4 +26,5 @@ MAX_FRAME_BYTES = 256 * MIB
 MAX_WAITERS = 65_536  # receives that wait at a worker, and calls that one connection has waiting
 MAX_CONNECTIONS = 8192  # to the control port, and at most half of `ulimit -n`
 MAX_STRANGERS = 256  # connections to the data port that have not yet given their secret
+MAX_HEALTH_WATCHES = 64  # beyond these, a watch needs the token
 GREETING_SECONDS = 5.0  # for a new connection to say who it is

@@ -1,14 +1,15 @@
-"""The gRPC server: its port, its token check and its three methods."""
+"""The gRPC server: its port, its token check and its methods."""
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import logging
 import resource
 import socket
 from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 from urllib.parse import unquote
 
 import grpc
@@ -26,6 +27,7 @@ from tensorex_server.unary import UnaryDoor
 
 log = logging.getLogger("tensorex")
 Context = grpc.aio.ServicerContext[Any, Any]
+Request = TypeVar("Request", bound=Message)
 STOP_SECONDS = 0.2  # with no grace at all, gRPC logs an error in every connected process
 
 
@@ -49,17 +51,18 @@ class Service:
     def __init__(self, sessions: Sessions, address: Address) -> None:
         endpoint = sessions.exchange.endpoint
         self._sessions, self._token = sessions, endpoint.token
+        self.closing = asyncio.Event()
         door = UnaryDoor(sessions.exchange)
         methods = {
             "RecvTensor": self._unary(door.recv_tensor, pb.RecvTensorRequest),
             "MarkRecvFinished": self._unary(door.mark_finished, pb.MarkRecvFinishedRequest),
             "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
         }
-        handler = grpc.method_handlers_generic_handler(SERVICE, methods)
+        handlers = [grpc.method_handlers_generic_handler(SERVICE, methods), *self._standard()]
         # So that strangers cannot take the descriptors that established sessions need.
         connections = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
-        self._server = grpc.aio.server(handlers=[handler], options=options)
+        self._server = grpc.aio.server(handlers=handlers, options=options)
         try:
             if endpoint.tls is None:
                 self.port = self._server.add_insecure_port(str(address))
@@ -69,21 +72,39 @@ class Service:
             raise FailedPreconditionError(f"cannot listen on {address}: port in use") from error
         guard_endpoint(self, address.host, self.port, listening=True)
 
+    def _standard(self) -> list[grpc.GenericRpcHandler]:
+        try:
+            from tensorex_server.health import Health
+            from tensorex_server.reflection import reflection_handler
+        except ModuleNotFoundError as error:  # a checkout that was not installed
+            log.info("serving without gRPC's health and reflection: %s", error)
+            return []
+        health = Health(self.closing, self._is_trusted, self._request)
+        return [health.handler, reflection_handler(self._authenticate)]
+
     async def start(self) -> None:
         await self._server.start()
 
     async def stop(self) -> None:
         await self._server.stop(STOP_SECONDS)
 
-    async def _authenticate(self, context: Context) -> None:
+    def _is_trusted(self, context: Context) -> bool:
+        return self._fault_in_token(context) is None
+
+    def _fault_in_token(self, context: Context) -> str | None:
         if self._token is None:
-            return
+            return None
         name, expected = authorization(self._token)
         given = next((v for key, v in context.invocation_metadata() or () if key == name), "")
-        if not hmac.compare_digest(str(given).encode(), expected.encode()):
+        if hmac.compare_digest(str(given).encode(), expected.encode()):
+            return None
+        return "wrong" if given else "missing"
+
+    async def _authenticate(self, context: Context) -> None:
+        if fault := self._fault_in_token(context):
             await context.abort(
                 grpc.StatusCode.UNAUTHENTICATED,
-                f"the token is {'wrong' if given else 'missing'}: both ends need the same `token`",
+                f"the token is {fault}: both ends need the same `token`",
             )
 
     async def _exchange(self, _: object, context: Context) -> None:
@@ -95,14 +116,22 @@ class Service:
         except TensorexError as error:
             await _abort(context, error)
 
+    async def _request(self, context: Context, kind: type[Request]) -> Request:
+        try:
+            return kind.FromString(await self._sessions.first_message(context))
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
+        except TensorexError as error:
+            await _abort(context, error)
+
     def _unary(self, method: Callable[[Any], Awaitable[Message]], kind: type[Message]) -> Any:
         """Served as a stream of one, since gRPC would read a request before its token is seen."""
 
         async def handle(_: object, context: Context) -> bytes:
             await self._authenticate(context)
+            request = await self._request(context, kind)
             try:
-                request = await self._sessions.first_message(context)
-                return (await method(kind.FromString(request))).SerializeToString()
+                return (await method(request)).SerializeToString()
             except DecodeError:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
             except TensorexError as error:

@@ -81,6 +81,11 @@ class Worker(Node):
             if isinstance(peer.problem, NameTakenError):
                 raise peer.problem
 
+    async def _wind_down(self) -> None:
+        if self._service is not None:
+            self._service.closing.set()
+        await super()._wind_down()
+
     async def _drain(self) -> None:
         self._sessions.closing = True
         await self._sends_settled()
