@@ -87,5 +87,10 @@ class CmaManager(PromptManager):
 def _explain(code: int) -> str:
     reason = f"process_vm_readv failed: {os.strerror(code)}"
     if code == errno.EPERM:
-        reason += " (it needs one user and kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE)"
+        reason += (
+            " (it needs one user and `sysctl kernel.yama.ptrace_scope=0`, or CAP_SYS_PTRACE, "
+            "which Docker gives with --cap-add SYS_PTRACE)"
+        )
+    elif code == errno.ENOSYS:
+        reason += " (allow that call in the sandbox, or use a kernel with CROSS_MEMORY_ATTACH)"
     return reason

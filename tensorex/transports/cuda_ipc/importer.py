@@ -44,7 +44,10 @@ def _open(gpus: Sequence[int], wanted: CudaIpcOptions.Allocation) -> _Mapping:
             mapping = _Mapping(gpu, address, range(wanted.address, wanted.address + wanted.size))
             on_death(mapping, release_later, cuda().close_memory, gpu, address)
             return mapping
-    raise TransportError(f"the peer's GPU memory cannot be opened here: {problem}")
+    raise TransportError(
+        f"the peer's GPU memory cannot be opened here: {problem} (let both ends see its GPU, and "
+        "give containers one IPC and process id namespace)"
+    )
 
 
 class Importer:

@@ -116,5 +116,8 @@ def _names(settings: Settings) -> list[str]:
     names = list(settings.devices or found)
     usable = [name for name in names if found[name].transport_type == verbs.IBV_TRANSPORT_IB]
     if not usable:
-        raise TransportError(f"{', '.join(names)}: neither InfiniBand nor RoCE")
+        raise TransportError(
+            f"{', '.join(names)}: neither InfiniBand nor RoCE, so name another device in "
+            "RDMA_DEVICE, or use tcp"
+        )
     return usable
