@@ -163,6 +163,12 @@ class SimulatedCuda:
         elements = self._elements(layout)
         return Array(self, layout.gpu, layout.address, elements, layout.dtype, layout.keeper)
 
+    def driver_version(self):
+        return "0.0"
+
+    def name(self, gpu):
+        return "a simulated GPU"
+
     def pci_bus_id(self, gpu):
         return f"ffff:{gpu:02x}:00.0"
 

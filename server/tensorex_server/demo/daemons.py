@@ -40,10 +40,15 @@ class ChildDaemon:
         raise UnavailableError(f"a daemon died while starting: {last_words or 'it said nothing'}")
 
 
+def private_environment(token: str) -> dict[str, str]:
+    """This process's, with a token in place of the user's own settings."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TENSOREX_")}
+    return inherited | {"TENSOREX_TOKEN": token}
+
+
 @contextmanager
 def child_daemon(name: str, *flags: str, token: str) -> Iterator[ChildDaemon]:
     """Start a daemon that ignores the user's own settings, and kill it on the way out."""
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TENSOREX_")}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
@@ -52,7 +57,7 @@ def child_daemon(name: str, *flags: str, token: str) -> Iterator[ChildDaemon]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env=inherited | {"TENSOREX_TOKEN": token},
+            env=private_environment(token),
             process_group=0,  # so that Ctrl-C reaches only the parent, which then tidies up
         ) as process,
     ):

@@ -264,6 +264,17 @@ class Cuda:
             memory = cuda.UnownedMemory(layout.address, layout.nbytes, layout.keeper, layout.gpu)
             return self._cupy.ndarray(layout.shape, layout.dtype, cuda.MemoryPointer(memory, 0))
 
+    def driver_version(self) -> str:
+        """The newest CUDA that the driver supports."""
+        version = ctypes.c_int()
+        self._call("cuDriverGetVersion", ctypes.byref(version))
+        return f"{version.value // 1000}.{version.value % 1000 // 10}"
+
+    def name(self, gpu: int) -> str:
+        text = ctypes.create_string_buffer(256)
+        self._call("cuDeviceGetName", text, len(text), self._device(gpu))
+        return text.value.decode(errors="replace")
+
     def pci_bus_id(self, gpu: int) -> str:
         """As sysfs spells it."""
         text = ctypes.create_string_buffer(32)

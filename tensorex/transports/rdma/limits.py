@@ -25,7 +25,7 @@ class Shares(NamedTuple):
 
 def share_out() -> Shares:
     memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    limit = _limit()
+    limit = effective_limit()
     # The last quarter is left to the device's queues and to other libraries.
     quarter = (memory if limit is None else min(limit, memory)) // 4
     staging = min(quarter, BUFFERS * WINDOW_BYTES)
@@ -36,7 +36,7 @@ def share_out() -> Shares:
 
 
 def describe_limit() -> str:
-    limit = _limit()
+    limit = effective_limit()
     if limit is None:
         return "no locked-memory limit applies, so the machine or the device has run out"
     return (
@@ -51,7 +51,8 @@ def pinned_size(address: int, nbytes: int) -> int:
     return pages * mmap.PAGESIZE
 
 
-def _limit() -> int | None:
+def effective_limit() -> int | None:
+    """RLIMIT_MEMLOCK in bytes, or None if it does not bind this process."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return None if limit == resource.RLIM_INFINITY or _is_exempt() else limit
 
