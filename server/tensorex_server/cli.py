@@ -11,6 +11,7 @@ import click
 
 from tensorex.errors import TensorexError
 from tensorex_server import flags
+from tensorex_server.commands.doctor import doctor
 from tensorex_server.daemon import run_daemon
 from tensorex_server.terminal import printable
 from tensorex_server.worker import Worker
@@ -100,6 +101,9 @@ def bench(
     wanted = parse_sizes(BENCH_SIZES if sizes is None else sizes) if to else None
     options: Any = {"connect_timeout": timeout, **credentials}
     print_report(run_bench(address, other, wanted, seconds or 1.0, timeout, options), as_json)
+
+
+tensorex.add_command(doctor)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The commands of `tensorex`, one to a module."""

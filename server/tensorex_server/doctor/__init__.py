@@ -1,0 +1,1 @@
+"""`tensorex doctor`: which transports work on this machine, found by using them."""
