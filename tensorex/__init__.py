@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from tensorex import blocking
     from tensorex_client.channels import Receiver, Sender
     from tensorex_client.client import Client, connect
-    from tensorex_client.node import Node, Rendezvous
+    from tensorex_client.node import Node
+    from tensorex_client.rendezvous import Rendezvous
     from tensorex_server.worker import Worker
 
 __all__ = [
@@ -69,7 +70,7 @@ _HOMES = {
     "Node": "tensorex_client.node",
     "Receiver": "tensorex_client.channels",
     "Sender": "tensorex_client.channels",
-    "Rendezvous": "tensorex_client.node",
+    "Rendezvous": "tensorex_client.rendezvous",
     "Worker": "tensorex_server.worker",
 }
 

@@ -13,7 +13,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, prefix in enumerate("kmgt")
-    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
 }
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]+)?)(?:\s*([a-z]+))?\s*")
 

@@ -20,6 +20,9 @@ class PeerStats:
     incarnation: int  # the last one seen, or 0
     transports: tuple[str, ...]  # those that have been tried and can read from this peer
     refused: Mapping[str, str]  # those that cannot, each with its reason
+    transport: str | None  # the one that carried the last value from this peer
+    wire: str | None  # the one that carries its messages
+    problem: str | None  # why it is not connected
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class VersionStats:
 
 @dataclass(frozen=True)
 class Stats:
-    buffered_bytes: int  # what counts against `memory`
+    memory: int  # the setting
+    buffered_bytes: int  # what counts against it
     buffered_device_bytes: int  # what counts against `device_memory`
     waiters: int
     leases: int
@@ -71,6 +75,7 @@ def add_waiters(wire: pb.Stats, waiters: Iterable[tuple[Key, Step, float]]) -> N
 
 def stats_from_wire(wire: pb.Stats) -> Stats:
     return Stats(
+        memory=wire.memory,
         buffered_bytes=wire.buffered_bytes,
         buffered_device_bytes=wire.buffered_device_bytes,
         device_pool_bytes=wire.device_pool_bytes,
@@ -92,6 +97,9 @@ def stats_from_wire(wire: pb.Stats) -> Stats:
                 peer.incarnation,
                 tuple(peer.transports),
                 MappingProxyType(dict(peer.refused)),
+                peer.transport or None,
+                peer.wire or None,
+                peer.problem or None,
             )
             for peer in wire.peers
         ),

@@ -147,3 +147,11 @@ async def test_a_default_token_that_others_can_read_is_refused(own_token, mode):
 async def test_insecure_makes_no_token(own_token):
     async with workers("trainer", insecure=True):
         assert not own_token.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [("4GiB", 4 << 30), ("4 gb", 4 * 10**9), ("512M", 512 << 20), ("1.5k", 1536)],
+)
+def test_sizes_as_people_write_them(text, nbytes):
+    assert load_settings({"memory": text}).memory == nbytes

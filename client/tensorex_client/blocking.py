@@ -13,7 +13,8 @@ from tensorex.forks import is_forked
 from tensorex.keys import Step
 from tensorex_client.background import CallFuture, deliver_interrupt, run
 from tensorex_client.channels import Receiver, Sender
-from tensorex_client.node import Node, Rendezvous
+from tensorex_client.node import Node
+from tensorex_client.rendezvous import Rendezvous
 
 _open: set[BlockingNode] = set()
 _exit_watcher = threading.Lock()  # held for good once the thread exists

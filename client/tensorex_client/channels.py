@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tensorex.errors import (
     AbortedError,
     ChannelClosedError,
+    DeadlineExceededError,
     FailedPreconditionError,
     NeverCameError,
     TensorexError,
@@ -113,7 +114,8 @@ class Receiver(_End):
         """As `Node.recv`. Raises ChannelClosedError after the last value."""
         if not self._open:
             raise self._refusal()
-        return self._recv(landing_for(self._route, out, device, framework), timeout)
+        landing = landing_for(self._route, out, device, framework)
+        return self._node._traced(self._route, self._recv(landing, timeout))
 
     def __aiter__(self) -> Self:
         return self
@@ -145,6 +147,8 @@ class Receiver(_End):
                     if self._loss is not None and self._loss is not known:
                         raise self._loss.reworded()  # it ends every call that was waiting
                     return await self._take(self._current_feed(), landing)
+        except DeadlineExceededError as error:
+            raise await self._node._with_near_misses(error, self._route, timeout) from None
         finally:
             self._callers -= 1
 

@@ -157,6 +157,12 @@ class Client(Node):
     async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
         await self._query(key, pb.Query(read=read)).take_once(filling)
 
+    async def _near_misses(self, key: Key, step: Step) -> str:
+        if not self._daemon.links:
+            return f"{self._daemon} is not connected: {self._daemon.absence}"
+        request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
+        return (await self._daemon.call(near_misses=request)).hint
+
     async def _unpublish(self, name: str) -> None:
         await self._ask(unpublish=name)
 

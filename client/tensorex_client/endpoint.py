@@ -20,6 +20,7 @@ from tensorex.transports import TRANSPORTS
 from tensorex.transports.base import Site, Transport
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.options import ConnectionSettings
+from tensorex_client.tracing import Tracer, find_tracer
 
 log = logging.getLogger("tensorex")
 STRAGGLER_SECONDS = 0.25
@@ -44,6 +45,7 @@ class Endpoint:
         self.name = self.address = ""  # a client has neither
         self.token: str | None = None
         self.tls: Tls | None = None
+        self.tracer: Tracer | None = None
         self.incarnation = secrets.randbits(64) or 1
         self.request_ids = itertools.count(1)
         self.tasks = Tasks()
@@ -61,7 +63,7 @@ class Endpoint:
 
     async def start(self, listen_ip: str | None = None, data_port: int = 0) -> None:
         self._born = time.monotonic()
-        self.poller = Poller()
+        self.poller, self.tracer = Poller(), find_tracer()
         site = Site(self.space, listen_ip, data_port, self.tls)
         for name, kind in TRANSPORTS.items():
             if self.demanded is not None and name not in self.demanded:

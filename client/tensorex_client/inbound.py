@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 class Inbound:
     def __init__(self, link: Link, received: Counter[str]) -> None:
         self._link, self._session, self._received = link, link.session, received
+        self._tracer, self.last_transport = link.endpoint.tracer, ""
         self.feeds: dict[int, RemoteFeed] = {}
         self.landings: set[int] = set()  # requests for one value that have got it
         self._descriptions: dict[int, tuple[Form, WorkerName, int, int | None]] = {}
@@ -57,6 +58,9 @@ class Inbound:
         for name, nbytes in delivery.carried:
             if nbytes:
                 self._received[name] += nbytes
+                self.last_transport = name
+        if self._tracer is not None:
+            self._tracer.note(delivery.carried)
 
     def pull(
         self,

@@ -2,43 +2,35 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import operator
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 
 from tensorex.dtypes import is_string, parse_dtype
 from tensorex.errors import (
     InvalidArgumentError,
-    TensorexError,
 )
 from tensorex.frameworks import FRAMEWORKS
 from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text, check_version
-from tensorex.landing import Filling, Landing
 from tensorex.limits import MAX_RANK, MAX_WORKERS_PER_CALL
 from tensorex.memory.gpu.driver import parse_device
 from tensorex.memory.layouts import Layout
-from tensorex.names import DeviceName, WorkerName
-from tensorex.quantities import check_seconds
+from tensorex.names import DeviceName
 from tensorex.quoting import quoted
 from tensorex.specs import check_shape
 from tensorex.stats import Stats, stats_from_wire
-from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import take_apart
 from tensorex_client.addresses import Address
-from tensorex_client.calls import Call, Dispatch, Mode, eager, landing_for
+from tensorex_client.calls import Call, Mode, eager, landing_for
 from tensorex_client.channels import Receiver, Sender
-from tensorex_client.feed import ONCE, Feed
 from tensorex_client.fetching import Fetch
-from tensorex_client.lifecycle import Lifecycle, about
+from tensorex_client.rendezvous import Rendezvous
 from tensorex_client.routes import Publication, Route
-
-MODES = get_args(Mode)
+from tensorex_client.transfers import Transfers
 
 
 def _parse_workers(what: str, names: Any, wildcard: bool) -> list[DeviceName]:
@@ -64,14 +56,10 @@ def _parse_shape(shape: Any) -> tuple[int, ...]:
         raise InvalidArgumentError(f"{quoted(shape)} is not a shape: {error}") from None
 
 
-class Node(Lifecycle):
+class Node(Transfers):
     """What `tensorex.connect` and `tensorex.Worker` give."""
 
     _device: DeviceName
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._sends: dict[Dispatch, asyncio.Event | None] = {}  # with what waits for its end
 
     @property
     def name(self) -> str:
@@ -128,7 +116,8 @@ class Node(Lifecycle):
         `src="job:*"` takes in turn from every task of a job, and outlives any one of them.
         """
         route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        return self._recv(route, landing_for(route, out, device, framework), timeout)
+        landing = landing_for(route, out, device, framework)
+        return self._traced(route, self._recv(route, landing, timeout))
 
     @eager
     def recv_from(
@@ -144,7 +133,8 @@ class Node(Lifecycle):
     ) -> Call[tuple[str, Any]]:
         """As `recv`, but returns the name of the worker that sent the value too."""
         route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        return self._recv(route, landing_for(route, out, device, framework), timeout, True)
+        landing = landing_for(route, out, device, framework)
+        return self._traced(route, self._recv(route, landing, timeout, with_source=True))
 
     @eager
     def publish(
@@ -207,7 +197,7 @@ class Node(Lifecycle):
             with self._call(route, timeout):
                 return await Fetch(self, keys, landing).run(version, after)
 
-        return run()
+        return self._traced(route, run())
 
     def sender(self, name: str, *, to: str | Sequence[str]) -> Sender:
         """The sending end of a channel, for `async with`. It does not wait for the other end."""
@@ -282,138 +272,3 @@ class Node(Lifecycle):
     def _key_from(self, name: str, src: str, *, wildcard: bool) -> Key:
         self._check_open()
         return Key(DeviceName.parse(src, wildcard), ANY_INCARNATION, self._device, name)
-
-    def _prepare_send(
-        self, route: Route, value: Any, mode: Mode, ttl: Any, timeout: Any
-    ) -> Call[None]:
-        try:
-            if mode not in MODES:
-                raise InvalidArgumentError(
-                    f"mode must be 'copy', 'lend' or 'give', not {quoted(mode)}"
-                )
-            seconds = None if ttl is None else check_seconds("ttl", ttl)
-            return self._send(
-                Dispatch(route, take_apart(value, route.publication is not None), mode, seconds),
-                timeout,
-            )
-        except TensorexError as error:
-            raise about(route, error) from error.__cause__
-
-    async def _send(self, dispatch: Dispatch, timeout: float | None) -> None:
-        try:
-            self._check_call(timeout)
-            waiting = self._dispatch(dispatch)
-        except TensorexError as error:
-            raise about(dispatch.route, error) from None
-        if waiting is None:
-            return
-        self._sends[dispatch] = None
-        try:
-            with self._call(dispatch.route, timeout, lingers=True):
-                await waiting
-        except TensorexError as error:
-            if dispatch.in_doubt:
-                doubt = "whether it was delivered cannot be known"
-                if dispatch.mode == "give":
-                    doubt += ", so its memory stays given"
-                raise error.reworded(f"{error}; {doubt}") from None
-            raise
-        finally:
-            if ended := self._sends.pop(dispatch):
-                ended.set()
-
-    async def _sends_settled(self, step: Step = None) -> None:
-        for dispatch in [each for each in self._sends if step in (None, each.route.step)]:
-            if dispatch in self._sends:
-                ended = self._sends[dispatch] = self._sends[dispatch] or asyncio.Event()
-                await ended.wait()
-
-    async def _recv(
-        self, route: Route, landing: Landing, timeout: float | None, with_source: bool = False
-    ) -> Any:
-        with self._call(route, timeout):
-            feed = self._feed(route, ONCE)
-            value = await feed.take_once(landing)
-            return (str(feed.source), value) if with_source else value
-
-    @abstractmethod
-    def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
-        """Begin a send, and return what is left of it."""
-
-    @abstractmethod
-    def _feed(self, route: Route, window: int) -> Feed:
-        """A request, yet to be started."""
-
-    @abstractmethod
-    def _query(self, key: Key, query: pb.Query) -> Feed: ...
-
-    @abstractmethod
-    async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None: ...
-
-    @abstractmethod
-    async def _unpublish(self, name: str) -> None: ...
-
-    @abstractmethod
-    async def _open_channel(self, route: Route) -> None: ...
-
-    @abstractmethod
-    async def _flush(self, step: Step) -> None: ...
-
-    @abstractmethod
-    async def _abort(self, step: Step, reason: str) -> None: ...
-
-    @abstractmethod
-    async def _cleanup(self, step: Step) -> None: ...
-
-    @abstractmethod
-    async def _add_peer(self, name: WorkerName, address: Address) -> None: ...
-
-    @abstractmethod
-    async def _stats(self) -> pb.Stats: ...
-
-
-class Rendezvous:
-    """`send` and `recv` on full keys, within one step."""
-
-    def __init__(self, node: Node, step: Step) -> None:
-        self._node, self.step = node, step
-
-    @eager
-    def send(
-        self,
-        key: Key | str,
-        value: Any,
-        *,
-        mode: Mode = "copy",
-        ttl: float | None = None,
-        timeout: float | None = None,
-    ) -> Call[None]:
-        """Send on a key whose source is this worker."""
-        route = Route("send", [self._own(key, "src")], self.step)
-        return self._node._prepare_send(route, value, mode, ttl, timeout)
-
-    @eager
-    def recv(
-        self,
-        key: Key | str,
-        *,
-        out: Any = None,
-        device: Any = None,
-        framework: str | None = None,
-        timeout: float | None = None,
-    ) -> Call[Any]:
-        """Receive on a key whose destination is this worker."""
-        route = Route("recv", [self._own(key, "dst")], self.step)
-        return self._node._recv(
-            route, landing_for(route, out, device, framework, full_key=True), timeout
-        )
-
-    def _own(self, key: Key | str, end: str) -> Key:
-        self._node._check_open()
-        parsed = key if isinstance(key, Key) else Key.parse(key)
-        if getattr(parsed, end).worker != self._node._device.worker:
-            raise InvalidArgumentError(
-                f"the {end}_device of {quoted(str(parsed))} "
-                f"is not on this worker, {self._node.name}"
-            )
-        return parsed

@@ -155,12 +155,16 @@ class Remote:
     def _lost(self) -> TensorexError:
         return UnavailableError(f"{self} was lost: it exited, froze or was cut off")
 
-    def _never_came(self) -> TensorexError:
-        cause = self.problem or "it did not answer"
+    @property
+    def absence(self) -> str:
+        """Why there is no link."""
         if self.address is None:
-            cause = "its address is unknown and it has not called; name it in `peers` or `add_peer`"
+            return "its address is unknown and it has not called; name it in `peers` or `add_peer`"
+        return str(self.problem or "it did not answer")
+
+    def _never_came(self) -> TensorexError:
         seconds = self._endpoint.connect_timeout
-        return NeverCameError(f"{self} was not reached within {seconds:g} s: {cause}")
+        return NeverCameError(f"{self} was not reached within {seconds:g} s: {self.absence}")
 
     def _stir(self) -> None:
         self._stirred.set()

@@ -12,6 +12,7 @@ import click
 from tensorex.errors import TensorexError
 from tensorex_server import flags
 from tensorex_server.commands.doctor import doctor
+from tensorex_server.commands.status import status
 from tensorex_server.daemon import run_daemon
 from tensorex_server.terminal import printable
 from tensorex_server.worker import Worker
@@ -104,6 +105,7 @@ def bench(
 
 
 tensorex.add_command(doctor)
+tensorex.add_command(status)
 
 
 def main() -> None:
@@ -120,6 +122,6 @@ def main() -> None:
         sys.exit(130)
 
 
-def _fail(message: str, status: int) -> None:
+def _fail(message: str, code: int) -> None:
     print(f"tensorex: {printable(message)}", file=sys.stderr)
-    sys.exit(status)
+    sys.exit(code)

@@ -238,6 +238,7 @@ class Outbox:
         self.withdraw(dropped)
 
     def describe(self, stats: pb.Stats, incarnation: int) -> None:
+        stats.memory = self.limits.memory
         stats.buffered_bytes = self.room.used.memory
         stats.buffered_device_bytes = self.room.used.device_memory
         stats.leases += self.table.leases

@@ -90,4 +90,7 @@ class Peers:
                 incarnation=remote.incarnation,
                 transports=[name for link in links for name in link.proven],
                 refused=self._endpoint.unavailable | (links[0].refused if links else {}),
+                transport=links[0].inbound.last_transport if links else None,
+                wire=links[0].session.reads_by if links else None,
+                problem=None if links else remote.absence,
             )

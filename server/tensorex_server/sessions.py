@@ -24,7 +24,8 @@ from tensorex_client.remote import Remote
 from tensorex_client.session import Reply, Session, Stream, error_body, read_from
 from tensorex_server.clients import ClientState
 from tensorex_server.exchange import Exchange
-from tensorex_server.grants import Grants
+from tensorex_server.grants import Grants, parse_request
+from tensorex_server.near_misses import near_misses
 from tensorex_server.room import Footprint
 
 log = logging.getLogger("tensorex")
@@ -79,7 +80,7 @@ class Sessions:
             self._endpoint, session, exchange.from_peers if remote else exchange.from_clients
         )
         self._grants.serve(link)
-        session.handlers["abort"] = exchange.abort
+        session.handlers |= {"abort": exchange.abort, "near_misses": self._near_misses}
         if remote is None:
             self._welcome_client(link)
         else:
@@ -94,6 +95,9 @@ class Sessions:
         for link in self.links:
             link.session.close()
         await outlast(self.links.values())
+
+    async def _near_misses(self, request: pb.RecvTensorRequest) -> Reply:
+        return {"hint": await near_misses(self.exchange, *parse_request(request))}
 
     def _welcome_peer(self, link: Link, remote: Remote) -> None:
         if link.session.dialed_ip is None:

@@ -81,6 +81,9 @@ class Shelf:
         self._outbox.reconsider()
         self._changed.set()
 
+    def has(self, name: str) -> bool:
+        return name in self._kept
+
     def drop(self, name: str | None = None) -> None:
         """Evict every version of a name, or of all."""
         for each in list(self._kept) if name is None else [name]:

@@ -21,6 +21,7 @@ from tensorex_client.endpoint import Endpoint
 from tensorex_client.feed import ONCE, Feed
 from tensorex_client.node import Node
 from tensorex_client.routes import Route
+from tensorex_server.near_misses import near_misses
 from tensorex_server.outbox import Consignment, cost_of
 from tensorex_server.receipts import received
 from tensorex_server.room import Footprint
@@ -175,6 +176,9 @@ class Worker(Node):
 
     async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
         await self._exchange.read_chunk(key, read, filling)
+
+    async def _near_misses(self, key: Key, step: Step) -> str:
+        return await near_misses(self._exchange, key, step)
 
     async def _unpublish(self, name: str) -> None:
         self._exchange.shelf.drop(name)

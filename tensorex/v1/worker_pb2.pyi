@@ -220,7 +220,7 @@ class Frame(_message.Message):
     def __init__(self, greeting: _Optional[_Union[Message, _Mapping]] = ..., records: _Optional[bytes] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "await_value", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "open_channel", "unpublish", "flush", "cleanup", "add_peer", "get_stats", "stats")
+    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "await_value", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "near_misses", "hint", "open_channel", "unpublish", "flush", "cleanup", "add_peer", "get_stats", "stats")
     ID_FIELD_NUMBER: _ClassVar[int]
     IS_REPLY_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +239,8 @@ class Message(_message.Message):
     SETTLE_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
+    NEAR_MISSES_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
     OPEN_CHANNEL_FIELD_NUMBER: _ClassVar[int]
     UNPUBLISH_FIELD_NUMBER: _ClassVar[int]
     FLUSH_FIELD_NUMBER: _ClassVar[int]
@@ -264,6 +266,8 @@ class Message(_message.Message):
     settle: Settle
     abort: Abort
     revoked: Revoked
+    near_misses: RecvTensorRequest
+    hint: str
     open_channel: str
     unpublish: str
     flush: Flush
@@ -271,7 +275,7 @@ class Message(_message.Message):
     add_peer: AddPeer
     get_stats: Nothing
     stats: Stats
-    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., await_value: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., open_channel: _Optional[str] = ..., unpublish: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., await_value: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., near_misses: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., hint: _Optional[str] = ..., open_channel: _Optional[str] = ..., unpublish: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -429,9 +433,9 @@ class AddPeer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes", "versions", "cached_bytes", "bytes_sent")
+    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes", "versions", "cached_bytes", "bytes_sent", "memory")
     class Peer(_message.Message):
-        __slots__ = ("name", "address", "connected", "incarnation", "transports", "refused")
+        __slots__ = ("name", "address", "connected", "incarnation", "transports", "refused", "transport", "wire", "problem")
         class RefusedEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -445,13 +449,19 @@ class Stats(_message.Message):
         INCARNATION_FIELD_NUMBER: _ClassVar[int]
         TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
         REFUSED_FIELD_NUMBER: _ClassVar[int]
+        TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+        WIRE_FIELD_NUMBER: _ClassVar[int]
+        PROBLEM_FIELD_NUMBER: _ClassVar[int]
         name: str
         address: str
         connected: bool
         incarnation: int
         transports: _containers.RepeatedScalarFieldContainer[str]
         refused: _containers.ScalarMap[str, str]
-        def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., connected: bool = ..., incarnation: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., refused: _Optional[_Mapping[str, str]] = ...) -> None: ...
+        transport: str
+        wire: str
+        problem: str
+        def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., connected: bool = ..., incarnation: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., refused: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., wire: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
     class Value(_message.Message):
         __slots__ = ("key", "step", "nbytes", "age", "leased")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -512,6 +522,7 @@ class Stats(_message.Message):
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
     buffered_bytes: int
     leases: int
     bytes_received: _containers.ScalarMap[str, int]
@@ -525,4 +536,5 @@ class Stats(_message.Message):
     versions: _containers.RepeatedCompositeFieldContainer[Stats.Version]
     cached_bytes: int
     bytes_sent: int
-    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Stats.Version, _Mapping]]] = ..., cached_bytes: _Optional[int] = ..., bytes_sent: _Optional[int] = ...) -> None: ...
+    memory: int
+    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Stats.Version, _Mapping]]] = ..., cached_bytes: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., memory: _Optional[int] = ...) -> None: ...

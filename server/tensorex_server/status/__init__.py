@@ -1,0 +1,1 @@
+"""What `tensorex status` reports."""
