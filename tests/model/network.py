@@ -100,7 +100,7 @@ class Service:
     def __init__(self, network, sessions, address):
         self._network, self._sessions, self.port = network, sessions, address.port
         self.loop = asyncio.get_running_loop()
-        self._calls = []
+        self._calls, self.closing = [], asyncio.Event()
 
     async def start(self):
         self._network.services[self.port] = self
