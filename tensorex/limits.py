@@ -1,6 +1,6 @@
 """The bounds on what a caller may pass, and on what another process may send."""
 
-from tensorex.quantities import GIB, MIB
+from tensorex.quantities import GIB, KIB, MIB
 
 MAX_TEXT = 4096  # characters of a tensor's name, a step or an abort's reason
 MAX_WORKERS_PER_CALL = 4096  # in `to` or `src`
@@ -27,4 +27,6 @@ MAX_WAITERS = 65_536  # receives that wait at a worker, and calls that one conne
 MAX_CONNECTIONS = 8192  # to the control port, and at most half of `ulimit -n`
 MAX_STRANGERS = 256  # connections to the data port that have not yet given their secret
 MAX_HEALTH_WATCHES = 64  # beyond these, a watch needs the token
+MAX_SCRAPES = 32  # connections to the metrics port
+MAX_SCRAPE_REQUEST_BYTES = 16 * KIB
 GREETING_SECONDS = 5.0  # for a new connection to say who it is

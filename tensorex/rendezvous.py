@@ -89,6 +89,14 @@ class Table(Generic[E]):
     def __iter__(self) -> Iterator[E]:
         return iter(list(self._entries.values()))
 
+    @property
+    def values(self) -> int:
+        return len(self._entries) - len(self._notices)
+
+    def oldest_value(self) -> E | None:
+        """It passes over at most MAX_NOTICES entries."""
+        return next((each for each in self._entries.values() if not each.is_notice), None)
+
     def in_step(self, step: Step) -> list[E]:
         return list(self._steps.get(step, {}).values())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -39,13 +38,15 @@ def tensorex() -> None:
 @flags.credentials
 @click.option("--connect-timeout", metavar="SECONDS", help="The wait for a peer to come up. [60]")
 @click.option("--linger", metavar="SECONDS", help="The time to flush for on stopping. [10]")
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics there. [off]")
+@click.option("--log-format", metavar="text|json", help="How to log to standard error. [text]")
+@click.option("--log-level", metavar="LEVEL", help="From debug to critical. [info]")
 @click.option("--config", metavar="PATH", help="A TOML file of these settings.")
 def serve(name: str | None, **settings: Any) -> None:
     """Run a worker daemon.
 
     Flags win over TENSOREX_* variables, and those over the file.
     """
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     settings["peers"] = settings["peers"] or None
     run_daemon(Worker(name, **settings))
 

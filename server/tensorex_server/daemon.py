@@ -8,6 +8,8 @@ import signal
 
 import uvloop
 
+from tensorex.errors import TensorexError
+from tensorex_server.logs import configure_logging
 from tensorex_server.worker import Worker
 
 log = logging.getLogger("tensorex")
@@ -15,7 +17,16 @@ log = logging.getLogger("tensorex")
 
 def run_daemon(worker: Worker) -> None:
     """Serve until SIGTERM or SIGINT, then flush and stop. A second signal skips the flush."""
-    uvloop.run(_serve(worker))
+    settings = worker._settings
+    configure_logging(settings.log_format, settings.log_level, worker.name)
+    try:
+        uvloop.run(_serve(worker))
+    except Exception as error:
+        if settings.log_format == "text":
+            raise
+        # What reads JSON would choke on the command's own last line.
+        log.critical("%s", error, exc_info=not isinstance(error, TensorexError))
+        raise SystemExit(1) from error
 
 
 async def _serve(worker: Worker) -> None:

@@ -220,9 +220,17 @@ class Exchange:
         self.wildcards.drop_step(step)
         self.outbox.table.drop_step(step, error)
 
-    async def stats(self) -> pb.Stats:
+    def waiting(self) -> tuple[int, float | None]:
+        """How many receives wait, and since when the first has."""
+        return len(self._feeds), next((feed.since for feed in self._feeds), None)
+
+    def totals(self) -> pb.Stats:
+        """The part of the stats whose cost does not grow with what is held."""
         stats = pb.Stats(
-            leases=self.relays.count,
+            memory=self.outbox.limits.memory,
+            buffered_bytes=self.outbox.room.used.memory,
+            buffered_device_bytes=self.outbox.room.used.device_memory,
+            leases=self.relays.count + self.outbox.table.leases + self.shelf.pins,
             bytes_sent=self.endpoint.bytes_sent,
             cached_bytes=self._cache.nbytes,
             bytes_received=self.from_peers,
@@ -230,8 +238,12 @@ class Exchange:
             pool_bytes=self.endpoint.space.pool.nbytes,
             device_pool_bytes=self.endpoint.space.devices.pool_bytes,
         )
+        self.peers.describe(stats)
+        return stats
+
+    async def stats(self) -> pb.Stats:
+        stats = self.totals()
         self.outbox.describe(stats, self.endpoint.incarnation)
         self.shelf.describe(stats)
-        self.peers.describe(stats)
         add_waiters(stats, ((feed.key, feed.step, feed.since) for feed in self._feeds))
         return stats

@@ -238,10 +238,6 @@ class Outbox:
         self.withdraw(dropped)
 
     def describe(self, stats: pb.Stats, incarnation: int) -> None:
-        stats.memory = self.limits.memory
-        stats.buffered_bytes = self.room.used.memory
-        stats.buffered_device_bytes = self.room.used.device_memory
-        stats.leases += self.table.leases
         for each in self.table:
             if each.parcel is not None and each.payload is not None:
                 stats.values.add(

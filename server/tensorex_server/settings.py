@@ -21,6 +21,7 @@ from tensorex_client.options import (
     parse_seconds,
     setting,
 )
+from tensorex_server import logs
 
 Peers = tuple[tuple[WorkerName, Address], ...]
 
@@ -33,6 +34,7 @@ class WorkerOptions(ClientOptions, total=False):
     memory: int | str | None
     device_memory: int | str | None
     linger: float | None
+    metrics: str | None
     config: str | os.PathLike[str] | None
 
 
@@ -73,6 +75,12 @@ def _parse_memory(what: str, size: Any) -> int:
     return nbytes
 
 
+def _parse_choice(choices: tuple[str, ...], what: str, text: Any) -> str:
+    if not isinstance(text, str) or text.lower() not in choices:
+        raise InvalidArgumentError(f"{what} must be one of {', '.join(choices)}, not {text!r}")
+    return text.lower()
+
+
 @dataclass(frozen=True)
 class Settings(ConnectionSettings):
     name: DeviceName | None = setting(None, _parse_name)
@@ -83,6 +91,10 @@ class Settings(ConnectionSettings):
     memory: int = setting(4 * GIB, _parse_memory)
     device_memory: int = setting(4 * GIB, parse_size)
     linger: float | None = setting(10.0, parse_seconds)
+    metrics: Address | None = setting(None, partial(Address.parse, any_port=True))
+    # Only the daemon heeds these: a program that embeds a worker sets up its own logging.
+    log_format: str = setting("text", partial(_parse_choice, logs.FORMATS))
+    log_level: str = setting("info", partial(_parse_choice, logs.LEVELS))
 
 
 def load_settings(arguments: Mapping[str, Any]) -> Settings:

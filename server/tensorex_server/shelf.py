@@ -47,6 +47,11 @@ class Shelf:
         self._kept: dict[str, dict[int, _Edition]] = {}  # oldest first
         self._editions: dict[int, _Edition] = {}  # those that are kept or pinned
         self._changed = asyncio.Event()
+        self.pins = 0
+
+    @property
+    def versions(self) -> int:
+        return len(self._editions)
 
     async def make_room(self, name: str, publication: Publication, cost: tuple[int, int]) -> None:
         """Wait until a version fits, if need be in the place of those that it will push out.
@@ -90,7 +95,7 @@ class Shelf:
             self._evict(self._surplus(each, 0))
 
     async def unpinned(self) -> None:
-        while any(edition.pins for edition in self._editions.values()):
+        while self.pins:
             await self._change()
 
     async def find(self, name: str, query: pb.VersionQuery, held: ExitStack) -> Payload:
@@ -129,7 +134,6 @@ class Shelf:
         for each in self._editions.values():
             nbytes = each.payload.form.nbytes
             stats.versions.add(name=each.name, version=each.version, nbytes=nbytes, pins=each.pins)
-            stats.leases += each.pins
 
     def _pinned(self, serial: int) -> _Edition:
         if serial not in self._editions:
@@ -181,10 +185,12 @@ class Shelf:
     def _pin(self, edition: _Edition, held: ExitStack) -> None:
         def unpin() -> None:
             edition.pins -= 1
+            self.pins -= 1
             self._free_if_unused(edition)
             self._changed.set()
 
         edition.pins += 1
+        self.pins += 1
         held.callback(unpin)
 
     def _free_if_unused(self, edition: _Edition) -> None:

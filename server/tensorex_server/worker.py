@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from tensorex.concurrency import Turns, run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
@@ -28,6 +28,9 @@ from tensorex_server.room import Footprint
 from tensorex_server.service import Service, listening_address
 from tensorex_server.sessions import Sessions
 from tensorex_server.settings import WorkerOptions, load_settings
+
+if TYPE_CHECKING:
+    from tensorex_server.scrapes import MetricsPort
 
 RUN = 64  # sends that may end without a wait before the loop serves others
 INTRODUCTION_SECONDS = 1.0
@@ -53,6 +56,7 @@ class Worker(Node):
         self._openings: dict[Route, list[Opening]] = {}
         self._run = 0
         self._service: Service | None = None
+        self._metrics: MetricsPort | None = None
 
     @property
     def address(self) -> str:
@@ -71,6 +75,8 @@ class Worker(Node):
         host, port = settings.advertise or Address(settings.listen.host, 0)
         endpoint.address = str(Address(host, port or self._service.port))
         await self._service.start()
+        if settings.metrics is not None:
+            await self._serve_metrics(settings.metrics)
         for name, peer_address in settings.peers:
             peers.add(name, peer_address)
         # Peers that are up answer at once, so a taken name is found here.
@@ -81,6 +87,14 @@ class Worker(Node):
         for peer in peers:
             if isinstance(peer.problem, NameTakenError):
                 raise peer.problem
+
+    async def _serve_metrics(self, address: Address) -> None:
+        # Imported here so that other workers do not load prometheus_client.
+        from tensorex_server.metrics import registry_of
+        from tensorex_server.scrapes import MetricsPort
+
+        self._metrics = MetricsPort(registry_of(self._exchange))
+        await self._metrics.start(address)
 
     async def _wind_down(self) -> None:
         if self._service is not None:
@@ -101,6 +115,9 @@ class Worker(Node):
 
     async def _stop(self) -> None:
         self._endpoint.stopped = True
+        if self._metrics is not None:
+            self._metrics.stop()
+            self._metrics = None
         await self._sessions.close()
         self._exchange.close()
         if self._service is not None:
