@@ -81,7 +81,7 @@ class _WorkerCollector(Collector):
         yield _gauge("oldest_value_age_seconds", "The oldest one's age, or 0.", _age(sent))
         yield _gauge("waiters", "Receives that wait here.", waiters)
         yield _gauge("oldest_waiter_age_seconds", "The oldest one's age, or 0.", _age(asked))
-        yield _gauge("leases", "Reads that are under way.", totals.leases)
+        yield _gauge("leases", "Values that are being read or passed on.", totals.leases)
         yield _gauge("versions", "Published versions that are held.", exchange.shelf.versions)
 
         connected = [peer for peer in totals.peers if peer.connected]
