@@ -11,6 +11,8 @@ import click
 from tensorex.errors import TensorexError
 from tensorex_server import flags
 from tensorex_server.commands.doctor import doctor
+from tensorex_server.commands.recv import recv
+from tensorex_server.commands.send import send
 from tensorex_server.commands.status import status
 from tensorex_server.daemon import run_daemon
 from tensorex_server.terminal import printable
@@ -107,6 +109,8 @@ def bench(
 
 tensorex.add_command(doctor)
 tensorex.add_command(status)
+tensorex.add_command(send)
+tensorex.add_command(recv)
 
 
 def main() -> None:

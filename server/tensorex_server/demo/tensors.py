@@ -2,67 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from tensorex.dtypes import dtype_named
-from tensorex.errors import InvalidArgumentError
 from tensorex.quantities import MIB
+from tensorex_server.files.flattening import Tensors as Tensors
+from tensorex_server.files.formats import FORMATS
+from tensorex_server.files.meter import Meter
 
-Tensors: TypeAlias = dict[str, NDArray[Any]]
-
-_HEADER_LENGTH_BYTES = 8
 _COMPARED_BYTES = MIB  # at a time, as a comparison allocates as much again
-_DTYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
 def load_tensors(path: Path) -> Tensors:
-    """Views of the mapped file, which may therefore be larger than the machine's memory."""
-    try:
-        with path.open("rb") as file:
-            # The library checks the file, but its NumPy loader copies and has no float8.
-            safe_open(path, "numpy")
-            header = json.loads(
-                file.read(int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little"))
-            )
-            start = file.tell()
-            content = np.asarray(np.memmap(file, np.uint8, "r"))[start:]
-        header.pop("__metadata__", None)
-        tensors = {name: _view(name, entry, content) for name, entry in header.items()}
-    except OSError as error:
-        raise InvalidArgumentError(
-            f"cannot read {str(path)!r}: {error.strerror or error}"
-        ) from None
-    except (SafetensorError, ValueError) as error:
-        raise InvalidArgumentError(f"cannot load {str(path)!r} as safetensors: {error}") from None
-    if not tensors:
-        raise InvalidArgumentError(f"{str(path)!r} holds no tensors")
-    return tensors
-
-
-def _view(name: str, entry: dict[str, Any], content: NDArray[np.uint8]) -> NDArray[Any]:
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"{name!r} has dtype {entry['dtype']}, which tensorex cannot send")
-    start, end = entry["data_offsets"]
-    return content[start:end].view(dtype_named(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
+    return cast(Tensors, FORMATS[".safetensors"].load(path, Meter()))
 
 
 def make_tensors() -> Tensors:

@@ -1,0 +1,1 @@
+"""Tensor files, for the commands that send and receive them."""
