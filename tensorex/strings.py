@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tensorex.dtypes import DType
 from tensorex.errors import ProtocolError
 
+T = TypeVar("T")
 TEXT_CODEC = "utf-8", "surrogatepass"
 _LONGEST_SHIFT = 63
 
@@ -30,27 +31,36 @@ def decode_text(data: bytes | memoryview) -> str:
 def encode_strings(array: NDArray[Any]) -> bytes:
     items = array.ravel().tolist()
     encoded = items if array.dtype.kind == "S" else [encode_text(item) for item in items]
+    return b"".join([encode_lengths(encoded), *encoded])
+
+
+def encode_lengths(items: Iterable[bytes]) -> bytes:
     lengths = bytearray()
-    for item in encoded:
+    for item in items:
         size = len(item)
         while size >= 0x80:
             lengths.append(size & 0x7F | 0x80)
             size >>= 7
         lengths.append(size)
-    return b"".join([lengths, *encoded])
+    return bytes(lengths)
 
 
-def decode_strings(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
-    sizes, position = _read_lengths(data, math.prod(shape))
+def split_strings(data: memoryview, count: int, convert: Callable[[memoryview], T]) -> list[T]:
+    sizes, position = _read_lengths(data, count)
     if sum(sizes) != len(data) - position:
         raise ProtocolError(
             f"the strings' lengths add up to {sum(sizes)}, but {len(data) - position} bytes came"
         )
-    convert: Callable[[memoryview], Sized] = bytes if dtype.kind == "S" else decode_text
     items = []
     for size in sizes:
         items.append(convert(data[position : position + size]))
         position += size
+    return items
+
+
+def decode_strings(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
+    convert: Callable[[memoryview], Sized] = bytes if dtype.kind == "S" else decode_text
+    items = split_strings(data, math.prod(shape), convert)
     width = dtype.itemsize // (4 if dtype.kind == "U" else 1)
     if dtype.kind != "T" and max(map(len, items), default=0) > width:
         raise ProtocolError(f"a string is too long for its dtype, {dtype}")
