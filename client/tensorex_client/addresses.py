@@ -64,3 +64,18 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class TensorFlowAddress(Address):
+    """Where a peer answers TensorFlow's RecvTensor, and not tensorex's stream."""
+
+    SCHEME = "tf://"
+
+    def __str__(self) -> str:
+        return self.SCHEME + super().__str__()
+
+
+def parse_peer(what: str, text: object) -> Address:
+    if isinstance(text, str) and text.startswith(TensorFlowAddress.SCHEME):
+        return TensorFlowAddress(*Address.parse(what, text.removeprefix(TensorFlowAddress.SCHEME)))
+    return Address.parse(what, text)

@@ -24,7 +24,7 @@ from tensorex.names import DeviceName
 from tensorex.quoting import quoted
 from tensorex.specs import check_shape
 from tensorex.stats import Stats, stats_from_wire
-from tensorex_client.addresses import Address
+from tensorex_client.addresses import parse_peer
 from tensorex_client.calls import Call, Mode, eager, landing_for
 from tensorex_client.channels import Receiver, Sender
 from tensorex_client.fetching import Fetch
@@ -250,10 +250,10 @@ class Node(Transfers):
             await self._cleanup(check_step(step))
 
     async def add_peer(self, name: str, address: str) -> None:
-        """Make a worker known. It need not be up yet."""
+        """Make a worker known. It need not be up yet. A TensorFlow server is "tf://host:port"."""
         with self._call("add_peer"):
             worker = DeviceName.parse(name).worker
-            await self._add_peer(worker, Address.parse("the address", address))
+            await self._add_peer(worker, parse_peer("the address", address))
 
     async def stats(self) -> Stats:
         """A frozen snapshot of the worker."""

@@ -61,6 +61,18 @@ class Remote:
     def idle(self) -> bool:
         return not (self.links or self._calls or self.configured)
 
+    @property
+    def is_connected(self) -> bool:
+        return bool(self.links)
+
+    def retire(self, error: TensorexError) -> None:
+        """Another kind of peer has taken its name."""
+        self.address, self.configured = None, False
+        if self._dialer is not None:
+            self._dialer.cancel()
+        for call in reversed(list(self._calls)):
+            call.fail(error)
+
     def configure(self, address: Address) -> None:
         if self._dialer is not None and not self.links and address != self.address:
             self._dialer.cancel()

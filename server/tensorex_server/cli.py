@@ -43,6 +43,9 @@ def tensorex() -> None:
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics there. [off]")
 @click.option("--log-format", metavar="text|json", help="How to log to standard error. [text]")
 @click.option("--log-level", metavar="LEVEL", help="From debug to critical. [info]")
+@click.option(
+    "--tensorflow/--no-tensorflow", default=None, help="Answer TensorFlow too. Needs --insecure."
+)
 @click.option("--config", metavar="PATH", help="A TOML file of these settings.")
 def serve(name: str | None, **settings: Any) -> None:
     """Run a worker daemon.

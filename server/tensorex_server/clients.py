@@ -91,6 +91,7 @@ class ClientState:
         self._outbox.close_channel(slot, *self._channels.pop(slot), end)
 
     def open_channel(self, key: Key) -> None:
+        self._exchange.peers.check_step(key.dst.worker, None)
         if (slot := slot_of(key, None)) not in self._channels:
             self._channels[slot] = key, self._outbox.open_channel(slot)
 

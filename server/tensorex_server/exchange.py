@@ -39,6 +39,7 @@ from tensorex_server.relays import Relays
 from tensorex_server.room import Footprint
 from tensorex_server.shelf import Shelf
 from tensorex_server.steps import Steps, abort_error
+from tensorex_server.tensorflow.inbox import Inbox, TensorFlowFeed
 from tensorex_server.wildcards import AnyFeed, Wildcards
 
 ABORT_SECONDS = 2.0  # how long an abort waits to hear that its peers have it
@@ -63,6 +64,7 @@ class Exchange:
         self.wildcards = Wildcards(endpoint, self.outbox.table, self.peers)
         self._chunks = ChunkReader(self.peers)
         self._cache = ChunkCache(endpoint, self._chunks, limits.memory)
+        self._inbox = Inbox(endpoint, limits.memory, self.from_peers)
         self._feeds: dict[Feed, None] = {}
 
     def _attend(self, name: WorkerName) -> AbstractContextManager[None]:
@@ -89,6 +91,8 @@ class Exchange:
         """Raise unless a value may be sent on a route."""
         for key in route.keys:
             self._check_source(key)
+            if self.peers.tensorflow and route.publication is None:
+                self.peers.check_step(key.dst.worker, route.step)
         self.steps.check(route.step)
 
     async def reserve(self, route: Route, cost: tuple[int, int]) -> None:
@@ -133,7 +137,12 @@ class Exchange:
                 feed.is_optional = True
             self.outbox.room.reconsider()
         elif source.task == ANY_TASK:
+            if any(name.job == source.job for name in self.peers.tensorflow):
+                raise InvalidArgumentError("a wildcard cannot take from tf:// peers: name the task")
             feed = AnyFeed(self.wildcards, key, step, slot)
+        elif source in self.peers.tensorflow:
+            self.peers.check_step(source, None if window or query is not None else step)
+            feed = TensorFlowFeed(self._inbox, self.peers.tensorflow[source], key, step)
         else:
             feed = RemoteFeed(self.peers[source], key, step, slot, window, query)
         self.steps.enrol(feed.step, feed)
@@ -186,7 +195,9 @@ class Exchange:
 
     def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
         """Consume a value whose lease has already ended."""
-        if remote := self.peers.other(source):
+        if source in self.peers.tensorflow:
+            self._inbox.table.acknowledge(sequence)
+        elif remote := self.peers.other(source):
             remote.settlements.acknowledge((0, source, incarnation, sequence), None, now=True)
         elif incarnation == self.endpoint.incarnation:
             self.outbox.table.acknowledge(sequence)
@@ -218,6 +229,7 @@ class Exchange:
     def _end_step(self, step: Step, error: AbortedError) -> None:
         self.steps.fail_calls(step, error)
         self.wildcards.drop_step(step)
+        self._inbox.drop_step(step, error)
         self.outbox.table.drop_step(step, error)
 
     def waiting(self) -> tuple[int, float | None]:
@@ -238,6 +250,8 @@ class Exchange:
             pool_bytes=self.endpoint.space.pool.nbytes,
             device_pool_bytes=self.endpoint.space.devices.pool_bytes,
         )
+        stats.buffered_bytes += self._inbox.nbytes
+        stats.leases += self._inbox.table.leases
         self.peers.describe(stats)
         return stats
 
@@ -245,5 +259,6 @@ class Exchange:
         stats = self.totals()
         self.outbox.describe(stats, self.endpoint.incarnation)
         self.shelf.describe(stats)
+        self._inbox.describe(stats)
         add_waiters(stats, ((feed.key, feed.step, feed.since) for feed in self._feeds))
         return stats

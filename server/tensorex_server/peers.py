@@ -6,13 +6,21 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
-from tensorex.errors import FailedPreconditionError, NameTakenError, SessionLostError
+from tensorex.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NameTakenError,
+    PeerRestartedError,
+    SessionLostError,
+)
+from tensorex.keys import Step
 from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_client.addresses import Address
+from tensorex_client.addresses import Address, TensorFlowAddress
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.remote import Remote
 from tensorex_client.session import Session
+from tensorex_server.tensorflow.peer import TensorFlowPeer
 
 MAX_IDLE_PEERS = 4096
 # Longer than keep-alive takes to expose a frozen holder of a name.
@@ -25,6 +33,7 @@ class Peers:
     ) -> None:
         self._endpoint, self._own, self._serve = endpoint, own, serve
         self._remotes: dict[WorkerName, Remote] = {}
+        self.tensorflow: dict[WorkerName, TensorFlowPeer] = {}  # those of them that are tf://
 
     def __iter__(self) -> Iterator[Remote]:
         return iter(list(self._remotes.values()))
@@ -56,8 +65,30 @@ class Peers:
         return str(remote.address) if remote and remote.links and remote.address else None
 
     def add(self, name: WorkerName, address: Address) -> None:
-        if name != self._own:  # so that one list of peers serves a whole job
-            self[name].configure(address)
+        if name == self._own:  # so that one list of peers serves a whole job
+            return
+        if isinstance(address, TensorFlowAddress) != (name in self.tensorflow):
+            self._change_kind(name, address)
+        self[name].configure(address)
+
+    def _change_kind(self, name: WorkerName, address: Address) -> None:
+        if self._endpoint.tls is not None:
+            raise FailedPreconditionError(f"TLS is on, which {name} at {address} does not speak")
+        if self[name].links:
+            raise NameTakenError(f"the name {name} is taken by a worker that is still running")
+        moved = PeerRestartedError(f"{name} is now at {address}; call again to reach it")
+        self._remotes.pop(name).retire(moved)
+        if self.tensorflow.pop(name, None) is None:
+            peer = TensorFlowPeer(self._endpoint, str(name), self._serve)
+            self._remotes[name] = self.tensorflow[name] = peer
+
+    def check_step(self, name: WorkerName, step: Step) -> None:
+        """Raise if a peer is a TensorFlow server, and so could never meet a call in this step."""
+        if name in self.tensorflow and not isinstance(step, int):
+            raise InvalidArgumentError(
+                f"{self[name]} speaks TensorFlow's wire, which has only `send` and `recv` with an "
+                "int for `step`: no channels, no `fetch` and no other steps"
+            )
 
     async def admit(self, hello: pb.Hello, caller_ip: str | None = None) -> Remote:
         """The Remote for a worker that said hello, unless a live one has its name."""
@@ -67,6 +98,8 @@ class Peers:
         taken = NameTakenError(f"the name {name} is taken by a worker that is still running")
         if name == self._own:
             raise taken
+        if name in self.tensorflow:
+            raise FailedPreconditionError(f"{self._own} knows that name as {self[name]}")
         while (remote := self[name]).links and remote.incarnation != hello.incarnation:
             with suppress(SessionLostError):
                 with suppress(TimeoutError):
@@ -86,7 +119,7 @@ class Peers:
             stats.peers.add(
                 name=remote.name,
                 address=str(remote.address or ""),
-                connected=bool(links),
+                connected=remote.is_connected,
                 incarnation=remote.incarnation,
                 transports=[name for link in links for name in link.proven],
                 refused=self._endpoint.unavailable | (links[0].refused if links else {}),

@@ -18,11 +18,12 @@ from google.protobuf.message import DecodeError, Message
 from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.forks import guard_endpoint
 from tensorex.limits import MAX_CONNECTIONS
-from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
 from tensorex_client.dialing import SERVER_OPTIONS, SERVICE
 from tensorex_client.tokens import authorization
 from tensorex_server.sessions import Sessions
+from tensorex_server.tensorflow import SERVICE as TENSORFLOW_SERVICE
+from tensorex_server.tensorflow.door import TensorFlowDoor
 from tensorex_server.unary import UnaryDoor
 
 log = logging.getLogger("tensorex")
@@ -48,17 +49,16 @@ async def listening_address(listen: Address) -> Address:
 
 
 class Service:
-    def __init__(self, sessions: Sessions, address: Address) -> None:
+    def __init__(self, sessions: Sessions, address: Address, tensorflow: bool) -> None:
         endpoint = sessions.exchange.endpoint
         self._sessions, self._token = sessions, endpoint.token
         self.closing = asyncio.Event()
-        door = UnaryDoor(sessions.exchange)
-        methods = {
-            "RecvTensor": self._unary(door.recv_tensor, pb.RecvTensorRequest),
-            "MarkRecvFinished": self._unary(door.mark_finished, pb.MarkRecvFinishedRequest),
-            "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
-        }
+        methods = self._methods_of(UnaryDoor(sessions.exchange))
+        methods["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         handlers = [grpc.method_handlers_generic_handler(SERVICE, methods), *self._standard()]
+        if tensorflow:
+            methods = self._methods_of(TensorFlowDoor(sessions.exchange))
+            handlers.append(grpc.method_handlers_generic_handler(TENSORFLOW_SERVICE, methods))
         # So that strangers cannot take the descriptors that established sessions need.
         connections = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
@@ -123,6 +123,9 @@ class Service:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
         except TensorexError as error:
             await _abort(context, error)
+
+    def _methods_of(self, door: UnaryDoor) -> dict[str, Any]:
+        return {name: self._unary(*method) for name, method in door.methods().items()}
 
     def _unary(self, method: Callable[[Any], Awaitable[Message]], kind: type[Message]) -> Any:
         """Served as a stream of one, since gRPC would read a request before its token is seen."""

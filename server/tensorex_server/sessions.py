@@ -15,7 +15,7 @@ from tensorex.limits import GREETING_SECONDS
 from tensorex.names import DeviceName, WorkerName
 from tensorex.transports.wire import Cargo
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_client.addresses import Address
+from tensorex_client.addresses import parse_peer
 from tensorex_client.dialing import hello_in
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.link import Link
@@ -143,7 +143,7 @@ class Sessions:
             return client.settle(message)
 
         def add_peer(peer: pb.AddPeer) -> None:
-            address = Address.parse("the address", peer.address)
+            address = parse_peer("the address", peer.address)
             exchange.peers.add(DeviceName.parse(peer.name).worker, address)
 
         async def get_stats(_: pb.Nothing) -> Reply:

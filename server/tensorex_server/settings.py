@@ -13,10 +13,11 @@ from typing import Any
 from tensorex.errors import InvalidArgumentError
 from tensorex.names import DeviceName, WorkerName
 from tensorex.quantities import GIB, parse_size
-from tensorex_client.addresses import Address
+from tensorex_client.addresses import Address, parse_peer
 from tensorex_client.options import (
     ClientOptions,
     ConnectionSettings,
+    parse_flag,
     parse_path,
     parse_seconds,
     setting,
@@ -35,6 +36,7 @@ class WorkerOptions(ClientOptions, total=False):
     device_memory: int | str | None
     linger: float | None
     metrics: str | None
+    tensorflow: bool | None
     config: str | os.PathLike[str] | None
 
 
@@ -57,8 +59,8 @@ def _parse_peers(what: str, peers: Any) -> Peers:
     found: dict[WorkerName, Address] = {}
     for name, text in pairs:
         worker = _parse_name(what, name).worker
-        address = Address.parse(f"the address of {worker} in {what}", text)
-        if found.setdefault(worker, address) != address:
+        address = parse_peer(f"the address of {worker} in {what}", text)
+        if str(found.setdefault(worker, address)) != str(address):
             raise InvalidArgumentError(f"{what} gives two addresses for {worker}")
     return tuple(found.items())
 
@@ -95,6 +97,14 @@ class Settings(ConnectionSettings):
     # Only the daemon heeds these: a program that embeds a worker sets up its own logging.
     log_format: str = setting("text", partial(_parse_choice, logs.FORMATS))
     log_level: str = setting("info", partial(_parse_choice, logs.LEVELS))
+    tensorflow: bool = setting(False, parse_flag)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tensorflow and not self.insecure:
+            raise InvalidArgumentError("`tensorflow` needs `insecure`: TensorFlow sends no token")
+        if self.tensorflow and self.tls_cert is not None:
+            raise InvalidArgumentError("`tensorflow` rules out TLS, which TensorFlow lacks")
 
 
 def load_settings(arguments: Mapping[str, Any]) -> Settings:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeAlias
 
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
@@ -41,6 +43,8 @@ LEASE_SECONDS = 60.0  # a unary caller has no connection for its lease to end wi
 MAX_REPLY_BYTES = GIB
 MAX_FINISHED = 65_536
 
+Method: TypeAlias = tuple[Callable[[Any], Awaitable[Message]], type[Message]]  # and its request
+
 
 class _DoorLine:
     """A unary caller reads, and can be asked nothing."""
@@ -71,6 +75,12 @@ class UnaryDoor:
         self._exchange = exchange
         self._open: dict[int, _Request] = {}
         self._finished: OrderedDict[int, None] = OrderedDict()
+
+    def methods(self) -> dict[str, Method]:
+        return {
+            "RecvTensor": (self.recv_tensor, pb.RecvTensorRequest),
+            "MarkRecvFinished": (self.mark_finished, pb.MarkRecvFinishedRequest),
+        }
 
     async def recv_tensor(self, request: pb.RecvTensorRequest) -> pb.RecvTensorResponse:
         key, step = parse_request(request)
@@ -157,16 +167,27 @@ class UnaryDoor:
         if payload.arrival is not None:
             await payload.arrival.until()
         async with AsyncExitStack() as stack:
-            reply = _describe(payload)
-            if request.HasField("transport_options"):
-                await self._offer(stack, request.transport_options, payload, reply)
-            else:
-                await self._embed(payload, reply)
+            reply = await self._reply(stack, request, payload)
             delivery.expose(adopted=False)
             reply.require_ack = bool(request.request_id)
             resolve(pending.reply, reply)
-            await asyncio.wait([pending.finished], timeout=LEASE_SECONDS)
-        return pending.finished.done()
+            return await self._is_received(pending.finished)
+
+    async def _reply(
+        self, stack: AsyncExitStack, request: pb.RecvTensorRequest, payload: Payload
+    ) -> pb.RecvTensorResponse:
+        reply = describe(payload, outline(payload))
+        reply.manifest = payload.form.manifest
+        reply.sizes.extend(payload.form.sizes)
+        if request.HasField("transport_options"):
+            await self._offer(stack, request.transport_options, payload, reply)
+        else:
+            await self._embed(payload, reply)
+        return reply
+
+    async def _is_received(self, finished: asyncio.Future[None]) -> bool:
+        await asyncio.wait([finished], timeout=LEASE_SECONDS)
+        return finished.done()
 
     def _remember(self, request_id: int) -> None:
         if request_id:
@@ -198,12 +219,13 @@ class UnaryDoor:
             raise InvalidArgumentError(f"transport_options cannot be used: {error}") from error
         reply.transport = "tcp"
 
+    async def _content(self, payload: Payload, remedy: str) -> bytes:
+        if (nbytes := payload.form.nbytes) > MAX_REPLY_BYTES:
+            raise ResourceExhaustedError(f"{format_size(nbytes)} is too much for a reply: {remedy}")
+        return await gather(payload, self._exchange.endpoint.space)
+
     async def _embed(self, payload: Payload, reply: pb.RecvTensorResponse) -> None:
-        if (nbytes := sum(reply.sizes)) > MAX_REPLY_BYTES:
-            raise ResourceExhaustedError(
-                f"{format_size(nbytes)} is too much for a reply: ask with a TcpDial"
-            )
-        content = await gather(payload, self._exchange.endpoint.space)
+        content = await self._content(payload, "ask with a TcpDial")
         reply.claimed = True
         if reply.HasField("tensor"):
             reply.tensor.tensor_content = content
@@ -217,11 +239,9 @@ def _interrupt(scope: Scope, delivery: Delivery, error: TensorexError) -> bool:
     return delivery.exposed
 
 
-def _describe(payload: Payload) -> pb.RecvTensorResponse:
-    """The outline, with TensorFlow's fields too if the value is a tensor that it would know."""
-    reply, form = outline(payload), payload.form
-    reply.manifest, reply.send_start_micros = form.manifest, time.time_ns() // 1000
-    reply.sizes.extend(form.sizes)
+def describe(payload: Payload, reply: pb.RecvTensorResponse) -> pb.RecvTensorResponse:
+    """Set TensorFlow's fields. It has a `tensor` if the value is one that TensorFlow would know."""
+    form, reply.send_start_micros = payload.form, time.time_ns() // 1000
     if form.contents.nodes == (NOTHING,):
         reply.is_dead, reply.tensor.dtype = True, tensor_pb2.DT_FLOAT32
         reply.tensor.tensor_shape.dim.add(size=0)

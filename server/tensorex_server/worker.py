@@ -71,7 +71,7 @@ class Worker(Node):
         endpoint.load_credentials()
         address = await listening_address(settings.listen)
         await endpoint.start(address.host, settings.data_port)
-        self._service = Service(self._sessions, address)
+        self._service = Service(self._sessions, address, settings.tensorflow)
         host, port = settings.advertise or Address(settings.listen.host, 0)
         endpoint.address = str(Address(host, port or self._service.port))
         await self._service.start()
@@ -131,7 +131,7 @@ class Worker(Node):
 
     def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
         route, value, mode, outbox = dispatch.route, dispatch.value, dispatch.mode, self._outbox
-        if route.step is not None or route.keys[0].incarnation:
+        if route.step is not None or route.keys[0].incarnation or self._exchange.peers.tensorflow:
             self._exchange.admit(route)
         self._run += 1
         is_plain = value.is_described and route.publication is None
@@ -201,6 +201,8 @@ class Worker(Node):
         self._exchange.shelf.drop(name)
 
     async def _open_channel(self, route: Route) -> None:
+        for key in route.keys:
+            self._exchange.peers.check_step(key.dst.worker, None)
         self._openings[route] = list(map(self._outbox.open_channel, route.slots))
 
     async def _flush(self, step: Step) -> None:
