@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from typing import Self, Unpack
 
 from tensorex_client.blocking import (
     BlockingNode,
@@ -35,3 +35,18 @@ class Worker(BlockingNode):
 
     def __init__(self, name: str | None = None, **settings: Unpack[WorkerOptions]) -> None:
         super().__init__(AsyncWorker(name, **settings))
+
+    @classmethod
+    def from_env(
+        cls,
+        job: str | None = None,
+        *,
+        name: str | None = None,
+        base_port: int | None = None,
+        **settings: Unpack[WorkerOptions],
+    ) -> Self:
+        """Start the worker that `tensorex.Worker.from_env` describes."""
+        inner = AsyncWorker.from_env(job, name=name, base_port=base_port, **settings)
+        worker = cls.__new__(cls)
+        BlockingNode.__init__(worker, inner)
+        return worker

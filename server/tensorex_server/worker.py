@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from tensorex.concurrency import Turns, run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
@@ -21,6 +21,8 @@ from tensorex_client.endpoint import Endpoint
 from tensorex_client.feed import ONCE, Feed
 from tensorex_client.node import Node
 from tensorex_client.routes import Route
+from tensorex_server.launchers import find_launch
+from tensorex_server.launchers.launch import Launch
 from tensorex_server.near_misses import near_misses
 from tensorex_server.outbox import Consignment, cost_of
 from tensorex_server.receipts import received
@@ -57,6 +59,25 @@ class Worker(Node):
         self._run = 0
         self._service: Service | None = None
         self._metrics: MetricsPort | None = None
+        self._launch: Launch | None = None
+
+    @classmethod
+    def from_env(
+        cls,
+        job: str | None = None,
+        *,
+        name: str | None = None,
+        base_port: int | None = None,
+        **options: Unpack[WorkerOptions],
+    ) -> Self:
+        """A worker whose name, address and peers come from torchrun, TF_CONFIG or Slurm.
+
+        Settings win over what the launcher says. `base_port` is each node's first under Slurm.
+        """
+        launch = find_launch(job, base_port)
+        worker = cls(str(load_settings({"name": name, **options}).name or launch.name), **options)
+        worker._launch = launch
+        return worker
 
     @property
     def address(self) -> str:
@@ -67,6 +88,8 @@ class Worker(Node):
         return self._endpoint.incarnation
 
     async def _start(self) -> None:
+        if self._launch is not None:
+            self._settings = await self._launch.place(self._settings)
         settings, endpoint, peers = self._settings, self._endpoint, self._exchange.peers
         endpoint.load_credentials()
         address = await listening_address(settings.listen)
@@ -77,7 +100,8 @@ class Worker(Node):
         await self._service.start()
         if settings.metrics is not None:
             await self._serve_metrics(settings.metrics)
-        for name, peer_address in settings.peers:
+        found = await self._launch.meet(settings, endpoint.address) if self._launch else ()
+        for name, peer_address in dict(found + settings.peers).items():
             peers.add(name, peer_address)
         # Peers that are up answer at once, so a taken name is found here.
         with suppress(TimeoutError):

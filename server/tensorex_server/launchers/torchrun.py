@@ -1,0 +1,145 @@
+"""A job of torchrun's, whose tasks take any free port and swap addresses through its store."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from tensorex.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from tensorex.names import DeviceName, WorkerName
+from tensorex.threads import waiters
+from tensorex_client.addresses import Address
+from tensorex_server.launchers.launch import (
+    LOOPBACK,
+    Launch,
+    every_interface,
+    is_loopback,
+    number,
+    variable,
+)
+from tensorex_server.launchers.roll_call import RollCall
+from tensorex_server.settings import Peers, Settings
+
+STORE_SECONDS = 30  # for one request to the store
+KNOCK_SECONDS = 2
+FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.25
+
+_meeting: dict[tuple[Address, int], Torchrun] = {}  # a rank answers one roll call at a time
+
+
+class Torchrun(Launch):
+    def __init__(self, job: str) -> None:
+        self._size = number(*variable("WORLD_SIZE"), 1)
+        self._rank = number("RANK, given WORLD_SIZE,", variable("RANK")[1], 0, self._size - 1)
+        self.name = WorkerName(job, 0, str(self._rank))
+        host, port = variable("MASTER_ADDR")[1].strip("[]"), variable("MASTER_PORT")[1]
+        store = Address(host, number("MASTER_PORT", port, 1, 65535))
+        self._master = Address.parse("MASTER_ADDR with MASTER_PORT", str(store))
+        local = number("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_WORLD_SIZE") or 1, 1)
+        self._one_host = local == self._size
+        # As `init_process_group` has it, with which rank 0 then shares the one server.
+        agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._serves = self._rank == 0 and not agent_serves
+        self._own_ip = ""  # on the way to the store
+
+    async def place(self, settings: Settings) -> Settings:
+        problem: object = "it did not answer"
+        try:
+            async with asyncio.timeout(settings.connect_timeout):
+                while not self._own_ip:
+                    try:
+                        self._own_ip = await waiters.run(self._knock)
+                    except OSError as error:
+                        problem = error
+                        await asyncio.sleep(LONGEST_PAUSE)
+        except TimeoutError:
+            raise self._store_failed(problem) from None
+        return await super().place(settings)
+
+    def _knock(self) -> str:
+        """PyTorch's own wait for a store cannot be cancelled, and fills the log."""
+        if self._serves:
+            self._open_store()
+        with socket.create_connection(self._master, KNOCK_SECONDS) as sock:
+            return str(sock.getsockname()[0])
+
+    async def _addresses(self, settings: Settings) -> tuple[Address, Address | None]:
+        if not is_loopback(self._own_ip):
+            host = LOOPBACK if self._one_host else self._own_ip
+        elif self._one_host or is_loopback(self._master.host):
+            host = LOOPBACK
+        else:  # the store's own host, whose name means loopback only here
+            host = every_interface()
+        return Address(host, 0), None
+
+    async def meet(self, settings: Settings, address: str) -> Peers:
+        own = Address.parse("the worker's address", address)
+        if own.is_wildcard and not is_loopback(self._own_ip):
+            own = Address(self._own_ip, own.port)
+        if _meeting.setdefault((self._master, self._rank), self) is not self:
+            raise FailedPreconditionError(
+                "under torchrun, a process must start its `from_env` workers one after another"
+            )
+        try:
+            cards = await self._call_roll(f"{settings.name} {own}", settings.connect_timeout)
+        finally:
+            del _meeting[self._master, self._rank]
+        peers: dict[WorkerName, Address] = {}
+        for card in cards:
+            name, _, text = card.partition(" ")
+            worker = DeviceName.parse(name).worker
+            if worker in peers:
+                raise InvalidArgumentError(f"two of torchrun's ranks have the name {worker}")
+            at = Address.parse(f"the address of {worker} in torchrun's store", text)
+            peers[worker] = Address(self._master.host, at.port) if at.is_wildcard else at
+        return tuple(peers.items())
+
+    async def _call_roll(self, card: str, seconds: float | None) -> list[str]:
+        roll = RollCall(await waiters.run(self._open_store), self._rank, self._size, card)
+        pause = FIRST_PAUSE
+        try:
+            async with asyncio.timeout(seconds):
+                while (cards := await waiters.run(roll.advance)) is None:
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, LONGEST_PAUSE)
+        except TimeoutError:
+            raise UnavailableError(
+                f"{roll.awaited} did not come within {seconds:g} s: under torchrun every rank of "
+                f"WORLD_SIZE ({self._size}) must start a `from_env` worker in `connect_timeout`"
+            ) from None
+        except RuntimeError as error:
+            raise self._store_failed(error) from error
+        return cards
+
+    def _open_store(self) -> Any:
+        try:
+            return _store(self._master, self._serves)
+        except ImportError as error:
+            raise FailedPreconditionError(
+                f"RANK and MASTER_ADDR point to PyTorch's store, which needs PyTorch: {error}"
+            ) from error
+        except RuntimeError as error:
+            raise self._store_failed(error) from error
+
+    def _store_failed(self, cause: object) -> UnavailableError:
+        reason = str(cause).partition("\n")[0]  # the rest is a C++ stack
+        return UnavailableError(
+            f"cannot use the store at MASTER_ADDR and MASTER_PORT ({self._master}): {reason}"
+        )
+
+
+@cache  # if this process serves it, other ranks may come to it at any time for a process group
+def _store(address: Address, serves: bool) -> Any:
+    from torch.distributed import TCPStore
+
+    return TCPStore(
+        *address,
+        is_master=serves,
+        timeout=timedelta(seconds=STORE_SECONDS),
+        wait_for_workers=False,
+        multi_tenant=True,
+    )
