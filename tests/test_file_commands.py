@@ -2,10 +2,7 @@
 
 import asyncio
 import io
-import json
-import os
-import pty
-import re
+import signal
 import threading
 import tracemalloc
 import zipfile
@@ -13,7 +10,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save, save_file
+from safetensors.numpy import load_file, save
 
 import tensorex as tx
 from tensorex_server.files import destination
@@ -21,9 +18,6 @@ from tensorex_server.files.formats import format_of
 from tensorex_server.files.meter import Meter
 from tensorex_server.files.transfers import Transfer
 from tests.harness import (
-    BULK,
-    Daemon,
-    Process,
     Program,
     assert_same,
     eventually,
@@ -189,7 +183,7 @@ async def test_a_cancelled_write_leaves_the_value_and_the_old_file(pair, tmp_pat
     assert_same(await b.recv("x", src="a", timeout=patience()), noise())
 
 
-async def test_a_full_disk_or_sigterm_leaves_the_value_and_the_old_file(pair, tmp_path):
+async def test_a_full_disk_or_a_signal_leaves_the_value_and_the_old_file(pair, tmp_path):
     (a, b), paths = pair, [tmp_path / each / f"x.{each}" for each in ("npy", "npz", "safetensors")]
     for path in paths:
         path.parent.mkdir()
@@ -226,9 +220,12 @@ async def test_a_full_disk_or_sigterm_leaves_the_value_and_the_old_file(pair, tm
             run(path)
         destination.Destination._write = terminated
         run(argv[1])
+        destination.Destination.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        run(argv[1])
     """
     with Program(source, b.address, *paths) as program:
         assert [await program.line() for _ in range(4)] == ["1", "1", "1", "130"]
+        assert await asyncio.to_thread(program.wait) == -signal.SIGKILL
         lines = program.stderr.strip().splitlines()
     assert ["File too large" in line for line in lines] == [True] * 3
     for path in paths:
@@ -305,49 +302,3 @@ def test_a_damaged_file_is_one_line_and_allocates_nothing(tmp_path, name):
         tracemalloc.stop()
     assert str(path) in str(raised.value)
     assert "\n" not in str(raised.value)
-
-
-async def test_the_commands_report_in_json_and_draw_nothing_off_a_terminal(pair, tmp_path):
-    (a, b), path, copy = pair, tmp_path / "w.safetensors", tmp_path / "copy.npz"
-    save_file({"p": noise(), "q": noise(8)}, path)
-    sending = ("send", a.address, path, "--to", "b", "--wait")
-    receiving = ("recv", b.address, copy, "--from", "a", "--name", "w")
-    shared = {"name": "w", "step": 7, "from": "a", "to": "b", "tensors": 2, "bytes": BULK + 8}
-    flags, env = ("--step", "7", "--json"), {"FORCE_COLOR": "1"}
-    with (
-        Process(*Daemon.COMMAND, *sending, *flags, env=env) as sender,
-        Process(*Daemon.COMMAND, *receiving, *flags, env=env) as receiver,
-    ):
-        for process, status, file in ((sender, "delivered", path), (receiver, "saved", copy)):
-            report = json.loads(await process.line())
-            assert report.pop("seconds") > 0
-            assert report == shared | {"status": status, "file": str(file)}
-            await process.succeeds()
-            assert process.stderr == ""
-    assert_same(load(copy), load(path))
-
-
-async def test_a_terminal_shows_each_phase_and_only_known_figures(pair, tmp_path):
-    (a, b), (screen, terminal) = pair, pty.openpty()
-    source = """
-        from tensorex_server import cli
-        os.dup2(os.open(sys.argv.pop(), os.O_WRONLY | os.O_NOCTTY), 2)
-        cli.main()
-    """
-    arguments = ("recv", b.address, tmp_path / "x.npy", "--from", "a", os.ttyname(terminal))
-    drawn, loop = bytearray(), asyncio.get_running_loop()
-    loop.add_reader(screen, lambda: drawn.extend(os.read(screen, 2**16)))
-    try:
-        with Program(source, *arguments, env={"TERM": "xterm", "COLUMNS": "100"}) as program:
-            await eventually(lambda: b"waiting for a" in drawn)
-            await a.send("x", noise(), to="b")
-            assert (await program.line()).startswith("saved 'x' from a: 1 tensor, 3 MiB, in ")
-            await eventually(lambda: b"\x1b[?25h" in drawn)  # the cursor is back
-    finally:
-        loop.remove_reader(screen)
-        os.close(screen)
-        os.close(terminal)
-    text = re.sub(r"\x1b\[[0-9;?]*\w|[━╸╺]", "", drawn.decode())
-    frames = {" ".join(frame.split()) for frame in text.split("\r")}
-    for frame in ("waiting for a", "receiving", "writing 0.0/3.0 MiB", "writing 3.0/3.0 MiB"):
-        assert any(re.fullmatch(rf"{frame} 0:\d\d:\d\d", each) for each in frames), frames

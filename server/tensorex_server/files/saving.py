@@ -47,7 +47,7 @@ class _Saving(Landing):
 
 
 class _Copied:
-    """A source that never hands its own memory over, for then it could not offer it again."""
+    """A source that keeps its memory: a value handed over would be lost if this process died."""
 
     destination_gpu: int | None = None
 
