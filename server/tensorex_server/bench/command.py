@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import os
-import signal
 from collections.abc import Sequence
 from functools import partial
 
-import uvloop
 from rich.table import Column
 
 from tensorex.errors import InvalidArgumentError
@@ -18,7 +15,8 @@ from tensorex_client.client import Client
 from tensorex_client.options import ClientOptions
 from tensorex_server.bench.meeting import meet, require_this_host
 from tensorex_server.bench.rounds import Report, follow, lead
-from tensorex_server.demo.tables import figures, plain_console, plain_table
+from tensorex_server.stopping import run_until_stopped
+from tensorex_server.tables import figures, plain_console, plain_table
 
 COPIES = 3  # this command's, and each daemon's if they share the host
 LEGEND = """\
@@ -44,22 +42,15 @@ def run_bench(
     timeout: float,
     options: ClientOptions,
 ) -> Report:
-    """The end that has `sizes` sends. SIGINT and SIGTERM clean up, then raise KeyboardInterrupt."""
+    """The end that has `sizes` sends."""
     talk = follow if sizes is None else partial(lead, sizes=sizes, seconds=seconds)
 
     async def run() -> Report:
-        task = asyncio.current_task()
-        assert task is not None
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         await require_this_host(address)
         async with Client(address, **options) as node:
             return await meet(node, other, talk, sends=sizes is not None, timeout=timeout)
 
-    try:
-        return uvloop.run(run())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+    return run_until_stopped(run)
 
 
 def print_report(report: Report, as_json: bool) -> None:

@@ -11,9 +11,9 @@ from rich.table import Column, Table
 from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.transports import TRANSPORTS, preference
 from tensorex.v1.worker_pb2 import MEMORY_HOST
-from tensorex_server.demo.tables import figures, plain_console, plain_table
 from tensorex_server.demo.tensors import Tensors, load_tensors, make_tensors, total_bytes
 from tensorex_server.demo.trial import Trial, run_trial
+from tensorex_server.tables import figures, plain_console, plain_table
 from tensorex_server.terminal import printable
 
 HOST_TRANSPORTS = [name for name in TRANSPORTS if name in preference(MEMORY_HOST, to_gpu=False)]

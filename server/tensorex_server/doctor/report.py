@@ -9,9 +9,9 @@ from dataclasses import asdict
 from rich.table import Column
 
 from tensorex.quantities import format_size
-from tensorex_server.demo.tables import plain_console, plain_table
 from tensorex_server.doctor.examination import Finding
 from tensorex_server.doctor.facts import Facts
+from tensorex_server.tables import plain_console, plain_table
 from tensorex_server.terminal import printable
 
 _DEVICE = "{name} port {port}, {link}, GID {gid_index} ({gid}), MTU {mtu}"

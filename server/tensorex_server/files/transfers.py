@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
-
-import uvloop
 
 from tensorex.keys import Step
 from tensorex.quantities import format_size
@@ -22,6 +18,7 @@ from tensorex_server.files.flattening import Tensors, flatten
 from tensorex_server.files.formats import format_of
 from tensorex_server.files.meter import Meter, terminal_meter
 from tensorex_server.files.saving import SavingClient
+from tensorex_server.stopping import run_until_stopped
 from tensorex_server.terminal import printable
 
 Report = dict[str, Any]
@@ -87,22 +84,12 @@ class Transfer:
 
 
 def run(work: Callable[[Meter], Awaitable[Report]], as_json: bool) -> None:
-    """A signal to stop cleans up, then raises KeyboardInterrupt."""
-
-    async def stoppable() -> Report:
-        task = asyncio.current_task()
-        assert task is not None
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    async def metered() -> Report:
         with terminal_meter() as meter:
             return await work(meter)
 
     began = monotonic()
-    try:
-        report = uvloop.run(stoppable()) | {"seconds": monotonic() - began}
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+    report = run_until_stopped(metered) | {"seconds": monotonic() - began}
     print(json.dumps(report) if as_json else _summary(report))
 
 

@@ -12,8 +12,8 @@ from rich.table import Column
 from rich.text import Text
 
 from tensorex.quantities import format_size
-from tensorex_server.demo.tables import plain_console, plain_table
 from tensorex_server.status.report import Report
+from tensorex_server.tables import plain_console, plain_table
 from tensorex_server.terminal import printable
 
 MOST_LIVE_ROWS = 20
