@@ -117,7 +117,7 @@ class Torchrun(Launch):
 
     def _open_store(self) -> Any:
         try:
-            return _store(self._master, self._serves)
+            return _served(self._master) if self._serves else _store(self._master, serves=False)
         except ImportError as error:
             raise FailedPreconditionError(
                 f"RANK and MASTER_ADDR point to PyTorch's store, which needs PyTorch: {error}"
@@ -132,7 +132,11 @@ class Torchrun(Launch):
         )
 
 
-@cache  # if this process serves it, other ranks may come to it at any time for a process group
+@cache  # kept for good, since other ranks may come to it at any time for a process group
+def _served(address: Address) -> Any:
+    return _store(address, serves=True)
+
+
 def _store(address: Address, serves: bool) -> Any:
     from torch.distributed import TCPStore
 
