@@ -84,6 +84,7 @@ async def test_with_no_transport_in_common_only_small_values_pass():
         async with tx.Worker("b", peers={"a": a.address}, transports=["tcp"]) as b:
             with pytest.raises(tx.FailedPreconditionError, match="tcp: at the other end"):
                 await b.recv("big", src="a")
+            assert "at the other end" in (await b.stats()).peers[0].refused["tcp"]
             assert_same(await b.recv("small", src="a"), noise(8))
         async with tx.Worker("b", peers={"a": a.address}) as b:
             assert_same(await b.recv("big", src="a"), noise())

@@ -121,6 +121,8 @@ class Link:
             return False
         self.session.check_open()
         trial, began = self._trials.get(name, (None, 0.0))
+        if trial is None:
+            self.refused.pop(name, None)
         if trial is None or (trial.done() and time.monotonic() > began + RETRY_REFUSED_SECONDS):
             trial = self.session.tasks.spawn(self._try(name))
             self._trials[name] = trial, time.monotonic()
@@ -130,9 +132,10 @@ class Link:
         return name in self.proven
 
     def forget_refusals(self, names: Sequence[str]) -> None:
+        """Have the next call try these again. Their reasons stay on show until then."""
         for name in names:
-            if name in self.refused and self._trials[name][0].done():
-                del self.refused[name], self._trials[name]
+            if name in self.refused and name in self._trials and self._trials[name][0].done():
+                del self._trials[name]
 
     async def _try(self, name: str) -> None:
         peer = self.session.peer
