@@ -48,7 +48,8 @@ def demo(docker, tmp_path):
 
 
 def assert_clients_succeed(docker):
-    assert docker("wait", *CLIENTS).split() == ["0", "0", "0"]
+    clients = docker("compose", "ps", "-aq", "client-0", "client-1", "client-2").split()
+    assert docker("wait", *clients).split() == ["0", "0", "0"]
     for client, mebibytes in zip(CLIENTS, [16, 48, 48], strict=True):
         log = docker("logs", client)
         assert f"verified every byte of {ROUNDS} rounds, {ROUNDS * mebibytes} MiB" in log
@@ -73,6 +74,9 @@ def test_the_demo_runs_closed_and_unprivileged(docker, tmp_path):
             assert status == 1 and "UnauthenticatedError" in errors, errors
         token = docker("exec", WORKERS[0], "cat", TOKEN).strip()
         assert docker(*outsider, call % f"token={token!r}") == "node\n"
+
+        docker("start", *CLIENTS)  # on workers that still hold the first run's versions
+        assert docker("wait", *CLIENTS).split() == ["0", "0", "0"]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +107,7 @@ def image(docker):
 def test_the_image_is_small_and_has_pyverbs_and_no_token(docker, image):
     size, base = (docker.inspect(name)["Size"] for name in (image, BASE_IMAGE))
     print(f"the image has {size / 1e6:.0f} MB, of which {base / 1e6:.0f} MB are its base")
-    assert size < 400e6
+    assert size < 350e6
     load = "from tensorex.transports.rdma.verbs import library; print(library().QP.__module__)"
     assert docker("run", "--rm", image, "python", "-c", load) == "pyverbs.qp\n"
     assert docker("run", "--rm", image, "find", "/home/tensorex/.config", "-type", "f") == ""
