@@ -133,6 +133,31 @@ async def test_a_value_that_is_never_acknowledged_is_released(monkeypatch):
         await a.flush()
 
 
+async def test_cleanup_graph_ends_a_step():
+    async with pair() as (a, b), grpc.aio.insecure_channel(a.address) as channel:
+        await a.send("y", noise(3), to="b", step=5)
+        waiting = asyncio.create_task(b.recv("x", src="a", step=5))
+        await until_stat(a, "waiters", 1)
+        await channel.unary_unary("/tensorflow.WorkerService/CleanupGraph")(b"\x08\x05")
+        with pytest.raises(tx.AbortedError, match="cleaned up"):
+            await waiting
+        await assert_nothing_held(a)
+
+
+async def test_a_peer_may_change_its_kind_unless_it_is_connected():
+    async with workers("a", **DOOR) as (a,), workers("b", insecure=True) as (b,):
+        for address in (f"tf://{a.address}", a.address):
+            early = asyncio.create_task(b.recv("x", src="a", step=1))
+            await until_stat(b, "waiters", 1)
+            await b.add_peer("a", address)
+            with pytest.raises(tx.PeerRestartedError, match="is now at"):
+                await early
+            await a.send("y", np.array(1), to="b", step=1)
+            assert await b.recv("y", src="a", step=1) == 1
+        with pytest.raises(tx.FailedPreconditionError, match="still running"):
+            await b.add_peer("a", f"tf://{a.address}")
+
+
 async def test_what_cannot_work_is_refused(through):
     async def receive_on_a_channel():
         async with b.receiver("x", src="a") as channel:

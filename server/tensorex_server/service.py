@@ -116,23 +116,33 @@ class Service:
         except TensorexError as error:
             await _abort(context, error)
 
-    async def _request(self, context: Context, kind: type[Request]) -> Request:
+    async def _request(
+        self,
+        context: Context,
+        kind: type[Request],
+        malformed: grpc.StatusCode = UnaryDoor.malformed,
+    ) -> Request:
         try:
             return kind.FromString(await self._sessions.first_message(context))
         except DecodeError:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
+            await context.abort(malformed, "the request is malformed")
         except TensorexError as error:
             await _abort(context, error)
 
     def _methods_of(self, door: UnaryDoor) -> dict[str, Any]:
-        return {name: self._unary(*method) for name, method in door.methods().items()}
+        return {name: self._unary(*each, door.malformed) for name, each in door.methods().items()}
 
-    def _unary(self, method: Callable[[Any], Awaitable[Message]], kind: type[Message]) -> Any:
+    def _unary(
+        self,
+        method: Callable[[Any], Awaitable[Message]],
+        kind: type[Message],
+        malformed: grpc.StatusCode,
+    ) -> Any:
         """Served as a stream of one, since gRPC would read a request before its token is seen."""
 
         async def handle(_: object, context: Context) -> bytes:
             await self._authenticate(context)
-            request = await self._request(context, kind)
+            request = await self._request(context, kind, malformed)
             try:
                 return (await method(request)).SerializeToString()
             except DecodeError:

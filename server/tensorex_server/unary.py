@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
+from grpc import StatusCode
 
 from tensorex.concurrency import Scope, reject, resolve
 from tensorex.errors import (
@@ -71,6 +72,8 @@ class _Request:
 
 
 class UnaryDoor:
+    malformed = StatusCode.INVALID_ARGUMENT  # for a request that does not parse
+
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._open: dict[int, _Request] = {}

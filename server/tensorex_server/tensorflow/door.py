@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
+from grpc import StatusCode
+
 from tensorex.errors import AbortedError, InvalidArgumentError
 from tensorex.keys import Key
 from tensorex.names import DeviceName
@@ -19,6 +21,8 @@ ACKNOWLEDGE_SECONDS = 5.0
 
 
 class TensorFlowDoor(UnaryDoor):
+    malformed = StatusCode.INTERNAL
+
     def methods(self) -> dict[str, Method]:
         return super().methods() | {
             "CleanupGraph": (self._cleanup_graph, CleanupGraphRequest),
