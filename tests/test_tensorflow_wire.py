@@ -15,6 +15,7 @@ from tensorex_server.tensorflow.tensors import payload_in
 from tests.harness import (
     assert_nothing_held,
     assert_same,
+    eventually,
     free_address,
     nodes,
     noise,
@@ -36,7 +37,12 @@ async def pair(through="workers", **settings):
 
 async def give_up_on(node, step):
     """Leave a pull under way that no call waits for."""
-    with pytest.raises(tx.DeadlineExceededError):
+
+    async def is_connected():
+        return (await node.stats()).peers[0].connected
+
+    await eventually(is_connected)
+    with pytest.raises(tx.DeadlineExceededError, match="is up"):
         await node.recv("x", src="a", step=step, timeout=0.1)
 
 

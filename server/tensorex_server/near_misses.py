@@ -47,8 +47,10 @@ async def _ask(exchange: Exchange, key: Key, step: Step) -> str:
         if exchange.shelf.has(key.name):
             hints.append(f"{exchange.name} publishes that name, which `fetch` reads")
         return "; ".join(hints)
-    if not remote.links:
+    if not remote.is_connected:
         return _why_absent(key.src.worker, remote.absence, exchange.peers.connected())
+    if key.src.worker in exchange.peers.tensorflow:
+        return f"{remote} is up: check the step, and that its Send has both devices in full"
     request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
     with suppress(TensorexError):
         return (await remote.links[0].session.call(near_misses=request)).hint
