@@ -32,7 +32,7 @@ async def test_another_step_name_receiver_or_kind_of_call_is_named(through):
             ("weights", "trainer:*", "8"): "trainer holds step 8; you asked for '8'",
             ("bias", "trainer", 8): r"trainer holds 'bias\x1b'; you asked for 'bias'",
             ("batch", "trainer", 8): "trainer holds it for rollout:1; you are rollout",
-            ("policy", "trainer", 8): "trainer publishes that name, which `fetch` reads",
+            ("policy", "trainer", 8): "trainer has published it for `fetch`, last as 1",
             ("weights", "trainr", 8): "did you mean trainer?",
             ("weights", "loader:*", 8): "no task of loader is connected",
             ("unrelated", "trainer", 8): "timed out after 1 s",
@@ -41,6 +41,8 @@ async def test_another_step_name_receiver_or_kind_of_call_is_named(through):
         said = await asyncio.gather(*map(complaint, calls))
         for message, ending in zip(said, cases.values(), strict=True):
             assert message.endswith(ending)
+        late = rollout.fetch("policy", src="trainer", version=2, timeout=1)
+        assert (await complaint(late)).endswith("last as 1")
         assert await rollout.recv("weights", src="trainer", step=8) == 1
         await trainer.cleanup(8)
         await trainer.unpublish("policy")
@@ -54,6 +56,15 @@ async def test_a_channel_names_the_nearest_few(through):
         assert message.endswith("a holds steps 0, 1, 2 and 2 more; you asked for None")
         for step in range(5):
             await a.cleanup(step)
+
+
+async def test_a_slip_is_found_among_many_names():
+    async with nodes("workers", "a") as (a,):
+        for layer in range(300):
+            await a.send(f"layers.{layer}.weight", layer, to="a")
+        message = await complaint(a.recv("layers.97.wieght", src="a", timeout=0.1))
+        assert "a holds 'layers.97.weight', " in message
+        await a.cleanup(None)
 
 
 async def test_a_frozen_source_does_not_hold_up_the_timeout():

@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorex.dtypes import is_string, parse_dtype
 from tensorex.errors import (
+    DeadlineExceededError,
     InvalidArgumentError,
 )
 from tensorex.frameworks import FRAMEWORKS
@@ -194,8 +195,11 @@ class Node(Transfers):
         landing = landing_for(route, out, device, framework, full_key=True, sharded=True)
 
         async def run() -> tuple[int, Any]:
-            with self._call(route, timeout):
-                return await Fetch(self, keys, landing).run(version, after)
+            try:
+                with self._call(route, timeout):
+                    return await Fetch(self, keys, landing).run(version, after)
+            except DeadlineExceededError as error:
+                raise await self._with_near_misses(error, route, timeout) from None
 
         return self._traced(route, run())
 

@@ -187,6 +187,7 @@ class Exchange:
     def close(self) -> None:
         for feed in reversed(list(self._feeds)):
             feed.close(pb.PARTING_ABANDONS)
+        self._inbox.close()
         self._drop_versions()
 
     def _drop_versions(self) -> None:

@@ -7,7 +7,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import partial
+from heapq import nlargest
 from itertools import islice
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 from tensorex.errors import TensorexError
@@ -44,8 +47,8 @@ async def _ask(exchange: Exchange, key: Key, step: Step) -> str:
     if remote is None:
         held = (each.slot for each in exchange.outbox.table if not each.is_notice)
         hints = compare(slot_of(key, step), set(islice(held, MOST_SEARCHED)))
-        if exchange.shelf.has(key.name):
-            hints.append(f"{exchange.name} publishes that name, which `fetch` reads")
+        if versions := exchange.shelf.versions_of(key.name):
+            hints.append(f"{exchange.name} has published it for `fetch`, last as {versions[-1]}")
         return "; ".join(hints)
     if not remote.is_connected:
         return _why_absent(key.src.worker, remote.absence, exchange.peers.connected())
@@ -82,7 +85,8 @@ def compare(asked: Slot, held: set[Slot]) -> list[str]:
         hints.append(f"{source} holds {noun} {shown}; you asked for {quoted(step)}")
     if others := sorted(str(each[2]) for each in differing_in(2, 3)):
         hints.append(f"{source} holds it for {_few(others, len(others))}; you are {receiver}")
-    names = sorted(each[3][:COMPARED_CHARACTERS] for each in differing_in(3, 4))[:MOST_COMPARED]
+    names = sorted(each[3][:COMPARED_CHARACTERS] for each in differing_in(3, 4))
+    names = nlargest(MOST_COMPARED, names, key=partial(_shared_ends, name[:COMPARED_CHARACTERS]))
     if alike := get_close_matches(name[:COMPARED_CHARACTERS], names, MOST_NAMED):
         shown = _few(map(quoted, alike), len(alike))
         hints.append(f"{source} holds {shown}; you asked for {quoted(name)}")
@@ -90,6 +94,11 @@ def compare(asked: Slot, held: set[Slot]) -> list[str]:
         shown = _few((f"{frame}:{iteration}" for frame, iteration in frames), len(frames))
         hints.append(f"{source} holds frame:iter {shown}; you asked for {asked[4]}:{asked[5]}")
     return hints
+
+
+def _shared_ends(one: str, other: str) -> int:
+    """A quick stand-in for likeness."""
+    return len(commonprefix([one, other])) + len(commonprefix([one[::-1], other[::-1]]))
 
 
 def _distance(one: Step, other: Step) -> float:

@@ -228,13 +228,7 @@ class Outbox:
 
     def close(self) -> None:
         dropped = [each for each in self.table if not each.is_notice]
-        for each in dropped[:MAX_DROPS_LOGGED]:
-            assert each.payload is not None
-            size, step = format_size(each.payload.form.nbytes), each.slot[0]
-            name, receiver = each.key.name, each.key.dst.worker
-            log.warning("dropping %r for %s (step %r, %s), undelivered", name, receiver, step, size)
-        if len(dropped) > MAX_DROPS_LOGGED:
-            log.warning("dropping %d more undelivered values", len(dropped) - MAX_DROPS_LOGGED)
+        log_drops(dropped)
         self.withdraw(dropped)
 
     def describe(self, stats: pb.Stats, incarnation: int) -> None:
@@ -247,3 +241,13 @@ class Outbox:
                     age=time.monotonic() - each.parcel.since,
                     leased=each.is_leased,
                 )
+
+
+def log_drops(dropped: Sequence[Consignment]) -> None:
+    for each in dropped[:MAX_DROPS_LOGGED]:
+        assert each.payload is not None
+        size, step = format_size(each.payload.form.nbytes), each.slot[0]
+        name, receiver = each.key.name, each.key.dst.worker
+        log.warning("dropping %r for %s (step %r, %s), undelivered", name, receiver, step, size)
+    if len(dropped) > MAX_DROPS_LOGGED:
+        log.warning("dropping %d more undelivered values", len(dropped) - MAX_DROPS_LOGGED)

@@ -125,5 +125,5 @@ class Peers:
                 refused=self._endpoint.unavailable | (links[0].refused if links else {}),
                 transport=links[0].inbound.last_transport if links else None,
                 wire=links[0].session.reads_by if links else None,
-                problem=None if links else remote.absence,
+                problem=None if remote.is_connected else remote.absence,
             )

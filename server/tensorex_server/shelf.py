@@ -86,8 +86,8 @@ class Shelf:
         self._outbox.reconsider()
         self._changed.set()
 
-    def has(self, name: str) -> bool:
-        return name in self._kept
+    def versions_of(self, name: str) -> list[int]:
+        return list(self._kept.get(name, ()))
 
     def drop(self, name: str | None = None) -> None:
         """Evict every version of a name, or of all."""

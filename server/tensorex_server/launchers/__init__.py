@@ -20,7 +20,9 @@ def find_launch(job: str | None, base_port: int | None) -> Launch:
     present = {name for name, value in os.environ.items() if value}
     if "TORCHELASTIC_RUN_ID" in present or {"RANK", "MASTER_ADDR"} <= present:
         return Torchrun(job or DEFAULT_JOB)
-    if "TF_CONFIG" in present:
+    # An empty one is TensorFlow's way to say that there is no cluster.
+    is_passed_over = os.environ.get("TF_CONFIG") == "{}" and "SLURM_PROCID" in present
+    if "TF_CONFIG" in present and not is_passed_over:
         return from_tf_config(job)
     if "SLURM_PROCID" in present:
         return from_slurm(job or DEFAULT_JOB, base_port)

@@ -37,6 +37,7 @@ class Roster(Launch):
         return Address(every_interface(), own.port), own
 
     async def meet(self, settings: Settings, address: str) -> Peers:
+        others = [(name, at) for name, at in self.tasks.items() if name != self.name]
         if self._at_home and is_loopback(host := settings.listen.host):
-            return tuple((name, Address(host, at.port)) for name, at in self.tasks.items())
-        return tuple(self.tasks.items())
+            return tuple((name, Address(host, at.port)) for name, at in others)
+        return tuple(others)

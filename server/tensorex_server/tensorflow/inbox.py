@@ -20,7 +20,7 @@ from tensorex_client.attendance import Attendant
 from tensorex_client.endpoint import Endpoint
 from tensorex_client.feed import ONCE
 from tensorex_server.local import LocalDelivery, LocalFeed
-from tensorex_server.outbox import Consignment
+from tensorex_server.outbox import Consignment, log_drops
 from tensorex_server.tensorflow.peer import TensorFlowPeer
 from tensorex_server.tensorflow.tensors import payload_in
 
@@ -82,6 +82,11 @@ class Inbox:
         for slot in [slot for slot in self._pulls if slot[0] == step]:
             self._pulls.pop(slot).cancel()
         self.table.drop_step(step, error)
+
+    def close(self) -> None:
+        log_drops(held := list(self._held))
+        for each in held:
+            self.table.acknowledge(each.sequence)
 
     def describe(self, stats: pb.Stats) -> None:
         for each, (nbytes, since) in self._held.items():
