@@ -98,7 +98,8 @@ def compare(asked: Slot, held: set[Slot]) -> list[str]:
 
 def _shared_ends(one: str, other: str) -> int:
     """A quick stand-in for likeness."""
-    return len(commonprefix([one, other])) + len(commonprefix([one[::-1], other[::-1]]))
+    ends = [one, other], [one[::-1], other[::-1]]
+    return sum(map(len, map(commonprefix, ends)))
 
 
 def _distance(one: Step, other: Step) -> float:
