@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from tensorex.quantities import check_seconds
 from tensorex_server import flags
 
 
@@ -38,4 +39,5 @@ def status(
     from tensorex_server.status.display import show
     from tensorex_server.status.report import reports
 
+    check_seconds("--interval", interval)  # a range lets NaN through
     show(reports(address, credentials, interval, timeout, watch=watch), as_json=as_json, live=watch)
