@@ -91,10 +91,11 @@ def doctor(*arguments):
 
 def test_it_says_why_and_succeeds_if_some_transport_works(plant, tmp_path, monkeypatch):
     plant(NO_DRIVER, SHM_CRASHES, UNREADABLE, TCP_CORRUPTS)
-    with socket.create_server(("127.0.0.1", 0)) as users:
+    # Not on 127.0.0.1, where a test beside this one may be dialling a port that was free.
+    with socket.create_server(("127.0.0.9", 0)) as users:
         port = users.getsockname()[1]
-        monkeypatch.setenv("TENSOREX_LISTEN", f"127.0.0.1:{port}")
-        monkeypatch.setenv("TENSOREX_PEERS", f"other=127.0.0.1:{port}")
+        monkeypatch.setenv("TENSOREX_LISTEN", f"127.0.0.9:{port}")
+        monkeypatch.setenv("TENSOREX_PEERS", f"other=127.0.0.9:{port}")
         monkeypatch.setenv("TENSOREX_CONFIG", str(tmp_path / "missing.toml"))
         monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
         result = doctor("--json")

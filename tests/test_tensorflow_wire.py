@@ -43,7 +43,7 @@ async def give_up_on(node, step):
 
     await eventually(is_connected)
     with pytest.raises(tx.DeadlineExceededError, match="is up"):
-        await node.recv("x", src="a", step=step, timeout=0.1)
+        await node.recv("x", src="a", step=step, timeout=0.3)
 
 
 async def test_values_arrive_in_order(through):

@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tensorex.v1 import cuda_ipc_pb2, rdma_pb2, transport_pb2, worker_pb2
+from tensorex.v1 import cuda_ipc_pb2, rdma_pb2, tensorflow_pb2, transport_pb2, worker_pb2
 from tensorex_server.health import HEALTH, Context
 
 REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -32,6 +32,7 @@ def _servicer() -> Any:
         add(service.file)
     for module in (transport_pb2, cuda_ipc_pb2, rdma_pb2):  # these travel packed in an Any
         add(module.DESCRIPTOR)
+    add(tensorflow_pb2.DESCRIPTOR)
     return reflection.aio.ReflectionServicer([each.full_name for each in services], pool)
 
 

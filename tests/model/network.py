@@ -97,7 +97,7 @@ class Network:
 
 
 class Service:
-    def __init__(self, network, sessions, address):
+    def __init__(self, network, sessions, address, tensorflow):
         self._network, self._sessions, self.port = network, sessions, address.port
         self.loop = asyncio.get_running_loop()
         self._calls, self.closing = [], asyncio.Event()

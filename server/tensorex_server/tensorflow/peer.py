@@ -28,7 +28,7 @@ M = TypeVar("M", bound=Message)
 
 ANSWER_SECONDS = 7.0  # a server that is silent for this long fails the calls that wait for it
 SILENCE_SECONDS = 60.0  # and for this long, the pulls that have outlived them
-CANCEL_SECONDS = 0.05
+CANCEL_SECONDS = 0.2
 # No keep-alive: TensorFlow ends a connection that pings it. GetStatus is asked instead.
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -111,8 +111,6 @@ class TensorFlowPeer(Remote):
             raise ProtocolError(f"the reply of {self} to {method} is malformed") from None
         except asyncio.CancelledError:
             call.cancel()
-            # gRPC reports its end to this loop a moment later, and gives no way to wait for that.
-            self._endpoint.stragglers.add(asyncio.create_task(asyncio.sleep(CANCEL_SECONDS)))
             raise
         if code == grpc.StatusCode.CANCELLED:  # by a server that stops, or with the channel
             raise self._lost()
@@ -162,6 +160,8 @@ class TensorFlowPeer(Remote):
                             return
                     await self._pause()
             finally:
+                # gRPC reports the end of its calls a moment later, with no way to wait for that.
+                self._endpoint.stragglers.add(asyncio.create_task(asyncio.sleep(CANCEL_SECONDS)))
                 if self._channel is channel:
                     self._channel, self._is_answering = None, False
 
