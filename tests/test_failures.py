@@ -245,9 +245,24 @@ async def test_a_receiver_that_blocks_its_loop_has_already_acknowledged(nbytes):
             await program.succeeds()
 
 
+async def test_no_recv_returns_while_its_acknowledgement_is_behind_the_switch_to_a_wire():
+    async with workers("a", "b") as (a, b):
+        (link,) = await eventually(lambda: list(b._sessions.links))
+        session, receiving = link.session, asyncio.create_task(b.recv("x", src="a"))
+        await until_stat(a, "waiters", 1)
+        session.accept_wire("shm", await link.manager("shm").open_wire(), b._endpoint.poller)
+        session.grpc._idle.clear()  # as while gRPC has not finished a write
+        session.switch()
+        await a.send("x", 1, to="b")
+        assert not (await asyncio.wait([receiving], timeout=0.2))[0]
+        session.grpc._idle.set()
+        assert await receiving == 1
+
+
 async def test_sends_that_queue_on_one_name_do_not_hang_on_a_dead_receiver():
     async with workers("a", memory=2 * BULK) as (a,):
         with Daemon("b", peers={"a": a.address}) as b:
+            await eventually(a._exchange.peers.connected)  # or the sends would wait for it to come
             sends = [asyncio.create_task(a.send("x", noise(), to="b")) for _ in range(4)]
             await asyncio.gather(*sends[:2])
             with within(1):

@@ -25,7 +25,7 @@ class GrpcWire(Wire):
     def __init__(self, write: Callable[[bytes], Coroutine[Any, Any, None]]) -> None:
         self._write = write
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[bytes] = deque()
+        self.queue: deque[bytes] = deque()
         self._idle = asyncio.Event()
         self._idle.set()
         self._awaiting_turn = 0
@@ -40,7 +40,7 @@ class GrpcWire(Wire):
 
     def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
         if not self._closed:
-            self._queue.append(frame)
+            self.queue.append(frame)
             self._flush()
 
     @property
@@ -57,7 +57,7 @@ class GrpcWire(Wire):
             self._loop.call_soon(self._flush)
 
     async def drain(self) -> None:
-        while not self._closed and (self._queue or self.is_busy):
+        while not self._closed and (self.queue or self.is_busy):
             self._flush()
             await self._idle.wait()
             await asyncio.sleep(0)
@@ -65,14 +65,14 @@ class GrpcWire(Wire):
     def close(self) -> None:
         self._closed = True
         vars(self).pop("_write", None)  # which keeps the call alive
-        self._queue.clear()
+        self.queue.clear()
         self._idle.set()
 
     def _flush(self) -> None:
-        if self._queue and self._idle.is_set() and not self._awaiting_turn:
+        if self.queue and self._idle.is_set() and not self._awaiting_turn:
             frames, size = [], 0
-            while self._queue and size < JOINED_BYTES:
-                frames.append(self._queue.popleft())
+            while self.queue and size < JOINED_BYTES:
+                frames.append(self.queue.popleft())
                 size += len(frames[-1])
             self._idle.clear()
             self._step(self._write(Frame(records=b"".join(frames)).SerializeToString()))
@@ -82,7 +82,7 @@ class GrpcWire(Wire):
             pending: asyncio.Future[Any] = writing.send(None)
         except StopIteration:
             self._idle.set()
-            if self._queue:
+            if self.queue:
                 self._loop.call_soon(self._flush)
         except (Exception, asyncio.CancelledError):
             self.close()

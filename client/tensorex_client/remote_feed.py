@@ -147,12 +147,19 @@ class RemoteFeed(Feed, Attendant):
 
     @property
     def is_congested(self) -> bool:
-        link = self.link
-        return link is not None and link.session.writes_by == "grpc" and link.session.grpc.is_busy
+        if self.link is None:
+            return False
+        session = self.link.session
+        # The other end reads no wire until it has our switch, which may still wait for gRPC.
+        return session.grpc.is_busy if session.writes_by == "grpc" else bool(session.grpc.queue)
 
     async def turn(self) -> None:
         assert self.link is not None
-        await self.link.session.grpc.turn()
+        session = self.link.session
+        if session.writes_by == "grpc":
+            await session.grpc.turn()
+        if session.writes_by != "grpc":
+            await session.grpc.drain()
 
     @property
     def is_contested(self) -> bool:
