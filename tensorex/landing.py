@@ -20,6 +20,7 @@ from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout, address_of
 from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.regions import MEMORY, Region
+from tensorex.memory.slabs import mark_as_users
 from tensorex.memory.space import SMALL_BYTES, Space
 from tensorex.outs import NOWHERE, Out
 from tensorex.payloads import Payload
@@ -191,6 +192,7 @@ class Landing:
                 await source.space.devices.make_room()
                 spots = await waiters.run(allocate)
         regions = await _read(source, contents, spots, keep=True)
+        mark_as_users(regions)
         parts = [None if each.gpu is not None else np.asarray(each) for each in regions]
         tensors: list[Any] = []
         async for some in paced(len(specs), LEAVES_PER_TURN):

@@ -15,6 +15,7 @@ from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
 from tensorex.concurrency import outlast
+from tensorex.errors import ResourceExhaustedError
 
 T = TypeVar("T")
 COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
@@ -123,7 +124,12 @@ class _Crew(Generic[T]):
     def post(self, job: Callable[[], T]) -> None:
         with self._lock:
             self.running += 1
-        self._threads.post(partial(self._work, job))
+        try:
+            self._threads.post(partial(self._work, job))
+        except RuntimeError as error:  # `join` raises it, once the other jobs have ended
+            self._errors.append(ResourceExhaustedError(f"cannot start a thread: {error}"))
+            with self._lock:
+                self.running -= 1
 
     def _work(self, job: Callable[[], T]) -> None:
         self.attempt(job)

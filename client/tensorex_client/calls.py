@@ -8,6 +8,8 @@ from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from tensorex.errors import TensorexError
 from tensorex.landing import Landing
+from tensorex.memory.fences import Fence
+from tensorex.memory.regions import overlap
 from tensorex.payloads import Payload
 from tensorex.values import Outgoing, Ready
 from tensorex_client.lifecycle import about
@@ -23,6 +25,7 @@ class Dispatch:
     """One `send`, checked."""
 
     in_doubt = False  # it failed, but a receiver may have the value
+    fence: Fence | None = None  # around memory that is the caller's again when the call ends
 
     def __init__(self, route: Route, value: Outgoing, mode: Mode, ttl: float | None) -> None:
         self.route, self.value, self.mode, self.ttl = route, value, mode, ttl
@@ -31,11 +34,20 @@ class Dispatch:
     def ends_channel(self) -> bool:
         return isinstance(self.value, Ready)
 
-    def mark(self, payload: Payload) -> Payload:
+    def mark(self, payload: Payload, *, lent: bool, has_one_receiver: bool) -> Payload:
         """Say what the caller has promised of a payload's memory."""
-        payload.lent, payload.given = self.mode == "lend", self.mode == "give"
-        payload.exclusive = not payload.lent and self.route.has_one_receiver
+        if payload.content is None:
+            payload.lent, payload.given = lent, self.mode == "give"
+            # Leaves that overlap must arrive apart, so they are copied.
+            payload.exclusive = has_one_receiver and not (lent or overlap(payload.regions))
         return payload
+
+    def fence_off(self, payload: Payload) -> None:
+        """Have nothing read a payload's memory once this call has ended."""
+        if payload.content is None:
+            self.fence = Fence()
+            for region in payload.regions:
+                region.fence = self.fence
 
 
 def eager(prepare: Callable[P, Call[T]]) -> Callable[P, Call[T]]:

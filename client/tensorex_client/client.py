@@ -100,8 +100,8 @@ class Client(Node):
                     await dispatch.value.describe()
                     # The daemon's copy is the snapshot.
                     payload = await dispatch.value.pack(self._endpoint.space, snapshot=False)
-                    payload.exclusive = payload.given = dispatch.mode == "give"
-                    payload.lent = not payload.given
+                    dispatch.mark(payload, lent=dispatch.mode != "give", has_one_receiver=True)
+                    dispatch.fence_off(payload)
                     while not await self._hand_over(request_id, dispatch, payload):
                         pass
                 if dispatch.mode == "lend":

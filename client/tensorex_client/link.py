@@ -8,6 +8,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -97,8 +98,9 @@ class Link:
 
     def _on_close(self) -> None:
         async def stop() -> None:
-            for manager in self._managers.values():
-                await manager.stop()
+            async with AsyncExitStack() as stack:  # each is stopped, whichever raises
+                for manager in self._managers.values():
+                    stack.push_async_callback(manager.stop)
 
         self._stopping = asyncio.create_task(stop())
 

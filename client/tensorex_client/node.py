@@ -21,6 +21,7 @@ from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text, ch
 from tensorex.limits import MAX_RANK, MAX_WORKERS_PER_CALL
 from tensorex.memory.gpu.driver import parse_device
 from tensorex.memory.layouts import Layout
+from tensorex.memory.slabs import mark_as_users
 from tensorex.names import DeviceName
 from tensorex.quoting import quoted
 from tensorex.specs import check_shape
@@ -229,6 +230,7 @@ class Node(Transfers):
             framework.check(kind)
             if gpu is None:
                 block = await space.pool.allocate(nbytes)
+                mark_as_users([block.region()])
             else:
                 block = await space.devices.allocate(gpu, nbytes, for_user=True)
             return framework.wrap(Layout(block.address, kind, sizes, None, block, gpu))

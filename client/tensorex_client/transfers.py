@@ -68,7 +68,11 @@ class Transfers(Lifecycle):
         self._sends[dispatch] = None
         try:
             with self._call(dispatch.route, timeout, lingers=True):
-                await waiting
+                try:
+                    await waiting
+                finally:
+                    if dispatch.fence is not None:
+                        await dispatch.fence.close()
         except TensorexError as error:
             if dispatch.in_doubt:
                 doubt = "whether it was delivered cannot be known"

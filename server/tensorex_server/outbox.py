@@ -185,7 +185,9 @@ class Outbox:
             return
         parcel = next((each.parcel for each in consignments if each.parcel is not None), None)
         if parcel is not None:
-            parcel.timer = asyncio.get_running_loop().call_later(ttl, self._expire, consignments)
+            parcel.timer = asyncio.get_running_loop().call_later(
+                ttl, self._expire, consignments, time.monotonic() + ttl
+            )
 
     def open_channel(self, slot: Slot) -> Opening:
         if end_predecessor := self.lapsing.pop(slot, None):
@@ -195,7 +197,9 @@ class Outbox:
     def close_channel(self, slot: Slot, key: Key, opening: Opening, notice: Payload) -> None:
         self.table.close_channel(Consignment(slot, key, notice, None), opening)
 
-    def _expire(self, consignments: list[Consignment]) -> None:
+    def _expire(self, consignments: list[Consignment], deadline: float) -> None:
+        if (left := deadline - time.monotonic()) > 0:  # uvloop's timers count whole milliseconds
+            return self.limit_life(consignments, left + 0.001)
         for consignment in consignments:
             self.table.expire(consignment)
 

@@ -13,6 +13,7 @@ from tensorex.keys import Key, Step, slot_of, step_to_wire
 from tensorex.landing import Filling
 from tensorex.memory.space import Space
 from tensorex.names import WorkerName
+from tensorex.payloads import Payload
 from tensorex.rendezvous import Opening
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_client.addresses import Address
@@ -163,8 +164,7 @@ class Worker(Node):
             payload = value.pack_now(snapshot=mode == "copy")
             cost = _cost(dispatch)
             if payload is not None and payload.form.manifest and outbox.try_reserve(cost, route):
-                if payload.content is None:
-                    dispatch.mark(payload)
+                _mark(dispatch, payload)
                 held = outbox.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
                 return self._lend(dispatch, held) if mode == "lend" else None
         return self._dispatch_in_turn(dispatch)
@@ -194,7 +194,7 @@ class Worker(Node):
             return []
         await self._exchange.reserve(route, cost)
         try:
-            payload = dispatch.mark(await pack())
+            payload = _mark(dispatch, await pack())
         except BaseException:
             outbox.unreserve(cost, route)
             raise
@@ -244,6 +244,12 @@ class Worker(Node):
 
     async def _stats(self) -> pb.Stats:
         return await self._exchange.stats()
+
+
+def _mark(dispatch: Dispatch, payload: Payload) -> Payload:
+    if lent := dispatch.mode == "lend":
+        dispatch.fence_off(payload)
+    return dispatch.mark(payload, lent=lent, has_one_receiver=dispatch.route.has_one_receiver)
 
 
 def _cost(dispatch: Dispatch) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from tensorex.memory.fences import reading
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Piece, Region, batches, total_size
 from tensorex.quantities import KIB, MIB
@@ -34,8 +35,9 @@ async def in_batches(targets: Sequence[Region], move: Callable[[list[Piece]], No
 
 async def copy_on_host(sources: Sequence[Region], targets: Sequence[Region]) -> None:
     def move(batch: list[Piece]) -> None:
-        for index, offset, size in batch:
-            ctypes.memmove(targets[index].address + offset, sources[index].address + offset, size)
+        with reading(sources[0].fence):
+            for index, at, size in batch:
+                ctypes.memmove(targets[index].address + at, sources[index].address + at, size)
 
     await in_batches(targets, move)
 

@@ -50,6 +50,10 @@ class _Arena:
             last += 1
         self.free[first:last] = [(offset, end - offset)]
 
+    def discard_free(self) -> None:
+        while self.free:
+            self.slab.discard(*self.free.pop())
+
 
 class Pool:
     """Hands out blocks on one event loop, and takes each back when its last view has died."""
@@ -128,11 +132,18 @@ class Pool:
             arena, offset, nbytes, fate = self._returned.popleft()
             arena.blocks -= 1
             arena.idle_since = time.monotonic()
-            if not fate.retired:
+            if fate.retired:
+                self._retire(arena)
+            else:
                 arena.mend(offset, nbytes)
-            elif not arena.retired:
-                # The kernel frees the slab when the last process lets go of it.
-                arena.retired = True
-                self._arenas.remove(arena)
-            while arena.retired and arena.free:
-                arena.slab.discard(*arena.free.pop())
+            if arena.retired:
+                arena.discard_free()
+        for arena in [each for each in self._arenas if each.slab.is_private]:
+            self._retire(arena)
+
+    def _retire(self, arena: _Arena) -> None:
+        """The kernel frees the slab when the last process lets go of it."""
+        if not arena.retired:
+            arena.retired = True
+            self._arenas.remove(arena)
+            arena.discard_free()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from tensorex.memory.fences import Fence
 from tensorex.memory.markers import Marker
 
 Piece: TypeAlias = tuple[int, int, int]  # a region's index, an offset into it, a size
@@ -38,11 +40,12 @@ class Region:
     keeper: Keeper
     gpu: int | None = None  # None is the host
     ready: Marker | None = None
+    fence: Fence | None = None  # if the memory is lent
 
     def slice(self, offset: int, nbytes: int) -> Region:
         if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
             raise ValueError(f"bytes {offset}+{nbytes} lie outside a region of {self.nbytes}")
-        return Region(self.address + offset, nbytes, self.keeper, self.gpu, self.ready)
+        return Region(self.address + offset, nbytes, self.keeper, self.gpu, self.ready, self.fence)
 
     def view(self) -> memoryview:
         """The bytes of a host region. The view is valid only while the region is referenced."""
@@ -58,6 +61,11 @@ class Region:
 
 def total_size(regions: Iterable[Region]) -> int:
     return sum(region.nbytes for region in regions)
+
+
+def overlap(regions: Sequence[Region]) -> bool:
+    spans = sorted((each.address, each.nbytes) for each in regions if each.nbytes)
+    return any(start + size > following for (start, size), (following, _) in pairwise(spans))
 
 
 def carve(region: Region, sizes: Iterable[int]) -> list[Region]:

@@ -6,9 +6,11 @@ import ctypes
 import mmap
 import os
 import secrets
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.regions import Allocation, Region
@@ -19,10 +21,12 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
+_MAP_FIXED, _MFD_CLOEXEC, _PUNCH_HOLE = 0x10, 1, 3
 
 _mapped: weakref.WeakValueDictionary[int, SharedSlab] = weakref.WeakValueDictionary()
+_mapping = threading.RLock()  # nodes on other loops map the same slabs
 
 
 def _last_error() -> OSError:
@@ -40,6 +44,8 @@ def new_memfd(nbytes: int) -> int:
 
 class Slab:
     """One allocation from the system, which goes back when the last reference dies."""
+
+    is_private = False  # a fork has cut it off from other processes
 
     def __init__(self, address: int, nbytes: int, gpu: int | None = None) -> None:
         self.address, self.nbytes, self.gpu = address, nbytes, gpu
@@ -84,19 +90,43 @@ class SharedSlab(Slab):
     def find(slab_id: int) -> SharedSlab | None:
         return _mapped.get(slab_id)
 
+    @classmethod
+    def map(cls, slab_id: int, descriptor: int) -> SharedSlab:
+        """This process's one shared mapping of a peer's slab. It takes over the descriptor."""
+        with _mapping:
+            if slab := cls.find(slab_id):
+                os.close(descriptor)
+            return slab or cls(slab_id, descriptor)
+
+    def make_private(self) -> None:
+        """Keep the contents and the address, and copy each page when it is first written."""
+        self.is_private = True
+        _mapped.pop(self.id, None)
+        flags = mmap.MAP_PRIVATE | _MAP_FIXED
+        _libc.mmap(self.address, self.nbytes, _READ_WRITE, flags, self.descriptor, 0)
+
     def discard(self, offset: int, nbytes: int) -> None:
-        _libc.madvise(self.address + offset, nbytes, mmap.MADV_REMOVE)
+        _libc.fallocate(self.descriptor, _PUNCH_HOLE, offset, nbytes)
+        _libc.madvise(self.address + offset, nbytes, mmap.MADV_DONTNEED)
 
 
 @dataclass(slots=True)
 class Fate:
     """What a block's owner must know once the block has died."""
 
-    retired: bool = False  # a process that we cannot follow may still see it: never reuse it
+    loans: int = 0  # that their borrowers have not returned
+    was_inherited: bool = False  # by a forked child, of this process or of a borrower
+
+    @property
+    def retired(self) -> bool:
+        """Whether some process may still see the block, so that it must never be reused."""
+        return self.was_inherited or self.loans > 0
 
 
 class Block:
     """A range of a slab that stays reserved until its last view dies."""
+
+    is_users = False  # a user has tensors in it: results, or an array from `empty`
 
     def __init__(
         self, slab: Slab, offset: int, nbytes: int, release: Callable[[Fate], None]
@@ -114,13 +144,31 @@ class Block:
         return Region(self.address, self.nbytes, self, self.slab.gpu)
 
     def allocation(self) -> Allocation:
+        if self.slab.is_private:  # what was registered of the slab is no longer its pages
+            return Allocation(self, self.address, self.nbytes)
         return Allocation(self.slab, self.slab.address, self.slab.nbytes)
+
+
+def borrowed_block(slab: Slab, offset: int, nbytes: int, release: Callable[[Fate], None]) -> Block:
+    """The block of a loan that its holder has confirmed. A range has one, so a second loan ends."""
+    with _mapping:
+        if block := slab.blocks.get(offset):
+            release(Fate())
+        return block or Block(slab, offset, nbytes, release)
+
+
+def mark_as_users(regions: Iterable[Region]) -> None:
+    for region in regions:
+        if isinstance(block := region.keeper, Block):
+            block.is_users = True
+            block.fate.was_inherited |= block.slab.is_private  # later forks pass such a slab over
 
 
 def shared_block(region: Region) -> Block | None:
     """The block of shared memory that holds a region, if one does."""
     keeper = region.keeper
-    return keeper if isinstance(keeper, Block) and region.gpu is None else None
+    is_shared = isinstance(keeper, Block) and region.gpu is None and not keeper.slab.is_private
+    return cast(Block, keeper) if is_shared else None
 
 
 def block_at(address: int, nbytes: int) -> Block | None:
@@ -156,19 +204,22 @@ def _unmap(address: int, nbytes: int, descriptor: int) -> None:
     os.close(descriptor)
 
 
-def _retire_live_blocks() -> None:
-    """A child sees whatever its parent later puts in a block, even through a private mapping."""
+def _before_fork() -> None:
+    """Make each slab that holds a user's tensors ordinary memory, which a fork copies on write.
+
+    Parent and child both still read the memfd's pages, so nobody may reuse those tensors' blocks.
+    """
     for slab in _live_slabs():
-        for block in slab.live_blocks():
-            block.fate.retired = True
+        if blocks := [block for block in slab.live_blocks() if block.is_users]:
+            for block in blocks:
+                block.fate.was_inherited = True
+            slab.make_private()
 
 
-def _make_private() -> None:
-    """Keep a child's writes to inherited results out of its parent's."""
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED
+def _in_child() -> None:
+    """The loop's thread may have made a result since `_before_fork`."""
     for slab in _live_slabs():
-        _libc.mmap(slab.address, slab.nbytes, _READ_WRITE, flags, slab.descriptor, 0)
-    _mapped.clear()
+        slab.make_private()
 
 
-os.register_at_fork(before=_retire_live_blocks, after_in_child=_make_private)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

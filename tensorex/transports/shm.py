@@ -15,7 +15,7 @@ from google.protobuf.any_pb2 import Any as Packed
 from tensorex.errors import LeaseLostError, NeedsStagingError, TransportError
 from tensorex.memory.copies import copy_on_host
 from tensorex.memory.regions import Keeper, Region
-from tensorex.memory.slabs import Block, Fate, SharedSlab, on_death, shared_block
+from tensorex.memory.slabs import Block, Fate, SharedSlab, borrowed_block, on_death, shared_block
 from tensorex.threads import call_on
 from tensorex.transports.base import (
     Line,
@@ -60,8 +60,6 @@ class ShmManager(PromptManager):
         self._inlet = await invite(self.line)
 
     async def stop(self) -> None:
-        for block in self._loans.values():
-            block.fate.retired = True  # the peer may live on, and its results with it
         for cancel in self._watches.values():
             cancel()
         for sock in filter(None, (self._inlet, self._outlet)):
@@ -89,12 +87,15 @@ class ShmManager(PromptManager):
     def hear(self, notice: Packed) -> bool:
         if holds(notice, ShmReturn):
             returned = unpack(notice, ShmReturn)
-            if (block := self._loans.pop(returned.loan, None)) and returned.retired:
-                block.fate.retired = True
+            if block := self._loans.pop(returned.loan, None):
+                block.fate.was_inherited |= returned.retired
+                block.fate.loans -= 1
         elif holds(notice, ShmBorrow):
             borrow = unpack(notice, ShmBorrow)
             blocks = self._offered(borrow.ticket)
-            self._loans.update(zip(borrow.loans, (blocks[i] for i in borrow.blocks), strict=True))
+            for loan, index in zip(borrow.loans, borrow.blocks, strict=True):
+                self._loans[loan] = blocks[index]
+                blocks[index].fate.loans += 1
         elif holds(notice, ShmForget):
             self._mapped.pop(unpack(notice, ShmForget).slab, None)
         else:
@@ -140,24 +141,32 @@ class ShmManager(PromptManager):
     async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
         offer = unpack(options, ShmOptions)
         places = list(zip(await self._map(offer), offer.blocks, strict=True))
-        # A block that this process already has is used again. Borrowing it back would add a
-        # link to a chain of loans each time that two workers passed it to and fro.
+        # Every block stands for the pool's own memory or a confirmed loan, so one that this process
+        # has is reserved. Borrowing it back would lengthen a chain of loans at each round trip.
         blocks = {
             index: block
             for index, (slab, place) in enumerate(places)
-            if (block := slab.blocks.get(place.offset)) and block.nbytes == place.size
-            if not block.fate.retired
+            if (block := slab.blocks.get(place.offset))
         }
         loans = {i: next(self._numbers) for i in range(len(places)) if i not in blocks}
-        if loans:  # it needs no answer: if the offer has ended, the claim that follows fails
-            self.line.tell(
-                ShmBorrow(ticket=offer.ticket, blocks=loans.keys(), loans=loans.values())
-            )
+        if loans:
+            await self._borrow(offer.ticket, loans)
         for index, loan in loans.items():
             slab, place = places[index]
             release = partial(_return_loan, self._loop, self.line, loan)
-            blocks[index] = Block(slab, place.offset, place.size, release)
+            blocks[index] = borrowed_block(slab, place.offset, place.size, release)
+        if any(blocks[index].nbytes != place.size for index, (_, place) in enumerate(places)):
+            raise LeaseLostError("the offer was withdrawn")  # and its memory has been reused
         return _pieces(offer, [blocks[i].region() for i in range(len(places))], sizes)
+
+    async def _borrow(self, ticket: int, loans: dict[int, int]) -> None:
+        """Return once the holder has recorded the loans, each of the block at its index."""
+        try:
+            await self.line.ask(ShmBorrow(ticket=ticket, blocks=loans, loans=loans.values()))
+        except asyncio.CancelledError:
+            for loan in loans.values():
+                self.line.tell(ShmReturn(loan=loan))
+            raise
 
     async def _map(self, offer: ShmOptions) -> list[SharedSlab]:
         slabs = []
@@ -179,7 +188,7 @@ class ShmManager(PromptManager):
                     break
                 os.close(descriptors[0])  # left by a question that was cancelled
             os.set_inheritable(descriptors[0], False)
-            slab = self._mapped[slab_id] = SharedSlab(slab_id, descriptors[0])
+            slab = self._mapped[slab_id] = SharedSlab.map(slab_id, descriptors[0])
             return slab
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from tensorex.concurrency import Budget
 from tensorex.errors import ResourceExhaustedError, TensorexError
 from tensorex.memory.copies import MAX_JOB_BYTES
+from tensorex.memory.fences import reading
 from tensorex.memory.gpu.cuda import Cuda
 from tensorex.memory.gpu.driver import cuda, load, own_stream, release_later, released
 from tensorex.memory.layouts import Layout
@@ -91,7 +92,7 @@ class Devices:
             if staging is not None and total_size(targets) > SMALL_COPY_BYTES:
                 self._pin(gpu, staging)
             moves = [(targets[i].address + at, sources[i].address + at, n) for i, at, n in batch]
-            with own_stream(gpu) as stream:
+            with reading(sources[0].fence), own_stream(gpu) as stream:
                 cuda().copy(gpu, stream, moves)
 
         # The driver takes unpinned memory through a copy on the calling thread, so share that.

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorex.errors import NeedsStagingError, TransportError
+from tensorex.errors import LeaseLostError, NeedsStagingError, TransportError
+from tensorex.memory.fences import check_open
 from tensorex.memory.markers import pending
 from tensorex.memory.regions import Region
 from tensorex.memory.space import lay_out, padded
@@ -103,10 +104,13 @@ class Dispatch:
             self._fail(f"cannot send a value: {error!r}")
 
     async def _send_cargo(self, regions: Sequence[Region], nbytes: int) -> None:
-        with suppress(NeedsStagingError):
+        with suppress(NeedsStagingError, LeaseLostError):
             return await self._write(regions, nbytes)
         packed = (await self._kit.space.pool.allocate(nbytes)).region().slice(0, nbytes)
-        await self._kit.space.copy(regions, lay_out(packed, [each.nbytes for each in regions]))
+        try:
+            await self._kit.space.copy(regions, lay_out(packed, [each.nbytes for each in regions]))
+        except LeaseLostError:  # its frame needs some bytes, which its receiver cannot claim
+            np.asarray(packed).fill(0)
         self._kit.counters.payload_copies += 1
         try:
             await self._write([packed], nbytes)
@@ -118,17 +122,20 @@ class Dispatch:
             self._backlog -= nbytes
 
     async def _write(self, regions: Sequence[Region], nbytes: int) -> None:
-        runs = _runs(regions)
+        runs, fence = _runs(regions), regions[0].fence
+        check_open(fence)
         async with AsyncExitStack() as registered:
             _, sources = await registered.enter_async_context(
                 self._kit.sources([run for _, run in runs])
             )
-            buffer = await self._buffer_for(nbytes)
+            await self._wait_for_buffer(nbytes)
+            check_open(fence)
+            buffer = self._buffers.popleft()
             targets = [span for at, run in runs for span in subrange(buffer, at, run.nbytes)]
             self._writing.append(_Writing(regions, registered.pop_all(), nbytes))
             self._outbox.put_cargo(list(pair_up(sources, targets)), nbytes, self._release_oldest)
 
-    async def _buffer_for(self, nbytes: int) -> list[Span]:
+    async def _wait_for_buffer(self, nbytes: int) -> None:
         while not self._buffers or size_of(self._buffers[0]) < nbytes:
             if self._paused():
                 raise NeedsStagingError("no tensor buffer is large enough")
@@ -143,7 +150,6 @@ class Dispatch:
             if not self._buffers:
                 self._news.clear()
                 await self._news.wait()
-        return self._buffers.popleft()
 
     def _release_oldest(self) -> None:
         _, registered, nbytes = self._writing.popleft()

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import accumulate
 
-from tensorex.errors import TransportError
+from tensorex.errors import LeaseLostError, TransportError
+from tensorex.memory.fences import reading
 from tensorex.memory.regions import Region, batches, select
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.tcp.sockets import break_on_silence, hang_up, tune
@@ -61,7 +62,7 @@ class Lane:
         """Answer requests until the connection ends or one is bad."""
         # Neither splice nor OpenSSL has MSG_NOSIGNAL.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        with suppress(OSError), ExitStack() as stack:
+        with suppress(OSError, LeaseLostError), ExitStack() as stack:
             send = self._sender(stack)
             while self._serve_one(offers, send):
                 pass
@@ -78,7 +79,8 @@ class Lane:
         for regions in run.cut(start, end):
             if ticket not in offers:
                 return False
-            send(regions)
+            with reading(regions[0].fence, self.interrupt):
+                send(regions)
         return True
 
     def _fill(self, views: list[memoryview]) -> None:
