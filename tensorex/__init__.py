@@ -21,16 +21,16 @@ from tensorex.errors import (
     UnavailableError,
 )
 from tensorex.keys import Key
-from tensorex.shards import Shard
 from tensorex.stats import PeerStats, Stats, ValueStats, VersionStats, WaiterStats
-from tensorex.trees import DEAD
+from tensorex.values.shards import Shard
+from tensorex.values.trees import DEAD
 
 if TYPE_CHECKING:
     from tensorex import blocking
-    from tensorex_client.channels import Receiver, Sender
+    from tensorex.api.channels import Receiver, Sender
+    from tensorex.api.node import Node
+    from tensorex.api.rendezvous import Rendezvous
     from tensorex_client.client import Client, connect
-    from tensorex_client.node import Node
-    from tensorex_client.rendezvous import Rendezvous
     from tensorex_server.worker import Worker
 
 __all__ = [
@@ -67,10 +67,10 @@ __all__ = [
 _HOMES = {
     "Client": "tensorex_client.client",
     "connect": "tensorex_client.client",
-    "Node": "tensorex_client.node",
-    "Receiver": "tensorex_client.channels",
-    "Sender": "tensorex_client.channels",
-    "Rendezvous": "tensorex_client.rendezvous",
+    "Node": "tensorex.api.node",
+    "Receiver": "tensorex.api.channels",
+    "Sender": "tensorex.api.channels",
+    "Rendezvous": "tensorex.api.rendezvous",
     "Worker": "tensorex_server.worker",
 }
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Self, Unpack
 
-from tensorex_client.blocking import (
+from tensorex.api.blocking import (
     BlockingNode,
     BlockingReceiver,
     BlockingRendezvous,
     BlockingSender,
 )
+from tensorex.net.settings import ClientOptions
 from tensorex_client.client import Client
-from tensorex_client.options import ClientOptions
 from tensorex_server.settings import WorkerOptions
 from tensorex_server.worker import Worker as AsyncWorker
 

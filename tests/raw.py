@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 
 import grpc
 
+from tensorex.net.dialing import SERVICE
+from tensorex.net.session import message_record
+from tensorex.net.tokens import authorization, find_token
+from tensorex.protocol import messages as records
+from tensorex.protocol.messages import HEADER_BYTES, pack_header, unpack_header
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import take_apart
-from tensorex_client import records
-from tensorex_client.dialing import SERVICE
-from tensorex_client.records import HEADER_BYTES, pack_header, unpack_header
-from tensorex_client.session import message_record
-from tensorex_client.tokens import authorization, find_token
+from tensorex.values.packing import take_apart
 from tests.harness import free_address
 
 

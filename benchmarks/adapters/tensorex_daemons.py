@@ -2,7 +2,7 @@
 
 import tensorex as tx
 from adapters.tensorex_node import NodePeer
-from tensorex_server.demo.daemons import child_daemon
+from tensorex_server.cli.demo.daemons import child_daemon
 
 # By rank. As on two hosts, the daemons share only tcp, while the payload enters the first by cma
 # and leaves the second by shm.

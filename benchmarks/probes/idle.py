@@ -17,7 +17,7 @@ from resident import resident_mib
 
 import tensorex as tx
 from probes.finding import Finding
-from tensorex_server.demo.daemons import child_daemon
+from tensorex_server.cli.demo.daemons import child_daemon
 
 MAX_CPU_PERCENT, MAX_MIB = 1.0, 100.0
 SETTLE_SECONDS = 63.0  # time for a pool to free its idle slabs

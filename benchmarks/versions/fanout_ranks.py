@@ -10,7 +10,7 @@ from cases import MIB, arena, checksum, renew
 from peer import TIMEOUT_S
 
 import tensorex as tx
-from tensorex_server.demo.daemons import child_daemon
+from tensorex_server.cli.demo.daemons import child_daemon
 from versions.sockets import tcp_bytes_sent
 
 NBYTES = 256 * MIB  # every reader holds it twice: in `out`, and in its daemon

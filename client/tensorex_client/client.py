@@ -7,6 +7,8 @@ from collections import Counter
 from functools import partial
 from typing import Any, Unpack
 
+from tensorex.api.calls import Dispatch
+from tensorex.api.node import Node
 from tensorex.concurrency import Turns, resolve
 from tensorex.errors import (
     FailedPreconditionError,
@@ -14,26 +16,24 @@ from tensorex.errors import (
     SessionLostError,
 )
 from tensorex.keys import ANY_INCARNATION, Key, Step, slot_of, step_to_wire
-from tensorex.landing import Filling
-from tensorex.memory.space import Space
+from tensorex.memory.allocator import Space
 from tensorex.names import DeviceName, WorkerName
-from tensorex.payloads import Payload
+from tensorex.net.addresses import Address
+from tensorex.net.endpoint import Endpoint
+from tensorex.net.session import Session
+from tensorex.net.settings import ClientOptions, ConnectionSettings
+from tensorex.protocol.messages import CLAIMED, SEND
 from tensorex.quantities import GIB
 from tensorex.stats import add_waiters
+from tensorex.transfer.connection import Link
+from tensorex.transfer.outbound import ANNOUNCEMENT
+from tensorex.transfer.peer import Remote
+from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.routes import Route
+from tensorex.transfer.worker_peer import RemoteFeed
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_client.addresses import Address
-from tensorex_client.calls import Dispatch
-from tensorex_client.endpoint import Endpoint
-from tensorex_client.feed import ONCE, Feed
-from tensorex_client.link import Link
-from tensorex_client.node import Node
-from tensorex_client.options import ClientOptions, ConnectionSettings
-from tensorex_client.outbound import ANNOUNCEMENT
-from tensorex_client.records import CLAIMED, SEND
-from tensorex_client.remote import Remote
-from tensorex_client.remote_feed import RemoteFeed
-from tensorex_client.routes import Route
-from tensorex_client.session import Session
+from tensorex.values.destinations import Filling
+from tensorex.values.payloads import Payload
 
 WITHDRAWAL_SECONDS = 1.0
 IDLE_POOL_BYTES = 4 * GIB

@@ -1,3 +1,3 @@
-from tensorex_server.cli import main
+from tensorex_server.cli.main import main
 
 main()

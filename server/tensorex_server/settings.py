@@ -12,9 +12,8 @@ from typing import Any
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.names import DeviceName, WorkerName
-from tensorex.quantities import GIB, parse_size
-from tensorex_client.addresses import Address, parse_peer
-from tensorex_client.options import (
+from tensorex.net.addresses import Address, parse_peer
+from tensorex.net.settings import (
     ClientOptions,
     ConnectionSettings,
     parse_flag,
@@ -22,7 +21,8 @@ from tensorex_client.options import (
     parse_seconds,
     setting,
 )
-from tensorex_server import logs
+from tensorex.quantities import GIB, parse_size
+from tensorex_server.monitoring import logs
 
 Peers = tuple[tuple[WorkerName, Address], ...]
 

@@ -7,33 +7,33 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Self, Unpack
 
+from tensorex.api.calls import Call, Dispatch
+from tensorex.api.node import Node
 from tensorex.concurrency import Turns, run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
 from tensorex.keys import Key, Step, slot_of, step_to_wire
-from tensorex.landing import Filling
-from tensorex.memory.space import Space
+from tensorex.memory.allocator import Space
 from tensorex.names import WorkerName
-from tensorex.payloads import Payload
-from tensorex.rendezvous import Opening
+from tensorex.net.addresses import Address
+from tensorex.net.endpoint import Endpoint
+from tensorex.protocol.table import Opening
+from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.routes import Route
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_client.addresses import Address
-from tensorex_client.calls import Call, Dispatch
-from tensorex_client.endpoint import Endpoint
-from tensorex_client.feed import ONCE, Feed
-from tensorex_client.node import Node
-from tensorex_client.routes import Route
+from tensorex.values.destinations import Filling
+from tensorex.values.payloads import Payload
+from tensorex_server.exchange.budget import Footprint
+from tensorex_server.exchange.near_misses import near_misses
+from tensorex_server.exchange.outbox import Consignment, cost_of
+from tensorex_server.exchange.receipts import received
 from tensorex_server.launchers import find_launch
 from tensorex_server.launchers.launch import Launch
-from tensorex_server.near_misses import near_misses
-from tensorex_server.outbox import Consignment, cost_of
-from tensorex_server.receipts import received
-from tensorex_server.room import Footprint
-from tensorex_server.service import Service, listening_address
-from tensorex_server.sessions import Sessions
+from tensorex_server.rpc.service import Service, listening_address
+from tensorex_server.rpc.sessions import Sessions
 from tensorex_server.settings import WorkerOptions, load_settings
 
 if TYPE_CHECKING:
-    from tensorex_server.scrapes import MetricsPort
+    from tensorex_server.monitoring.scrapes import MetricsPort
 
 RUN = 64  # sends that may end without a wait before the loop serves others
 INTRODUCTION_SECONDS = 1.0
@@ -115,8 +115,8 @@ class Worker(Node):
 
     async def _serve_metrics(self, address: Address) -> None:
         # Imported here so that other workers do not load prometheus_client.
-        from tensorex_server.metrics import registry_of
-        from tensorex_server.scrapes import MetricsPort
+        from tensorex_server.monitoring.metrics import registry_of
+        from tensorex_server.monitoring.scrapes import MetricsPort
 
         self._metrics = MetricsPort(registry_of(self._exchange))
         await self._metrics.start(address)

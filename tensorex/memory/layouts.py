@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorex.memory.markers import Marker
+from tensorex.memory.ready_events import Marker
 from tensorex.memory.regions import MEMORY, Allocation, Keeper, Region
 
 _WORDS = MEMORY.cast("P")

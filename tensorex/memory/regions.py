@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensorex.memory.fences import Fence
-from tensorex.memory.markers import Marker
+from tensorex.memory.ready_events import Marker
 
 Piece: TypeAlias = tuple[int, int, int]  # a region's index, an offset into it, a size
 

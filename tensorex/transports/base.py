@@ -12,8 +12,8 @@ from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import DecodeError, Message
 
 from tensorex.errors import NeedsStagingError, TransportError
+from tensorex.memory.allocator import Space
 from tensorex.memory.regions import Region
-from tensorex.memory.space import Space
 from tensorex.memory.staging import BUFFER_BYTES
 from tensorex.quoting import quoted
 from tensorex.tls import Tls

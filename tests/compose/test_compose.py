@@ -108,7 +108,9 @@ def test_the_image_is_small_and_has_pyverbs_and_no_token(docker, image):
     size, base = (docker.inspect(name)["Size"] for name in (image, BASE_IMAGE))
     print(f"the image has {size / 1e6:.0f} MB, of which {base / 1e6:.0f} MB are its base")
     assert size < 350e6
-    load = "from tensorex.transports.rdma.verbs import library; print(library().QP.__module__)"
+    load = (
+        "from tensorex.transports.rdma.device.verbs import library; print(library().QP.__module__)"
+    )
     assert docker("run", "--rm", image, "python", "-c", load) == "pyverbs.qp\n"
     assert docker("run", "--rm", image, "find", "/home/tensorex/.config", "-type", "f") == ""
 

@@ -4,7 +4,7 @@ import random
 from itertools import combinations, product
 from typing import NamedTuple
 
-from tensorex.payloads import SLICE_BYTES
+from tensorex.values.payloads import SLICE_BYTES
 from tests.faults.phases import PHASES
 from tests.harness import BULK
 

@@ -8,22 +8,22 @@ from itertools import count
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from tensorex.memory.space import SMALL_BYTES
-from tensorex.payloads import Arrival
+from tensorex.memory.allocator import SMALL_BYTES
+from tensorex.net.endpoint import Endpoint
+from tensorex.transfer.acks import Settlements
+from tensorex.transfer.connection import Link
+from tensorex.transfer.inbound import Inbound
+from tensorex.transfer.offers import Export
+from tensorex.transfer.outbound import Outbound
+from tensorex.transfer.remote_leases import Pull
 from tensorex.transports import cma, shm
 from tensorex.transports.cuda_ipc.importer import Importer
 from tensorex.transports.inline import GrpcManager
 from tensorex.transports.rdma.reads import ReadQueue
-from tensorex.transports.tcp.lane import Lane
+from tensorex.transports.tcp.data_connection import Lane
+from tensorex.values.payloads import Arrival
 from tensorex_client.client import Client
-from tensorex_client.endpoint import Endpoint
-from tensorex_client.export import Export
-from tensorex_client.inbound import Inbound
-from tensorex_client.link import Link
-from tensorex_client.outbound import Outbound
-from tensorex_client.pull import Pull
-from tensorex_client.settlements import Settlements
-from tensorex_server.grants import Grant
+from tensorex_server.rpc.served_requests import Grant
 
 
 def before(owner, name, when=lambda *_: True):

@@ -7,9 +7,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 import tensorex as tx
-from tensorex.memory.space import Space
+from tensorex.memory.allocator import Space
 from tensorex.v1 import tensor_pb2 as pb
-from tensorex.values import take_apart
+from tensorex.values.packing import take_apart
 
 NUMBERS = [
     0,

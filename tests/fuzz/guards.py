@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from tensorex.memory.allocator import Space
 from tensorex.memory.layouts import region_of
-from tensorex.memory.space import Space
 
 GUARD, WIDTH = 0xA5, 256
 

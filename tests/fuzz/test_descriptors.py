@@ -11,22 +11,22 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tensorex as tx
-from tensorex.assembly import Assembly, Published
-from tensorex.dtypes import dtype_name, dtype_named
 from tensorex.errors import ProtocolError
-from tensorex.forms import Form
-from tensorex.landing import Landing
 from tensorex.limits import MAX_CHUNK_BYTES
-from tensorex.memory.boxes import Box, Chunk, decode_boxes, encode_boxes
 from tensorex.names import DeviceName
-from tensorex.payloads import Payload
+from tensorex.net.addresses import Address
 from tensorex.quantities import parse_size
-from tensorex.scalars import decode_scalars, encode_scalars
-from tensorex.strings import decode_strings, encode_strings
-from tensorex.trees import Flat
+from tensorex.sharding.boxes import Box, Chunk, decode_boxes, encode_boxes
+from tensorex.sharding.plans import Assembly, Published
+from tensorex.transfer.leases import Delivery
 from tensorex.v1.worker_pb2 import Boxes
-from tensorex_client.addresses import Address
-from tensorex_client.delivery import Delivery
+from tensorex.values.descriptors import Form
+from tensorex.values.destinations import Landing
+from tensorex.values.dtypes import dtype_name, dtype_named
+from tensorex.values.payloads import Payload
+from tensorex.values.scalars import decode_scalars, encode_scalars
+from tensorex.values.strings import decode_strings, encode_strings
+from tensorex.values.trees import Flat
 from tests.fuzz.descriptors import (
     WORDS,
     Described,

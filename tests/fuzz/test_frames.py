@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 import tensorex as tx
 from tensorex.memory.pool import Pool
 from tensorex.memory.slabs import SharedSlab
+from tensorex.protocol import messages as records
 from tensorex.transports.base import pack
 from tensorex.transports.local.wire import HOLD_BYTES, SharedWire
 from tensorex.transports.socket_wire import SocketWire
 from tensorex.transports.tcp.wire import TcpWire
 from tensorex.v1 import transport_pb2
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import take_apart
-from tensorex_client import records
+from tensorex.values.packing import take_apart
 from tests import raw
 from tests.fuzz.effort import SCALE, cases, seeds
 from tests.harness import assert_same, noise, workers

@@ -5,12 +5,12 @@ import pytest
 
 from tensorex import limits
 from tensorex.errors import ProtocolError
-from tensorex.forms import Form
-from tensorex.memory.boxes import Box, decode_boxes, encode_boxes
 from tensorex.memory.layouts import region_of
-from tensorex.scalars import encode_scalars
-from tensorex.strings import decode_strings
+from tensorex.sharding.boxes import Box, decode_boxes, encode_boxes
 from tensorex.v1 import tensor_pb2 as pb
+from tensorex.values.descriptors import Form
+from tensorex.values.scalars import encode_scalars
+from tensorex.values.strings import decode_strings
 
 
 def spec(dtype="float32", shape=(2,), framework="numpy"):

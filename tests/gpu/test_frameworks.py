@@ -13,7 +13,7 @@ import torch
 
 import tensorex as tx
 from tests.harness import BULK, Daemon, Program, assert_same, eventually, noise, workers
-from tests.test_frameworks import Foreign
+from tests.values.test_frameworks import Foreign
 
 pytestmark = pytest.mark.anyio
 CYCLES = 300_000_000  # of torch.cuda._sleep: over 0.1 s

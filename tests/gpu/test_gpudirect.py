@@ -9,7 +9,7 @@ import pytest
 from tensorex.errors import FailedPreconditionError
 from tensorex.memory.gpu.cuda import RemoteWrites
 from tensorex.memory.gpu.driver import cuda
-from tensorex.transports.rdma.topology import SYSFS, aperture_bytes
+from tensorex.transports.rdma.device.topology import SYSFS, aperture_bytes
 
 MIB = 2**20
 SYNC_MEMOPS, DMA_BUF_SUPPORTED = 6, 124

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager, suppress
 
 from tensorex.concurrency import resolve
 from tensorex.errors import TensorexError, UnavailableError
+from tensorex.net.dialing import hello_in
+from tensorex.net.session import Session
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_client.dialing import hello_in
-from tensorex_client.session import Session
 
 END = None
 

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from tensorex.errors import AbortedError, NotFoundError
 from tensorex.keys import shared_slot
 from tensorex.names import WorkerName
-from tensorex.rendezvous import Entry, Table
+from tensorex.protocol.table import Entry, Table
 from tests.model.choices import one_of
 
 SOURCE, FIRST, SECOND = WorkerName("a", 0, "0"), WorkerName("b", 0, "0"), WorkerName("b", 0, "1")

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 import numpy as np
 
 import tensorex as tx
-from tensorex_client import remote
+from tensorex.transfer import peer as remote
 from tests.harness import assert_nothing_held, assert_same, eventually, noise
 
 

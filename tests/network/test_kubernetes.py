@@ -24,7 +24,7 @@ RUN_CONTAINER = """
         async with tx.Worker("warm", listen="localhost:0"):
             pass
     asyncio.run(warm_up())
-    from tensorex_server.cli import main
+    from tensorex_server.cli.main import main
     from tests.namespaces import use_hosts_file
     hosts, user, *sys.argv = argv
     use_hosts_file(hosts)

@@ -13,7 +13,7 @@ import socket
 import sys
 
 _ADDRESS = "\0tensorex-test-launcher"
-_PRELOADED = ("tensorex_server.cli", "tensorex_client.client", "tests.harness", "pytest")
+_PRELOADED = ("tensorex_server.cli.main", "tensorex_client.client", "tests.harness", "pytest")
 _MAX_REQUEST = 1 << 16
 _PR_SET_DUMPABLE = 4
 

@@ -7,7 +7,7 @@ import os
 import resource
 import sys
 
-from tensorex_server.cli import main
+from tensorex_server.cli.main import main
 
 limit, folder = int(sys.argv.pop(1)), sys.argv.pop(1)
 resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorex.transports.rdma.topology import aperture_bytes, nearest_nic
+from tensorex.transports.rdma.device.topology import aperture_bytes, nearest_nic
 
 SWITCH = "pci0000:10/0000:10:01.0/0000:11:00.0"
 GPUS = {

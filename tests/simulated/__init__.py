@@ -8,9 +8,9 @@ Freed memory is poisoned at once, and a copy that meets it is an error.
 from contextlib import contextmanager
 from unittest import mock
 
-from tensorex.frameworks import FRAMEWORKS
-from tensorex.frameworks.cupy import CuPy
 from tensorex.memory.gpu import driver
+from tensorex.values.frameworks import FRAMEWORKS
+from tensorex.values.frameworks.cupy import CuPy
 from tests.simulated.arrays import Array
 from tests.simulated.cuda import SimulatedCuda
 

@@ -11,11 +11,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorex_server.demo import trial
-from tensorex_server.demo.report import HOST_TRANSPORTS
-from tensorex_server.demo.tensors import differences, load_tensors
+from tensorex_server.cli.demo import trial
+from tensorex_server.cli.demo.report import HOST_TRANSPORTS
+from tensorex_server.cli.demo.tensors import differences, load_tensors
+from tests.cli.test_cli import command, refusal
 from tests.harness import assert_same, eventually, noise
-from tests.test_cli import command, refusal
 
 pytestmark = pytest.mark.anyio
 

@@ -45,7 +45,7 @@ async def test_the_commands_report_in_json_and_draw_nothing_off_a_terminal(pair,
 async def test_a_terminal_shows_each_phase_and_only_known_figures(pair, tmp_path):
     (a, b), (screen, terminal) = pair, pty.openpty()
     source = """
-        from tensorex_server import cli
+        from tensorex_server.cli import main as cli
         os.dup2(os.open(sys.argv.pop(), os.O_WRONLY | os.O_NOCTTY), 2)
         cli.main()
     """

@@ -6,15 +6,15 @@ import textwrap
 
 import pytest
 
-from tensorex.rendezvous import Table
-from tensorex_client.feed import Feed
-from tensorex_client.pull import Pull
-from tensorex_client.remote_feed import RemoteFeed
-from tensorex_client.settlements import Settlements
-from tensorex_server.exchange import Exchange
-from tensorex_server.grants import Grants
-from tensorex_server.outbox import Outbox
-from tensorex_server.shelf import Shelf
+from tensorex.protocol.table import Table
+from tensorex.transfer.acks import Settlements
+from tensorex.transfer.remote_leases import Pull
+from tensorex.transfer.requests import Feed
+from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex_server.exchange.core import Exchange
+from tensorex_server.exchange.outbox import Outbox
+from tensorex_server.rpc.served_requests import Grants
+from tensorex_server.versions.store import Shelf
 from tensorex_server.worker import Worker
 from tests.model.runs import check
 from tests.model.table_machine import TableMachine

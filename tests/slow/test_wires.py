@@ -21,7 +21,7 @@ SO_ATTACH_FILTER, BPF_RET = 26, 6
 @pytest.mark.parametrize("way", ["name", "wildcard", "channel"])
 async def test_cuts_and_timeouts_at_random_moments_lose_and_repeat_nothing(way, seed, monkeypatch):
     # Or the cuts would soon meet no wire.
-    monkeypatch.setattr("tensorex_client.link.RETRY_REFUSED_SECONDS", 0)
+    monkeypatch.setattr("tensorex.transfer.connection.RETRY_REFUSED_SECONDS", 0)
     dice = random.Random(seed)
     values = [noise(dice.choice([16, 200_000, BULK]), index) for index in range(40)]
     transports = [None, ["shm"], ["tcp"]][seed % 3]

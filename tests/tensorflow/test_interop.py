@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tensorex as tx
-from tensorex_server.tensorflow import door
+from tensorex_server.tensorflow import handlers as door
 from tests.harness import (
     Daemon,
     Process,

@@ -12,8 +12,8 @@ from ipaddress import ip_address
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.names import DeviceName, WorkerName
+from tensorex.net.addresses import Address
 from tensorex.quoting import quoted
-from tensorex_client.addresses import Address
 from tensorex_server.settings import Peers, Settings
 
 LOOPBACK = "127.0.0.1"

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from tensorex.errors import FailedPreconditionError
 from tensorex.names import WorkerName
-from tensorex_client.addresses import Address
+from tensorex.net.addresses import Address
 from tensorex_server.launchers.launch import LOOPBACK, Launch, every_interface, is_loopback
-from tensorex_server.service import listening_address
+from tensorex_server.rpc.service import listening_address
 from tensorex_server.settings import Peers, Settings
 
 

@@ -7,8 +7,8 @@ import re
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.names import WorkerName
+from tensorex.net.addresses import Address, parse_host
 from tensorex.quoting import quoted
-from tensorex_client.addresses import Address, parse_host
 from tensorex_server.launchers.launch import MAX_TASKS, number, variable
 from tensorex_server.launchers.roster import Roster
 

@@ -7,8 +7,8 @@ import os
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.names import WorkerName
+from tensorex.net.addresses import Address
 from tensorex.quoting import quoted
-from tensorex_client.addresses import Address
 from tensorex_server.launchers.launch import check_job, number
 from tensorex_server.launchers.roster import Roster
 

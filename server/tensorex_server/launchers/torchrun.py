@@ -11,8 +11,8 @@ from typing import Any
 
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from tensorex.names import DeviceName, WorkerName
+from tensorex.net.addresses import Address
 from tensorex.threads import waiters
-from tensorex_client.addresses import Address
 from tensorex_server.launchers.launch import (
     LOOPBACK,
     Launch,

@@ -12,15 +12,15 @@ from collections import Counter
 
 from tensorex.errors import InvalidArgumentError, ResourceExhaustedError, TensorexError
 from tensorex.keys import Key, Slot, Step, step_to_wire
-from tensorex.payloads import Payload, notice
+from tensorex.net.endpoint import Endpoint
+from tensorex.protocol.table import Table
 from tensorex.quantities import format_size
-from tensorex.rendezvous import Table
+from tensorex.transfer.attendance import Attendant
+from tensorex.transfer.requests import ONCE
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_client.attendance import Attendant
-from tensorex_client.endpoint import Endpoint
-from tensorex_client.feed import ONCE
-from tensorex_server.local import LocalDelivery, LocalFeed
-from tensorex_server.outbox import Consignment, log_drops
+from tensorex.values.payloads import Payload, notice
+from tensorex_server.exchange.local_requests import LocalDelivery, LocalFeed
+from tensorex_server.exchange.outbox import Consignment, log_drops
 from tensorex_server.tensorflow.peer import TensorFlowPeer
 from tensorex_server.tensorflow.tensors import payload_in
 

@@ -17,11 +17,11 @@ from tensorex import errors
 from tensorex.errors import PeerRestartedError, ProtocolError, TensorexError, UnavailableError
 from tensorex.forks import guard_endpoint
 from tensorex.keys import ANY_INCARNATION, Key
+from tensorex.net.addresses import Address
 from tensorex.quoting import quoted
+from tensorex.transfer.peer import LONGEST_PAUSE, PAUSE_WHILE_WANTED, Remote
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.tensorflow_pb2 import GetStatusResponse
-from tensorex_client.addresses import Address
-from tensorex_client.remote import LONGEST_PAUSE, PAUSE_WHILE_WANTED, Remote
 from tensorex_server.tensorflow import SERVICE
 
 M = TypeVar("M", bound=Message)

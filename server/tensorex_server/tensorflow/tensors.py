@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 
-from tensorex.dtypes import dtype_named
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError, ProtocolError
-from tensorex.forms import Contents, Form
 from tensorex.limits import MAX_RANK
-from tensorex.memory.space import SMALL_BYTES
-from tensorex.payloads import Payload
-from tensorex.specs import check_shape, spec_of
-from tensorex.strings import encode_lengths, encode_text, split_strings
-from tensorex.trees import DEAD, LONE, SCALAR
+from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.v1 import tensor_pb2
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values import take_apart
+from tensorex.values.descriptors import Contents, Form
+from tensorex.values.dtypes import dtype_named
+from tensorex.values.packing import take_apart
+from tensorex.values.payloads import Payload
+from tensorex.values.specs import check_shape, spec_of
+from tensorex.values.strings import encode_lengths, encode_text, split_strings
+from tensorex.values.trees import DEAD, LONE, SCALAR
 
 _DTYPE_NAMES = {
     number: name.removeprefix("DT_").lower()

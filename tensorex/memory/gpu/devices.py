@@ -15,8 +15,8 @@ from tensorex.memory.fences import reading
 from tensorex.memory.gpu.cuda import Cuda
 from tensorex.memory.gpu.driver import cuda, load, own_stream, release_later, released
 from tensorex.memory.layouts import Layout
-from tensorex.memory.markers import wait_until_ready
 from tensorex.memory.pool import Pool, round_up
+from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import Piece, Region, batches, total_size
 from tensorex.memory.slabs import Block, Slab, on_death
 from tensorex.memory.staging import StagingBlock

@@ -12,7 +12,7 @@ from typing import Any
 from tensorex.errors import FailedPreconditionError, NeedsStagingError
 from tensorex.memory.gpu.cuda import DeviceAllocation, Event
 from tensorex.memory.gpu.driver import cuda
-from tensorex.memory.markers import Marker
+from tensorex.memory.ready_events import Marker
 from tensorex.memory.regions import Region
 from tensorex.threads import waiters
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcOptions

@@ -10,11 +10,11 @@ from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
 
 from tensorex.errors import LeaseLostError, NeedsStagingError, TransportError
+from tensorex.memory.allocator import Space
 from tensorex.memory.gpu import devices
 from tensorex.memory.gpu.driver import cuda, is_installed, load
-from tensorex.memory.markers import pending, wait_until_ready
+from tensorex.memory.ready_events import pending, wait_until_ready
 from tensorex.memory.regions import Region
-from tensorex.memory.space import Space
 from tensorex.transports.base import Line, RemoteMemoryManager, Transport, holds, unpack
 from tensorex.transports.cuda_ipc.exporter import Exporter
 from tensorex.transports.cuda_ipc.importer import Importer

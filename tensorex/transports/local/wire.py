@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 from tensorex.errors import ProtocolError, TransportError
 from tensorex.forks import guard_socket
+from tensorex.memory.allocator import ALIGNMENT, padded
 from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.slabs import SharedSlab
-from tensorex.memory.space import ALIGNMENT, padded
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.base import Line
 from tensorex.transports.local.invitations import accept_invitation, invite

@@ -13,24 +13,24 @@ from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
 
 from tensorex.errors import TransportError
-from tensorex.memory.markers import wait_until_ready
+from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import Region
 from tensorex.quantities import KIB
 from tensorex.transports.base import Line, RemoteMemoryManager, Site, Transport, holds, unpack
-from tensorex.transports.rdma.counters import Counters
-from tensorex.transports.rdma.devices import open_devices
-from tensorex.transports.rdma.gpu_trial import make_visible
-from tensorex.transports.rdma.gpudirect import GpuDirect
-from tensorex.transports.rdma.handshake import Handshake
-from tensorex.transports.rdma.kit import Kit
-from tensorex.transports.rdma.queue_pair import QueuePair
-from tensorex.transports.rdma.quotas import process_quotas
+from tensorex.transports.rdma.device.counters import Counters
+from tensorex.transports.rdma.device.devices import open_devices
+from tensorex.transports.rdma.device.queue_pair import QueuePair
+from tensorex.transports.rdma.device.settings import read_settings
+from tensorex.transports.rdma.device.spans import Span, from_options, pair_up, to_options
+from tensorex.transports.rdma.device.verbs import library
+from tensorex.transports.rdma.gpu.gpudirect import GpuDirect
+from tensorex.transports.rdma.gpu.trial import make_visible
 from tensorex.transports.rdma.reads import ReadQueue
-from tensorex.transports.rdma.registration import expose_host, register_host
-from tensorex.transports.rdma.registry import Registry
-from tensorex.transports.rdma.settings import read_settings
-from tensorex.transports.rdma.spans import Span, from_options, pair_up, to_options
-from tensorex.transports.rdma.verbs import library
+from tensorex.transports.rdma.registration.host import expose_host, register_host
+from tensorex.transports.rdma.registration.quotas import process_quotas
+from tensorex.transports.rdma.registration.registry import Registry
+from tensorex.transports.rdma.wire.context import Kit
+from tensorex.transports.rdma.wire.handshake import Handshake
 from tensorex.transports.wire import Wire
 from tensorex.v1.rdma_pb2 import RdmaAccept, RdmaConnect, RdmaOptions
 

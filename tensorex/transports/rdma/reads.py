@@ -11,12 +11,12 @@ from typing import NamedTuple
 from tensorex.concurrency import resolve
 from tensorex.errors import TransportError
 from tensorex.quantities import MIB
-from tensorex.transports.rdma import verbs
-from tensorex.transports.rdma.completions import CompletionQueue
-from tensorex.transports.rdma.counters import Counters
-from tensorex.transports.rdma.devices import Device
-from tensorex.transports.rdma.queue_pair import QueuePair, describe, explain
-from tensorex.transports.rdma.verbs import Move
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.completions import CompletionQueue
+from tensorex.transports.rdma.device.counters import Counters
+from tensorex.transports.rdma.device.devices import Device
+from tensorex.transports.rdma.device.queue_pair import QueuePair, describe, explain
+from tensorex.transports.rdma.device.verbs import Move
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 BATCH_BYTES = 8 * MIB  # posted with one call, and answered by one completion

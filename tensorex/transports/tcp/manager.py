@@ -29,7 +29,13 @@ from tensorex.transports.base import (
     require_host,
     unpack,
 )
-from tensorex.transports.tcp.lane import HOLDER_PATIENCE, READER_PATIENCE, Lane, Run, lane_on
+from tensorex.transports.tcp.data_connection import (
+    HOLDER_PATIENCE,
+    READER_PATIENCE,
+    Lane,
+    Run,
+    lane_on,
+)
 from tensorex.transports.tcp.listener import SECRET_BYTES, Listener, dial, fingerprint
 from tensorex.transports.tcp.sockets import receive
 from tensorex.transports.tcp.wire import wire_on

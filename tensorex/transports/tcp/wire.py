@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from tensorex.errors import ResourceExhaustedError
+from tensorex.memory.allocator import ALIGNMENT, padded
 from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
-from tensorex.memory.space import ALIGNMENT, padded
 from tensorex.transports.socket_wire import MAX_CARGO_BYTES, READ_BYTES, SocketWire, pack_header
 from tensorex.transports.tcp.sockets import tune
 from tensorex.transports.wire import Cargo, Wire

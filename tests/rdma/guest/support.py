@@ -7,8 +7,8 @@ import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from tensorex.memory.allocator import Space
 from tensorex.memory.layouts import region_of
-from tensorex.memory.space import Space
 from tensorex.transports.base import Site, pack
 from tensorex.transports.rdma import RdmaTransport
 from tests.harness import eventually, noise, workers

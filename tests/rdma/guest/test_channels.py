@@ -5,9 +5,9 @@ import asyncio
 import numpy as np
 import pytest
 
+from tensorex.memory.allocator import Space
 from tensorex.memory.regions import total_size
-from tensorex.memory.space import Space
-from tensorex.transports.rdma.tensor_buffers import FEWEST, MAX_CARGO_BYTES, MOST, SHRINK_AFTER
+from tensorex.transports.rdma.wire.tensor_buffers import FEWEST, MAX_CARGO_BYTES, MOST, SHRINK_AFTER
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB, counters, session_of, wired_workers

@@ -12,7 +12,8 @@ from tensorex.memory.gpu import driver
 from tensorex.memory.gpu.cuda import RemoteWrites, out_of_memory
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
-from tensorex.transports.rdma import gpu_registry, topology
+from tensorex.transports.rdma.device import topology
+from tensorex.transports.rdma.gpu import registry as gpu_registry
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB, Ends, counters, lend, pinned_bytes, resources, two_workers
@@ -219,7 +220,7 @@ async def test_registrations_stay_within_the_bar(reachable, monkeypatch, tmp_pat
     device.mkdir(parents=True)
     (device / "resource").write_text(f"0x0 {4 * MIB - 1:#x} 0x200\n")
     monkeypatch.setattr(topology, "SYSFS", tmp_path)
-    monkeypatch.setattr("tensorex.transports.rdma.quotas._by_shares", {})
+    monkeypatch.setattr("tensorex.transports.rdma.registration.quotas._by_shares", {})
     sources, out = [settled(reachable, noise(MIB, seed)) for seed in range(5)], blank()
     async with Ends() as ends:
         for seed, source in enumerate(sources):

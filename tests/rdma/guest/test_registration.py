@@ -10,7 +10,7 @@ import pytest
 
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Allocation, Region
-from tensorex.transports.rdma import quotas
+from tensorex.transports.rdma.registration import quotas
 from tests.harness import assert_same, eventually, noise
 from tests.rdma.guest.support import MIB, Ends, counters, lend, pinned_bytes, two_workers
 

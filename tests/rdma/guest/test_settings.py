@@ -7,7 +7,7 @@ from pyverbs import enums
 import tensorex as tx
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import carve
-from tensorex.transports.rdma import verbs
+from tensorex.transports.rdma.device import verbs
 from tests.harness import assert_same, noise
 from tests.rdma.guest.support import MIB, Ends
 

@@ -11,8 +11,8 @@ from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import shared_block
-from tensorex.transports.rdma import dispatch
-from tensorex.transports.rdma.tensor_buffers import FEWEST, MOST, SHRINK_AFTER
+from tensorex.transports.rdma.wire import eager_sender as dispatch
+from tensorex.transports.rdma.wire.tensor_buffers import FEWEST, MOST, SHRINK_AFTER
 from tests.harness import eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB

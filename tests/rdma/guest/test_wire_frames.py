@@ -9,11 +9,12 @@ import pytest
 import uvloop
 
 from tensorex.errors import TransportError
-from tensorex.memory.space import Space
+from tensorex.memory.allocator import Space
 from tensorex.transports.base import Site, pack
-from tensorex.transports.rdma import RdmaTransport, handshake
-from tensorex.transports.rdma.rings import CELLS, Kind
-from tensorex.transports.rdma.writes import NOTHING, Write
+from tensorex.transports.rdma import RdmaTransport
+from tensorex.transports.rdma.wire import handshake
+from tensorex.transports.rdma.wire.rings import CELLS, Kind
+from tensorex.transports.rdma.wire.writes import NOTHING, Write
 from tests.harness import noise, patience
 from tests.rdma.guest.support import MIB, DirectLine, Ends, pinned_bytes, resources
 from tests.rdma.guest.wires import End, open_wire, wired

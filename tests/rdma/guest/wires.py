@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from tensorex.memory.space import lay_out, padded
+from tensorex.memory.allocator import lay_out, padded
 from tests.harness import assert_same, noise, patience
 from tests.rdma.guest.support import Ends
 

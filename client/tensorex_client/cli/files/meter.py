@@ -1,0 +1,86 @@
+"""How far a command has come, as the threads that read and write report it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, Task, TextColumn, TimeElapsedColumn
+from rich.table import Column
+from rich.text import Text
+
+from tensorex.threads import waiters
+from tensorex_client.cli.terminal import printable
+
+T = TypeVar("T")
+
+
+class _Stopped(BaseException):
+    """Ends a thread's work, for a caller that has been cancelled."""
+
+
+class Meter:
+    """Shows nothing unless it is given a bar."""
+
+    def __init__(self, bar: Progress | None = None) -> None:
+        self._bar = bar or Progress(disable=True)
+        self._task = self._bar.add_task("", visible=False)
+        self._is_stopped = False
+
+    def begin(self, phase: str, total: int | None = None) -> None:
+        """`total` is in bytes. A phase that has none shows only its name and its time."""
+        self._bar.refresh()
+        self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(printable(phase), total=total)
+
+    def advance(self, nbytes: int) -> None:
+        if self._is_stopped:
+            raise _Stopped
+        self._bar.advance(self._task, nbytes)
+
+    async def run(self, job: Callable[[], T]) -> T:
+        """In a thread, which a cancellation stops at its next `advance`."""
+        self._is_stopped = False
+        return await waiters.run(job, self._stop)
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+
+
+class Counted:
+    """A stream whose bytes advance a meter. NumPy goes by chunks, as this is no real file."""
+
+    def __init__(self, stream: IO[bytes], meter: Meter) -> None:
+        self._stream, self._meter = stream, meter
+
+    def read(self, size: int = -1) -> bytes:
+        content = self._stream.read(size)
+        self._meter.advance(len(content))
+        return content
+
+    def write(self, content: bytes) -> None:
+        self._meter.advance(self._stream.write(content))
+
+
+class _KnownBytes(DownloadColumn):
+    def render(self, task: Task) -> Text:
+        return Text() if task.total is None else super().render(task)
+
+
+@contextmanager
+def terminal_meter() -> Iterator[Meter]:
+    """One that draws on standard error, if that is a terminal."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
+        BarColumn(bar_width=20),
+        _KnownBytes(binary_units=True),
+        TimeElapsedColumn(),
+        console=Console(stderr=True, emoji=False),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+    with bar:
+        yield Meter(bar)

@@ -1,0 +1,1 @@
+"""The `tensorex` command, and those of its commands that start workers."""

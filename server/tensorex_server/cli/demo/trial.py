@@ -1,0 +1,92 @@
+"""One transport's turn: two daemons limited to it, two clients, and some verified rounds."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from tensorex.errors import TensorexError
+from tensorex.memory.allocator import SMALL_BYTES
+from tensorex.quantities import GIB
+from tensorex_client.client import Client
+from tensorex_server.cli.demo.daemons import START_SECONDS, child_daemon
+from tensorex_server.cli.demo.tensors import Tensors, differences, split, total_bytes
+
+BATCH_BYTES = GIB  # every hop holds a copy, so a large file goes as several values
+MAX_ROUNDS = 4
+ROUNDS_SECONDS = 3.0  # no third round starts after this long
+SLOW_ROUND_SECONDS = 8.0  # a first round this long is not repeated
+
+
+@dataclass(frozen=True)
+class Trial:
+    first_seconds: float
+    warm_seconds: float | None  # the best of the later rounds, if there were any
+    carriers: tuple[str, ...]  # the transports between the daemons, as `stats()` counted them
+
+
+async def run_trial(transport: str, tensors: Tensors) -> Trial:
+    """Raises FailedPreconditionError if this machine rules the transport out."""
+    batches = split(tensors, BATCH_BYTES)
+    memory = max(map(total_bytes, batches)) + GIB  # the tree's description counts too
+    async with _two_clients(transport, memory) as (sender, receiver):
+        rounds: list[float] = []
+        while _wants_another(rounds):
+            rounds.append(sum([await _move(sender, receiver, batch) for batch in batches]))
+        counted = +Counter((await receiver.stats()).bytes_received)
+    sizes = [total_bytes(batch) for batch in batches] * len(rounds)
+    # Small batches ride with the control messages, which begin on gRPC and then move.
+    small = sum(size for size in sizes if size <= SMALL_BYTES)
+    on_grpc = min(counted["grpc"], small)
+    expected = Counter({"grpc": on_grpc}) + Counter({transport: sum(sizes) - on_grpc})
+    if counted != expected:
+        raise TensorexError(f"stats() counted the bytes as {dict(counted)}, not {dict(expected)}")
+    return Trial(rounds[0], min(rounds[1:], default=None), tuple(counted))
+
+
+def _wants_another(rounds: list[float]) -> bool:
+    allowed = SLOW_ROUND_SECONDS if len(rounds) == 1 else ROUNDS_SECONDS
+    return len(rounds) < MAX_ROUNDS and sum(rounds) < allowed
+
+
+@asynccontextmanager
+async def _two_clients(transport: str, memory: int) -> AsyncIterator[tuple[Client, Client]]:
+    token = secrets.token_urlsafe()
+    flags = ("--transports", transport, "--memory", str(memory))
+    async with AsyncExitStack() as stack:
+        daemons = [
+            stack.enter_context(child_daemon(name, *flags, token=token))
+            for name in ("sender", "receiver")
+        ]
+        sender, receiver = [
+            await stack.enter_async_context(
+                Client(
+                    await daemon.address(),
+                    token=token,
+                    insecure=False,
+                    transports=[transport],
+                    connect_timeout=START_SECONDS,
+                )
+            )
+            for daemon in daemons
+        ]
+        await receiver.add_peer(sender.name, sender.address)
+        # The daemons meet now, so that the first round times only the tensors.
+        await sender.send("greeting", None, to=receiver.name)
+        await receiver.recv("greeting", src=sender.name)
+        yield sender, receiver
+
+
+async def _move(sender: Client, receiver: Client, batch: Tensors) -> float:
+    start = time.perf_counter()
+    await sender.send("tensors", batch, to=receiver.name)
+    received = await receiver.recv("tensors", src=sender.name)
+    seconds = time.perf_counter() - start
+    if wrong := differences(batch, received):
+        raise TensorexError(f"{len(wrong)} tensors arrived changed, the first being {wrong[0]!r}")
+    await sender.flush()
+    return seconds

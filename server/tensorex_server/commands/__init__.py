@@ -1,1 +1,0 @@
-"""The commands of `tensorex`, one to a module."""

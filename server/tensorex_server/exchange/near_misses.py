@@ -1,0 +1,111 @@
+"""What a source holds that a `recv` which timed out may have meant."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
+from heapq import nlargest
+from itertools import islice
+from os.path import commonprefix
+from typing import TYPE_CHECKING
+
+from tensorex.errors import TensorexError
+from tensorex.keys import Key, Slot, Step, shared_slot, slot_of, step_to_wire
+from tensorex.names import ANY_TASK, DeviceName, WorkerName
+from tensorex.quoting import quoted
+from tensorex.v1 import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from tensorex_server.exchange.core import Exchange
+
+# A program may poll with short timeouts, so the search is small.
+MOST_SEARCHED, MOST_COMPARED, MOST_ASKED, MOST_NAMED = 2048, 64, 8, 3
+COMPARED_CHARACTERS = 100
+
+
+async def near_misses(exchange: Exchange, key: Key, step: Step) -> str:
+    """The caller bounds the wait for other workers."""
+    source = key.src.worker
+    if source.task != ANY_TASK:
+        return await _ask(exchange, key, step)
+    tasks = [
+        name for name in (exchange.name, *exchange.peers.connected()) if name.job == source.job
+    ]
+    if not tasks:
+        return f"no task of {source.job} is connected"
+    keys = [replace(key, src=DeviceName(name)) for name in tasks[:MOST_ASKED]]
+    hints = await asyncio.gather(*(_ask(exchange, each, step) for each in keys))
+    return "; ".join(islice(filter(None, hints), MOST_NAMED))
+
+
+async def _ask(exchange: Exchange, key: Key, step: Step) -> str:
+    remote = exchange.peers.other(key.src.worker)
+    if remote is None:
+        held = (each.slot for each in exchange.outbox.table if not each.is_notice)
+        hints = compare(slot_of(key, step), set(islice(held, MOST_SEARCHED)))
+        if versions := exchange.shelf.versions_of(key.name):
+            hints.append(f"{exchange.name} has published it for `fetch`, last as {versions[-1]}")
+        return "; ".join(hints)
+    if not remote.is_connected:
+        return _why_absent(key.src.worker, remote.absence, exchange.peers.connected())
+    if key.src.worker in exchange.peers.tensorflow:
+        return f"{remote} is up: check the step, and that its Send has both devices in full"
+    request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
+    with suppress(TensorexError):
+        return (await remote.links[0].session.call(near_misses=request)).hint
+    return ""
+
+
+def _why_absent(source: WorkerName, absence: str, connected: Sequence[WorkerName]) -> str:
+    alike = get_close_matches(str(source), map(str, connected[:MOST_COMPARED]), 1)
+    return f"{source} is not connected: {absence}" + "".join(f"; did you mean {n}?" for n in alike)
+
+
+def compare(asked: Slot, held: set[Slot]) -> list[str]:
+    """A phrase for each field in which alone some held values differ from the one asked for."""
+    step, source, receiver, name = asked[:4]
+    ours = {receiver, shared_slot(asked)[2]}
+    held = {(*each[:2], receiver, *each[3:]) if each[2] in ours else each for each in held}
+
+    def differing_in(start: int, stop: int) -> list[Slot]:
+        rest = asked[:start] + asked[stop:]
+        return [each for each in held if each[:start] + each[stop:] == rest and each != asked]
+
+    hints = []
+    if asked in held:
+        hints.append(f"{source} holds it now: it was late or slow, or an earlier recv is ahead")
+    if steps := [each[0] for each in differing_in(0, 1)]:
+        steps.sort(key=lambda each: (_distance(each, step), repr(each)))
+        shown = _few(map(quoted, steps), len(steps))
+        noun = "steps" if len(steps) > 1 else "step"
+        hints.append(f"{source} holds {noun} {shown}; you asked for {quoted(step)}")
+    if others := sorted(str(each[2]) for each in differing_in(2, 3)):
+        hints.append(f"{source} holds it for {_few(others, len(others))}; you are {receiver}")
+    names = sorted(each[3][:COMPARED_CHARACTERS] for each in differing_in(3, 4))
+    names = nlargest(MOST_COMPARED, names, key=partial(_shared_ends, name[:COMPARED_CHARACTERS]))
+    if alike := get_close_matches(name[:COMPARED_CHARACTERS], names, MOST_NAMED):
+        shown = _few(map(quoted, alike), len(alike))
+        hints.append(f"{source} holds {shown}; you asked for {quoted(name)}")
+    if frames := sorted(each[4:] for each in differing_in(4, 6)):
+        shown = _few((f"{frame}:{iteration}" for frame, iteration in frames), len(frames))
+        hints.append(f"{source} holds frame:iter {shown}; you asked for {asked[4]}:{asked[5]}")
+    return hints
+
+
+def _shared_ends(one: str, other: str) -> int:
+    """A quick stand-in for likeness."""
+    ends = [one, other], [one[::-1], other[::-1]]
+    return sum(map(len, map(commonprefix, ends)))
+
+
+def _distance(one: Step, other: Step) -> float:
+    return abs(one - other) if isinstance(one, int) and isinstance(other, int) else float("inf")
+
+
+def _few(items: Iterable[str], count: int) -> str:
+    more = f" and {count - MOST_NAMED} more" if count > MOST_NAMED else ""
+    return ", ".join(islice(items, MOST_NAMED)) + more

@@ -1,0 +1,1 @@
+"""The worker's gRPC service, and what it does for the peers and clients that call it."""

@@ -1,0 +1,157 @@
+"""The gRPC server: its port, its token check and its methods."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import logging
+import resource
+import socket
+from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
+from typing import Any, NoReturn, TypeVar
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from tensorex.errors import FailedPreconditionError, TensorexError
+from tensorex.forks import guard_endpoint
+from tensorex.limits import MAX_CONNECTIONS
+from tensorex.net.addresses import Address
+from tensorex.net.dialing import SERVER_OPTIONS, SERVICE
+from tensorex.net.tokens import authorization
+from tensorex_server.rpc.sessions import Sessions
+from tensorex_server.rpc.unary import UnaryDoor
+from tensorex_server.tensorflow import SERVICE as TENSORFLOW_SERVICE
+from tensorex_server.tensorflow.handlers import TensorFlowDoor
+
+log = logging.getLogger("tensorex")
+Context = grpc.aio.ServicerContext[Any, Any]
+Request = TypeVar("Request", bound=Message)
+STOP_SECONDS = 0.2  # with no grace at all, gRPC logs an error in every connected process
+
+
+async def listening_address(listen: Address) -> Address:
+    """Resolve the address and try it, since gRPC would not say why it cannot bind."""
+    try:
+        address = (await listen.resolve())[0]
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        with socket.socket(family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise FailedPreconditionError(f"cannot listen on {listen}: {cause}") from error
+    if address.host != listen.host != "localhost" and ip_address(address.host).is_loopback:
+        log.warning("%s is %s here, which no other host can reach", listen.host, address.host)
+    return address
+
+
+class Service:
+    def __init__(self, sessions: Sessions, address: Address, tensorflow: bool) -> None:
+        endpoint = sessions.exchange.endpoint
+        self._sessions, self._token = sessions, endpoint.token
+        self.closing = asyncio.Event()
+        methods = self._methods_of(UnaryDoor(sessions.exchange))
+        methods["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
+        handlers = [grpc.method_handlers_generic_handler(SERVICE, methods), *self._standard()]
+        if tensorflow:
+            methods = self._methods_of(TensorFlowDoor(sessions.exchange))
+            handlers.append(grpc.method_handlers_generic_handler(TENSORFLOW_SERVICE, methods))
+        # So that strangers cannot take the descriptors that established sessions need.
+        connections = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
+        self._server = grpc.aio.server(handlers=handlers, options=options)
+        try:
+            if endpoint.tls is None:
+                self.port = self._server.add_insecure_port(str(address))
+            else:
+                self.port = self._server.add_secure_port(str(address), endpoint.tls.grpc_answering)
+        except RuntimeError as error:
+            raise FailedPreconditionError(f"cannot listen on {address}: port in use") from error
+        guard_endpoint(self, address.host, self.port, listening=True)
+
+    def _standard(self) -> list[grpc.GenericRpcHandler]:
+        try:
+            from tensorex_server.rpc.health import Health
+            from tensorex_server.rpc.reflection import reflection_handler
+        except ModuleNotFoundError as error:  # a checkout that was not installed
+            log.info("serving without gRPC's health and reflection: %s", error)
+            return []
+        health = Health(self.closing, self._is_trusted, self._request)
+        return [health.handler, reflection_handler(self._authenticate)]
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(STOP_SECONDS)
+
+    def _is_trusted(self, context: Context) -> bool:
+        return self._fault_in_token(context) is None
+
+    def _fault_in_token(self, context: Context) -> str | None:
+        if self._token is None:
+            return None
+        name, expected = authorization(self._token)
+        given = next((v for key, v in context.invocation_metadata() or () if key == name), "")
+        if hmac.compare_digest(str(given).encode(), expected.encode()):
+            return None
+        return "wrong" if given else "missing"
+
+    async def _authenticate(self, context: Context) -> None:
+        if fault := self._fault_in_token(context):
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED,
+                f"the token is {fault}: both ends need the same `token`",
+            )
+
+    async def _exchange(self, _: object, context: Context) -> None:
+        await self._authenticate(context)
+        await context.send_initial_metadata(())
+        caller_ip = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        try:
+            await self._sessions.accept(context, caller_ip)
+        except TensorexError as error:
+            await _abort(context, error)
+
+    async def _request(
+        self,
+        context: Context,
+        kind: type[Request],
+        malformed: grpc.StatusCode = UnaryDoor.malformed,
+    ) -> Request:
+        try:
+            return kind.FromString(await self._sessions.first_message(context))
+        except DecodeError:
+            await context.abort(malformed, "the request is malformed")
+        except TensorexError as error:
+            await _abort(context, error)
+
+    def _methods_of(self, door: UnaryDoor) -> dict[str, Any]:
+        return {name: self._unary(*each, door.malformed) for name, each in door.methods().items()}
+
+    def _unary(
+        self,
+        method: Callable[[Any], Awaitable[Message]],
+        kind: type[Message],
+        malformed: grpc.StatusCode,
+    ) -> Any:
+        """Served as a stream of one, since gRPC would read a request before its token is seen."""
+
+        async def handle(_: object, context: Context) -> bytes:
+            await self._authenticate(context)
+            request = await self._request(context, kind, malformed)
+            try:
+                return (await method(request)).SerializeToString()
+            except DecodeError:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
+            except TensorexError as error:
+                await _abort(context, error)
+
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+
+async def _abort(context: Context, error: TensorexError) -> NoReturn:
+    await context.abort(error.code, str(error)[:1000])

@@ -1,0 +1,257 @@
+"""Unary RecvTensor: a door onto the same receive, for other languages and tools."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from google.protobuf.any_pb2 import Any as Packed
+from google.protobuf.message import Message
+from grpc import StatusCode
+
+from tensorex.concurrency import Scope, reject, resolve
+from tensorex.errors import (
+    AbortedError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    LeaseLostError,
+    ResourceExhaustedError,
+    TensorexError,
+    TransportError,
+)
+from tensorex.keys import slot_of
+from tensorex.quantities import GIB, format_size
+from tensorex.transfer.leases import Delivery
+from tensorex.transfer.offers import gather, outline
+from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transports.base import pack
+from tensorex.transports.wire import Wire
+from tensorex.v1 import tensor_pb2
+from tensorex.v1 import worker_pb2 as pb
+from tensorex.v1.transport_pb2 import GrpcOptions
+from tensorex.values.payloads import Payload, error_in
+from tensorex.values.trees import LONE, NOTHING
+from tensorex_server.exchange.core import Exchange
+from tensorex_server.rpc.served_requests import parse_request
+
+LEASE_SECONDS = 60.0  # a unary caller has no connection for its lease to end with
+MAX_REPLY_BYTES = GIB
+MAX_FINISHED = 65_536
+
+Method: TypeAlias = tuple[Callable[[Any], Awaitable[Message]], type[Message]]  # and its request
+
+
+class _DoorLine:
+    """A unary caller reads, and can be asked nothing."""
+
+    dialed_ip, dialed_name = None, ""
+
+    async def ask(self, question: Message) -> Packed:
+        raise TransportError("a unary caller cannot be asked")
+
+    def tell(self, notice: Message) -> None:
+        raise TransportError("a unary caller cannot be told")
+
+    def accept_wire(self, wire: Wire) -> None:
+        wire.close()
+
+
+@dataclass(eq=False)
+class _Request:
+    asked: tuple[object, ...]
+    reply: asyncio.Future[pb.RecvTensorResponse]
+    finished: asyncio.Future[None]
+    task: asyncio.Task[None] | None = None
+    callers: int = 0
+
+
+class UnaryDoor:
+    malformed = StatusCode.INVALID_ARGUMENT  # for a request that does not parse
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._open: dict[int, _Request] = {}
+        self._finished: OrderedDict[int, None] = OrderedDict()
+
+    def methods(self) -> dict[str, Method]:
+        return {
+            "RecvTensor": (self.recv_tensor, pb.RecvTensorRequest),
+            "MarkRecvFinished": (self.mark_finished, pb.MarkRecvFinishedRequest),
+        }
+
+    async def recv_tensor(self, request: pb.RecvTensorRequest) -> pb.RecvTensorResponse:
+        key, step = parse_request(request)
+        request_id = request.request_id
+        if key.src.worker != self._exchange.name:
+            raise InvalidArgumentError(f"the key's source is not {self._exchange.name}")
+        if request.HasField("transport_options") and not request_id:
+            raise InvalidArgumentError("transport_options need a request_id to acknowledge")
+        pending = self._open.get(request_id)
+        if request_id in self._finished or (pending and pending.asked != (key, step)):
+            raise AbortedError(f"request_id {request_id} was already used")
+        pending = pending or self._begin(request)
+        pending.callers += 1
+        try:
+            return await asyncio.shield(pending.reply)
+        finally:
+            pending.callers -= 1
+            if pending.task is not None and not pending.callers and not pending.reply.done():
+                self._open.pop(request_id, None)
+                pending.task.cancel()
+            elif not request_id:
+                resolve(pending.finished, None)
+
+    async def mark_finished(
+        self, request: pb.MarkRecvFinishedRequest
+    ) -> pb.MarkRecvFinishedResponse:
+        request_id = request.request_id
+        pending = self._open.get(request_id)
+        if pending is not None and pending.task is not None and pending.reply.done():
+            resolve(pending.finished, None)
+            await asyncio.wait([pending.task])
+        if request_id not in self._finished:
+            raise AbortedError(f"request_id {request_id} has no lease: it lapsed or was withdrawn")
+        return pb.MarkRecvFinishedResponse()
+
+    def _begin(self, request: pb.RecvTensorRequest) -> _Request:
+        loop = asyncio.get_running_loop()
+        pending = _Request(parse_request(request), loop.create_future(), loop.create_future())
+        pending.task = self._exchange.endpoint.tasks.spawn(self._run(request, pending))
+        if request.request_id:
+            self._open[request.request_id] = pending
+        return pending
+
+    async def _run(self, request: pb.RecvTensorRequest, pending: _Request) -> None:
+        key, step = parse_request(request)
+        try:
+            feed = self._exchange.feed(key, step, slot_of(key, step), ONCE)
+            feed.start()
+            try:
+                await self._answer(feed, request, pending)
+            finally:
+                feed.close(pb.PARTING_RETURNS)
+        except Exception as error:
+            reject(pending.reply, error)
+            raise
+        finally:
+            if self._open.get(request.request_id) is pending:
+                del self._open[request.request_id]
+
+    async def _answer(self, feed: Feed, request: pb.RecvTensorRequest, pending: _Request) -> None:
+        while not pending.reply.done():
+            if not feed.arrived:
+                await feed.changed()
+                continue
+            (delivery,) = feed.arrived.values()
+            with suppress(LeaseLostError), Scope() as scope:
+                delivery.on_lost = partial(_interrupt, scope, delivery)
+                try:
+                    if await self._lease(delivery, request, pending):
+                        feed.consume(delivery)
+                        self._remember(request.request_id)
+                finally:
+                    delivery.on_lost = lambda _: pending.reply.done()
+
+    async def _lease(
+        self, delivery: Delivery, request: pb.RecvTensorRequest, pending: _Request
+    ) -> bool:
+        """Reply, and say whether the caller then finished in time."""
+        payload = delivery.payload
+        assert payload is not None
+        if not payload.form.manifest:
+            reject(pending.reply, error_in(payload))
+            return True
+        if payload.arrival is not None:
+            await payload.arrival.until()
+        async with AsyncExitStack() as stack:
+            reply = await self._reply(stack, request, payload)
+            delivery.expose(adopted=False)
+            reply.require_ack = bool(request.request_id)
+            resolve(pending.reply, reply)
+            return await self._is_received(pending.finished)
+
+    async def _reply(
+        self, stack: AsyncExitStack, request: pb.RecvTensorRequest, payload: Payload
+    ) -> pb.RecvTensorResponse:
+        reply = describe(payload, outline(payload))
+        reply.manifest = payload.form.manifest
+        reply.sizes.extend(payload.form.sizes)
+        if request.HasField("transport_options"):
+            await self._offer(stack, request.transport_options, payload, reply)
+        else:
+            await self._embed(payload, reply)
+        return reply
+
+    async def _is_received(self, finished: asyncio.Future[None]) -> bool:
+        await asyncio.wait([finished], timeout=LEASE_SECONDS)
+        return finished.done()
+
+    def _remember(self, request_id: int) -> None:
+        if request_id:
+            self._finished[request_id] = None
+        if len(self._finished) > MAX_FINISHED:
+            self._finished.popitem(last=False)
+
+    async def _offer(
+        self, stack: AsyncExitStack, options: Packed, payload: Payload, reply: pb.RecvTensorResponse
+    ) -> None:
+        """The other transports need a stream to set up."""
+        endpoint = self._exchange.endpoint
+        if "tcp" not in endpoint.transports:
+            raise FailedPreconditionError(f"tcp is unavailable: {endpoint.unavailable['tcp']}")
+        manager = endpoint.transports["tcp"].manager(_DoorLine())
+        stack.push_async_callback(manager.stop)
+        try:
+            reply.transport_answer.CopyFrom(pack(await manager.answer(options)))
+            regions = [region for region in payload.regions if region.nbytes]
+            if any(region.gpu is not None for region in regions):  # it cannot ask for windows
+                on_gpu, regions = (
+                    regions,
+                    await endpoint.space.allocate([r.nbytes for r in regions]),
+                )
+                await endpoint.space.copy(on_gpu, regions)
+            offer = manager.transport_options_from_tensor(regions)
+            reply.transport_options.CopyFrom(pack(await stack.enter_async_context(offer)))
+        except TransportError as error:
+            raise InvalidArgumentError(f"transport_options cannot be used: {error}") from error
+        reply.transport = "tcp"
+
+    async def _content(self, payload: Payload, remedy: str) -> bytes:
+        if (nbytes := payload.form.nbytes) > MAX_REPLY_BYTES:
+            raise ResourceExhaustedError(f"{format_size(nbytes)} is too much for a reply: {remedy}")
+        return await gather(payload, self._exchange.endpoint.space)
+
+    async def _embed(self, payload: Payload, reply: pb.RecvTensorResponse) -> None:
+        content = await self._content(payload, "ask with a TcpDial")
+        reply.claimed = True
+        if reply.HasField("tensor"):
+            reply.tensor.tensor_content = content
+        else:
+            reply.transport = "grpc"
+            reply.transport_options.Pack(GrpcOptions(content=content))
+
+
+def _interrupt(scope: Scope, delivery: Delivery, error: TensorexError) -> bool:
+    scope.fail(error)
+    return delivery.exposed
+
+
+def describe(payload: Payload, reply: pb.RecvTensorResponse) -> pb.RecvTensorResponse:
+    """Set TensorFlow's fields. It has a `tensor` if the value is one that TensorFlow would know."""
+    form, reply.send_start_micros = payload.form, time.time_ns() // 1000
+    if form.contents.nodes == (NOTHING,):
+        reply.is_dead, reply.tensor.dtype = True, tensor_pb2.DT_FLOAT32
+        reply.tensor.tensor_shape.dim.add(size=0)
+    elif form.contents.nodes == LONE and (spec := form.contents.specs[0]).dtype is not None:
+        name = f"DT_{spec.dtype_name.upper()}" if spec.is_raw else "DT_STRING"
+        if name in tensor_pb2.DataType.DESCRIPTOR.values_by_name:
+            reply.tensor.CopyFrom(tensor_pb2.TensorProto(dtype=name))
+            for size in spec.shape:
+                reply.tensor.tensor_shape.dim.add(size=size)
+    return reply

@@ -1,0 +1,1 @@
+"""Published versions: keeping them, and reading them from a publisher or a relay."""

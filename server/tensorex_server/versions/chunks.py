@@ -1,0 +1,167 @@
+"""Reading chunks of other workers' versions, and keeping them for clients and for other daemons."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from tensorex.concurrency import Budget
+from tensorex.errors import NotFoundError, RedirectError, TensorexError, UnavailableError
+from tensorex.keys import Key, slot_of
+from tensorex.names import DeviceName
+from tensorex.net.addresses import Address
+from tensorex.net.endpoint import Endpoint
+from tensorex.sharding.boxes import chunk_sizes, decode_boxes
+from tensorex.transfer.peer import Remote
+from tensorex.transfer.requests import ONCE
+from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex.v1 import worker_pb2 as pb
+from tensorex.values.destinations import Filling
+from tensorex.values.payloads import Payload
+from tensorex_server.exchange.peers import Peers
+from tensorex_server.versions.store import chunk_payload
+
+log = logging.getLogger("tensorex")
+RELAY_CONNECT_SECONDS = 2.0
+SHUN_SECONDS = 60.0  # how long a relay that could not be reached is passed over
+MOST_FAILURES = 3  # of relays, after which the publisher must serve
+KEEP_SECONDS = 60.0  # how long a chunk that nobody uses is kept
+
+
+class ChunkReader:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._shunned: dict[str, float] = {}
+
+    async def read(self, key: Key, read: pb.Read, filling: Filling) -> None:
+        """Ask the publisher, and then any relay that it names, until one of them serves it."""
+        while True:
+            now = time.monotonic()
+            self._shunned = {name: until for name, until in self._shunned.items() if until > now}
+            read.unreachable[:] = [*self._shunned, *read.failed]
+            read.direct = read.direct or len(read.unreachable) >= MOST_FAILURES
+            try:
+                return await _take(self._peers[key.src.worker], key, read, filling)
+            except RedirectError as redirect:
+                name, address = str(redirect).split()
+            relay = self._peers[DeviceName.parse(name).worker]
+            if not (relay.configured or relay.links):
+                relay.address = Address.parse("a relay's address", address)
+            try:
+                return await _take(relay, key, read, filling, is_relay=True)
+            except TensorexError as error:
+                log.info("%s did not serve a chunk of %r: %s", relay, key.name, error)
+                if isinstance(error, NotFoundError):
+                    read.failed.append(name)
+                else:
+                    self._shunned[name] = time.monotonic() + SHUN_SECONDS
+
+
+async def _take(
+    remote: Remote, key: Key, read: pb.Read, filling: Filling, *, is_relay: bool = False
+) -> None:
+    feed = RemoteFeed(remote, key, None, slot_of(key, None), ONCE, pb.Query(read=read))
+    feed.start()
+    with closing(feed):
+        if is_relay and not remote.links:
+            unreached = UnavailableError("it could not be reached")
+            feed.give_up_after(RELAY_CONNECT_SECONDS, lambda: unreached)
+        await feed.take(filling)
+
+
+@dataclass(eq=False)
+class _Cached:
+    version: tuple[Hashable, int]  # its source and name, and its serial
+    loading: asyncio.Task[Payload] | None = None
+    room: int = 0  # taken before its publisher hears of it
+    users: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class ChunkCache:
+    """Chunks that are not in use make way for any that are needed, and for a newer version's."""
+
+    def __init__(self, endpoint: Endpoint, reader: ChunkReader, limit: int) -> None:
+        self._endpoint, self._reader = endpoint, reader
+        self._room = Budget(limit)
+        self._chunks: dict[Hashable, _Cached] = {}
+        self._idle: OrderedDict[Hashable, _Cached] = OrderedDict()  # least recently used first
+        self._wanted = 0  # room that loads are waiting for
+
+    @property
+    def nbytes(self) -> int:
+        return self._room.used
+
+    async def get(self, key: Key, read: pb.Read, held: ExitStack, *, may_load: bool) -> Payload:
+        """One transfer serves all who ask. Only a client's asking starts it."""
+        name = read.serial, read.boxes
+        cached = self._chunks.get(name)
+        if not may_load and (cached is None or not cached.room):
+            raise NotFoundError("the relay does not have this chunk")
+        if cached is None:
+            cached = self._chunks[name] = _Cached(((key.src.worker, key.name), read.serial))
+            cached.loading = self._endpoint.tasks.spawn(self._load(key, read, cached))
+        elif self._idle.pop(name, None) and cached.expiry is not None:
+            cached.expiry.cancel()
+        cached.users += 1
+        held.callback(self._release, name, cached)
+        assert cached.loading is not None
+        return await asyncio.shield(cached.loading)
+
+    def clear(self) -> None:
+        for name in list(self._idle):
+            self._drop(name)
+
+    async def _load(self, key: Key, read: pb.Read, cached: _Cached) -> Payload:
+        sizes = chunk_sizes([box.nbytes for box in decode_boxes(read.boxes)])
+        room = min(sum(sizes), self._room.limit)
+        oldest = next(iter(self._idle.items()), None)
+        if oldest is not None and oldest[1].version != cached.version:
+            self._drop_other_versions(cached.version)
+        self._wanted += room
+        try:
+            self._make_way()
+            await self._room.take(room)
+        finally:
+            self._wanted -= room
+        cached.room = room
+        regions = await self._endpoint.space.allocate(sizes)
+        own = pb.Read(serial=read.serial, boxes=read.boxes, will_serve=True)
+        await self._reader.read(key, own, Filling(regions))
+        return chunk_payload(regions)
+
+    def _drop_other_versions(self, version: tuple[Hashable, int]) -> None:
+        for name, cached in list(self._idle.items()):
+            if cached.version[0] == version[0] and cached.version != version:
+                self._drop(name)
+
+    def _make_way(self) -> None:
+        while self._idle and self._room.used + self._wanted > self._room.limit:
+            self._drop(next(iter(self._idle)))
+
+    def _release(self, name: Hashable, cached: _Cached) -> None:
+        cached.users -= 1
+        if cached.users:
+            return None
+        loading = cached.loading
+        assert loading is not None
+        if not loading.done() or loading.cancelled() or loading.exception() is not None:
+            return self._drop(name)
+        self._idle[name] = cached
+        cached.expiry = asyncio.get_running_loop().call_later(KEEP_SECONDS, self._drop, name)
+        self._make_way()
+
+    def _drop(self, name: Hashable) -> None:
+        cached = self._chunks.pop(name)
+        self._idle.pop(name, None)
+        if cached.expiry is not None:
+            cached.expiry.cancel()
+        if cached.loading is not None:
+            cached.loading.cancel()
+            cached.loading = None
+        self._room.give(cached.room)

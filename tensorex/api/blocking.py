@@ -1,0 +1,138 @@
+"""A node's calls without `await`."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from tensorex.api.background import CallFuture, deliver_interrupt, run
+from tensorex.api.channels import Receiver, Sender
+from tensorex.api.node import Node
+from tensorex.api.rendezvous import Rendezvous
+from tensorex.errors import ChannelClosedError
+from tensorex.forks import is_forked
+from tensorex.keys import Step
+
+_open: set[BlockingNode] = set()
+_exit_watcher = threading.Lock()  # held for good once the thread exists
+
+
+def _watch_for_exit() -> None:
+    # Not `atexit`: a flush starts threads, which Python 3.12 forbids by then.
+    if _exit_watcher.acquire(blocking=False):
+        threading.Thread(target=_close_at_exit, name="tensorex-exit", daemon=False).start()
+
+
+def _close_at_exit() -> None:
+    this = threading.current_thread()
+    while others := [
+        t for t in threading.enumerate() if t.is_alive() and not t.daemon and t != this
+    ]:
+        others[0].join()
+    for node in list(_open):
+        node.close()
+
+
+def _blocking(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
+    def call(self: Any, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
+        deliver_interrupt()  # or a run of quick calls could postpone it for ever
+        coroutine = getattr(self._inner, method.__name__)(*args, **kwargs)
+        return run(coroutine) if wait else CallFuture(coroutine)
+
+    return functools.update_wrapper(call, method, ("__name__", "__doc__"), ())
+
+
+class BlockingNode:
+    """A started node that works in the background, for use from any thread.
+
+    Each call takes the arguments of `Node`'s, and `wait=False` for a `concurrent.futures.Future`.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._inner = node
+        run(node.start())
+        _open.add(self)
+        _watch_for_exit()
+
+    send = _blocking(Node.send)
+    recv = _blocking(Node.recv)
+    recv_from = _blocking(Node.recv_from)
+    publish = _blocking(Node.publish)
+    unpublish = _blocking(Node.unpublish)
+    fetch = _blocking(Node.fetch)
+    empty = _blocking(Node.empty)
+    flush = _blocking(Node.flush)
+    abort = _blocking(Node.abort)
+    cleanup = _blocking(Node.cleanup)
+    add_peer = _blocking(Node.add_peer)
+    stats = _blocking(Node.stats)
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def address(self) -> str:
+        return self._inner.address
+
+    @property
+    def incarnation(self) -> int:
+        return self._inner.incarnation
+
+    def rendezvous(self, step: Step = None) -> BlockingRendezvous:
+        return BlockingRendezvous(self._inner.rendezvous(step))
+
+    def sender(self, name: str, *, to: str | Sequence[str]) -> BlockingSender:
+        return BlockingSender(self._inner.sender(name, to=to))
+
+    def receiver(self, name: str, *, src: str) -> BlockingReceiver:
+        return BlockingReceiver(self._inner.receiver(name, src=src))
+
+    def close(self) -> None:
+        """Flush for up to `linger`, then stop. A node left open does this at exit."""
+        self.__exit__(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        _open.discard(self)
+        if not is_forked():
+            run(self._inner.__aexit__(kind))
+
+
+class BlockingRendezvous:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._inner, self.step = rendezvous, rendezvous.step
+
+    send = _blocking(Rendezvous.send)
+    recv = _blocking(Rendezvous.recv)
+
+
+class _BlockingEnd:
+    def __init__(self, end: Sender | Receiver) -> None:
+        self._inner = end
+
+    def __enter__(self) -> Self:
+        run(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not is_forked():
+            run(self._inner.__aexit__(kind))
+
+
+class BlockingSender(_BlockingEnd):
+    send = _blocking(Sender.send)
+
+
+class BlockingReceiver(_BlockingEnd):
+    recv = _blocking(Receiver.recv)
+
+    def __iter__(self) -> Iterator[Any]:
+        with suppress(ChannelClosedError):
+            while True:
+                yield self.recv()

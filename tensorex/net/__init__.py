@@ -1,0 +1,1 @@
+"""Reaching another process: addresses, authentication, and the session that carries messages."""

@@ -1,0 +1,114 @@
+"""What a worker or a client has once, whoever it talks to."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import secrets
+import time
+from typing import Any
+from weakref import WeakSet
+
+from tensorex.concurrency import Tasks
+from tensorex.errors import FailedPreconditionError, TransportError
+from tensorex.memory.allocator import Space
+from tensorex.names import WorkerName
+from tensorex.net.polling import Poller
+from tensorex.net.settings import ConnectionSettings
+from tensorex.tls import Tls
+from tensorex.transfer.tracing import Tracer, find_tracer
+from tensorex.transports import TRANSPORTS
+from tensorex.transports.base import Site, Transport
+from tensorex.v1 import worker_pb2 as pb
+
+log = logging.getLogger("tensorex")
+STRAGGLER_SECONDS = 0.25
+PROTOCOL = 1
+
+
+def check_protocol(hello: pb.Hello) -> pb.Hello:
+    if hello.protocol > PROTOCOL:
+        raise FailedPreconditionError(
+            f"one end needs protocol version {hello.protocol}, and the other speaks "
+            f"{PROTOCOL}: upgrade the older tensorex"
+        )
+    return hello
+
+
+class Endpoint:
+    worker: WorkerName  # a client has none
+
+    def __init__(self, space: Space, settings: ConnectionSettings) -> None:
+        self.space, self._settings = space, settings
+        self.demanded, self.connect_timeout = settings.transports, settings.connect_timeout
+        self.name = self.address = ""  # a client has neither
+        self.token: str | None = None
+        self.tls: Tls | None = None
+        self.tracer: Tracer | None = None
+        self.incarnation = secrets.randbits(64) or 1
+        self.request_ids = itertools.count(1)
+        self.tasks = Tasks()
+        # gRPC's own tasks outlive a cancelled call by a moment. If the loop closes first, their
+        # completions raise in whichever loop runs next.
+        self.stragglers: WeakSet[asyncio.Task[Any]] = WeakSet()
+        self.transports: dict[str, Transport] = {}
+        self.unavailable: dict[str, str] = {}
+        self.bytes_sent = 0  # that peers have acknowledged
+        self.stopped = False
+        self._born = time.monotonic()
+
+    def load_credentials(self) -> None:
+        self.token, self.tls = self._settings.find_token(), self._settings.load_tls()
+
+    async def start(self, listen_ip: str | None = None, data_port: int = 0) -> None:
+        self._born = time.monotonic()
+        self.poller, self.tracer = Poller(), find_tracer()
+        site = Site(self.space, listen_ip, data_port, self.tls)
+        for name, kind in TRANSPORTS.items():
+            if self.demanded is not None and name not in self.demanded:
+                self.unavailable[name] = "`transports` leaves it out"
+                continue
+            if name == "rdma" and self.tls is not None and not self._settings.plaintext_rdma:
+                self.unavailable[name] = "TLS cannot cover it: set `plaintext_rdma` to allow it"
+                continue
+            transport = kind(site)
+            try:
+                await transport.start()
+            except TransportError as error:
+                self.unavailable[name] = str(error)
+            else:
+                self.transports[name] = transport
+        failed = [name for name in self.demanded or TRANSPORTS if name in self.unavailable]
+        reasons = [f"{name} is unavailable: {self.unavailable[name]}" for name in failed]
+        if not self.transports:
+            raise FailedPreconditionError("; ".join(reasons))
+        for reason in reasons:
+            log.log(self.fallback_level, "%s", reason)
+
+    @property
+    def fallback_level(self) -> int:
+        """Most machines lack some transport, which is news only if the user named it."""
+        return logging.INFO if self.demanded is None else logging.WARNING
+
+    def hello(self, expects: str = "") -> pb.Hello:
+        return pb.Hello(
+            protocol=PROTOCOL,
+            name=self.name,
+            incarnation=self.incarnation,
+            address=self.address,
+            transports=self.transports,
+            unavailable=self.unavailable,
+            uptime=time.monotonic() - self._born,
+            expects=expects,
+        )
+
+    async def stop(self) -> None:
+        self.stopped = True
+        await self.tasks.close()
+        if stragglers := set(self.stragglers):
+            await asyncio.wait(stragglers, timeout=STRAGGLER_SECONDS)
+        for transport in self.transports.values():
+            await transport.stop()
+        self.transports.clear()
+        self.space.close()

@@ -1,0 +1,1 @@
+"""Resharding: which bytes of which sources make up the tensors that a `fetch` wants."""

@@ -1,0 +1,94 @@
+"""The geometry of resharding: which bytes of one block of a tensor go where in another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorex.sharding.boxes import Box
+
+
+class Block(NamedTuple):
+    starts: tuple[int, ...]
+    ends: tuple[int, ...]
+
+    @staticmethod
+    def at(offset: Sequence[int], shape: Sequence[int]) -> Block:
+        return Block(tuple(offset), tuple(map(sum, zip(offset, shape, strict=True))))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(end - start for start, end in zip(*self, strict=True))
+
+    @property
+    def is_empty(self) -> bool:
+        return any(end <= start for start, end in zip(*self, strict=True))
+
+    def __and__(self, other: Block) -> Block:
+        starts = tuple(map(max, self.starts, other.starts))
+        return Block(starts, tuple(map(min, self.ends, other.ends)))
+
+    def __str__(self) -> str:
+        return f"[{', '.join(f'{start}:{end}' for start, end in zip(*self, strict=True))}]"
+
+    def without(self, inner: Block) -> Iterator[Block]:
+        """What is left around a block that lies in this one."""
+        starts, ends = list(self.starts), list(self.ends)
+        for axis, (start, end) in enumerate(zip(*inner, strict=True)):
+            if starts[axis] < start:
+                yield Block(tuple(starts), (*ends[:axis], start, *ends[axis + 1 :]))
+            if end < ends[axis]:
+                yield Block((*starts[:axis], end, *starts[axis + 1 :]), tuple(ends))
+            starts[axis], ends[axis] = start, end
+
+
+class Stored(NamedTuple):
+    """A block that lies packed in a part."""
+
+    block: Block
+    part: int
+    offset: int
+
+    def _locate(self, inner: Block, itemsize: int) -> tuple[int, list[int]]:
+        strides = [itemsize]
+        for size in reversed(self.block.shape):
+            strides.insert(0, strides[0] * size)
+        steps = zip(inner.starts, self.block.starts, strides[1:], strict=True)
+        return self.offset + sum((at - base) * step for at, base, step in steps), [*strides[1:], 1]
+
+
+class Move(NamedTuple):
+    source: Box
+    target: Box
+
+    @staticmethod
+    def of(block: Block, source: Stored, target: Stored, itemsize: int) -> Move:
+        """With as few axes as describe it at both ends."""
+        (start, strides), (end, steps) = (
+            each._locate(block, itemsize) for each in (source, target)
+        )
+        axes = [(1, 1, 1)]
+        for axis in reversed(list(zip((*block.shape, itemsize), strides, steps, strict=True))):
+            size, stride, step = axes[0]
+            if axis[1:] == (size * stride, size * step):
+                axes[0] = axis[0] * size, stride, step
+            elif axis[0] > 1:
+                axes.insert(0, axis)
+        shape, outward, inward = zip(*axes, strict=True)
+        return Move(Box(source.part, start, shape, outward), Box(target.part, end, shape, inward))
+
+    def split(self, max_bytes: int) -> Iterator[Move]:
+        nbytes, rows = self.source.nbytes, self.source.shape[0]
+        if nbytes <= max_bytes:
+            yield self
+        elif rows == 1:
+            inner = (box._replace(shape=box.shape[1:], strides=box.strides[1:]) for box in self)
+            yield from Move(*inner).split(max_bytes)
+        else:
+            count = max(1, max_bytes // (nbytes // rows))
+            for first in range(0, rows, count):
+                shape = min(count, rows - first), *self.source.shape[1:]
+                some = (
+                    b._replace(offset=b.offset + first * b.strides[0], shape=shape) for b in self
+                )
+                yield from Move(*some).split(max_bytes)

@@ -1,0 +1,247 @@
+"""Plans a `fetch`: one value, as the reader wants it, made of boxes of what its sources hold."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensorex.errors import InvalidArgumentError, ProtocolError
+from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES
+from tensorex.sharding.geometry import Block, Move, Stored
+from tensorex.values.checks import check_value_size
+from tensorex.values.descriptors import Contents, Form, arrange
+from tensorex.values.leaves import SMALL_LEAF_BYTES
+from tensorex.values.outs import Out
+from tensorex.values.scalars import encode_scalars
+from tensorex.values.shards import Placement
+from tensorex.values.specs import Spec, spec_of
+from tensorex.values.trees import DEAD, Flat, Path, build, format_path
+
+CHUNK_BYTES = MAX_CHUNK_BYTES  # a reader may ask for less
+
+
+class Published(NamedTuple):
+    source: str
+    form: Form
+    scalars: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class _Held:
+    """A tensor leaf at one source."""
+
+    source: int
+    tensor: int
+    spec: Spec
+    global_shape: tuple[int, ...]
+    block: Block
+
+
+@dataclass(frozen=True, slots=True)
+class _Wanted:
+    """A tensor leaf of `out`."""
+
+    shape: tuple[int, ...]
+    placement: Placement | None
+    identity: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class _Made:
+    """A tensor leaf of the result."""
+
+    tensor: int
+
+
+_ALL = object()
+
+
+class Assembly:
+    """Raises, naming the leaf, unless the sources agree on all that is wanted and cover it."""
+
+    def __init__(self, sources: Sequence[Published], out: Out | None) -> None:
+        self._sources, self._root = sources, "value" if out is None else "out"
+        self._numbers: dict[Hashable, int] = {}
+        self._specs: list[Spec] = []
+        self._sizes: list[int] = []
+        self._covers: list[tuple[Block, list[tuple[_Held, Block]]]] = []
+        trees = [(index, _tree_of(index, each)) for index, each in enumerate(sources)]
+        result = Flat(self._select(trees, _ALL if out is None else _wishes_of(out), ()))
+        ties = [leaf.tensor for leaf in result.tensors]
+        loose = [
+            index
+            for index, spec in enumerate(self._specs)
+            if not spec.is_raw or spec.nbytes >= SMALL_LEAF_BYTES
+        ]
+        check_value_size(sum(self._sizes))
+        parts, offsets, sizes = arrange(self._sizes, loose)
+        self.form, self.scalars = Form(b"", sizes), encode_scalars(result.scalars)
+        tied = ties if len(ties) > len(self._specs) else ()
+        self.form.contents = Contents(tuple(result.nodes), self._specs, tied, parts, offsets)
+        moves: list[list[Move]] = [[] for _ in sources]
+        for index, (wanted, cover) in enumerate(self._covers):
+            target = Stored(wanted, parts[index], offsets[index])
+            for held, block in cover:
+                moves[held.source] += self._move(held, block, target).split(CHUNK_BYTES)
+        # In the source's order, so that readers who want the same bytes ask for the same chunks.
+        self.chunks = [list(_chunks(sorted(each))) for each in moves]
+
+    def _select(self, found: list[tuple[int, Any]], wanted: Any, path: Path) -> Any:
+        """The result below a path, from each source's node there."""
+        found = [(source, node) for source, node in found if node is not DEAD]
+        if not found:
+            return DEAD
+        first = found[0][1]
+        for source, node in found:
+            if _kind(node) != _kind(first):
+                raise self._clash(path, _kind(first), found[0][0], _kind(node), source)
+        if isinstance(first, _Held):
+            return self._select_tensor([node for _, node in found], wanted, path)
+        if not isinstance(first, dict | list | tuple):
+            return first
+        below = [(source, _children(node)) for source, node in found]
+        if _kind(wanted) == _kind(first):
+            wishes = _children(wanted)
+        else:  # what does not fit is refused on landing
+            wishes = {key: _ALL for _, children in below for key in children}
+        result = {}
+        for key, wish in wishes.items():
+            holders = [(source, children[key]) for source, children in below if key in children]
+            if not holders:
+                raise self._refusal((*path, key), "was not published")
+            result[key] = self._select(holders, wish, (*path, key))
+        return result if isinstance(first, dict) else type(first)(result.values())
+
+    def _select_tensor(self, holders: list[_Held], wanted: Any, path: Path) -> _Made:
+        first = holders[0]
+        for held in holders:
+            if _describe(held) != _describe(first):
+                raise self._clash(
+                    path, _describe(first), first.source, _describe(held), held.source
+                )
+        block = Block.at([0] * len(first.global_shape), first.global_shape)
+        if isinstance(wanted, _Wanted) and wanted.placement is not None:
+            if wanted.placement.global_shape != first.global_shape:
+                raise self._refusal(
+                    path,
+                    f"has global shape {wanted.placement.global_shape}, "
+                    f"but {first.global_shape} was published",
+                )
+            block = Block.at(wanted.placement.offset, wanted.shape)
+        identity = block, *((held.source, held.tensor, held.block) for held in holders)
+        if isinstance(wanted, _Wanted):
+            # Leaves of `out` that are tied are one tensor if any source says so too.
+            twins = [(wanted.identity, block, held.source, held.tensor) for held in holders]
+            known = next((self._numbers[twin] for twin in twins if twin in self._numbers), None)
+            if known is not None:
+                return _Made(known)
+            self._numbers |= dict.fromkeys(twins, self._numbers.get(identity, len(self._specs)))
+        if identity not in self._numbers:
+            self._numbers[identity] = len(self._specs)
+            self._add(holders, block, path)
+        return _Made(self._numbers[identity])
+
+    def _add(self, holders: list[_Held], wanted: Block, path: Path) -> None:
+        first = holders[0]
+        spec = spec_of(first.spec.framework, first.spec.dtype, wanted.shape)
+        if spec.is_raw:
+            size, cover = spec.nbytes, self._cover(holders, wanted, path)
+        elif first.block == wanted:
+            size = self._encoded_size(first)
+            cover = [(first, wanted)] if size else []
+        else:
+            raise self._refusal(path, "holds strings, which cannot be resharded")
+        self._specs.append(spec)
+        self._sizes.append(size)
+        self._covers.append((wanted, cover))
+
+    def _cover(self, holders: list[_Held], wanted: Block, path: Path) -> list[tuple[_Held, Block]]:
+        """Blocks that make up the wanted one with no overlap."""
+        cover, missing = [], [] if wanted.is_empty else [wanted]
+        turn = holders[0].tensor % len(holders)  # so that replicas share the work
+        for held in holders[turn:] + holders[:turn]:
+            still_missing: list[Block] = []
+            for gap in missing:
+                if (common := gap & held.block).is_empty:
+                    still_missing.append(gap)
+                else:
+                    cover.append((held, common))
+                    still_missing += gap.without(common)
+            missing = still_missing
+        if missing:
+            raise self._refusal(path, f"needs the block {missing[0]}, which no source holds")
+        return cover
+
+    def _move(self, held: _Held, block: Block, target: Stored) -> Move:
+        contents = self._sources[held.source].form.contents
+        source = Stored(held.block, contents.parts[held.tensor], contents.offsets[held.tensor])
+        if held.spec.dtype is not None and held.spec.is_raw:
+            return Move.of(block, source, target, held.spec.dtype.itemsize)
+        whole = Block((), ())
+        ends = source._replace(block=whole), target._replace(block=whole)
+        return Move.of(whole, *ends, self._encoded_size(held))
+
+    def _encoded_size(self, held: _Held) -> int:
+        form = self._sources[held.source].form
+        return form.sizes[form.contents.parts[held.tensor]]
+
+    def _refusal(self, path: Path, problem: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{format_path(self._root, path)} {problem}")
+
+    def _clash(self, path: Path, this: str, here: int, that: str, there: int) -> Exception:
+        one, other = self._sources[here].source, self._sources[there].source
+        return self._refusal(path, f"is {this} at {one}, but {that} at {other}")
+
+
+def _tree_of(source: int, published: Published) -> Any:
+    try:
+        contents, scalars = published.form.contents, published.form.read_scalars(published.scalars)
+    except ProtocolError as error:
+        raise error.reworded(f"at {published.source}, {error}") from None
+
+    def held(leaf: int, tensor: int) -> _Held:
+        spec = contents.specs[tensor]
+        offset, whole = contents.placements.get(leaf) or ((0,) * len(spec.shape), spec.shape)
+        return _Held(source, tensor, spec, whole, Block.at(offset, spec.shape))
+
+    leaves = (held(*each) for each in enumerate(contents.ties or range(len(contents.specs))))
+    return build(contents.nodes, leaves, scalars)
+
+
+def _wishes_of(out: Out) -> Any:
+    tree, specs = out.survey.tree, out.survey.specs
+    leaves = (
+        _Wanted(spec.shape, out.placements.get(leaf), out.survey.identity(leaf))
+        for leaf, spec in enumerate(specs)
+    )
+    return build(tree.nodes, leaves, tree.scalars)
+
+
+def _kind(node: Any) -> str:
+    if isinstance(node, dict | list | tuple):
+        return "a dict" if isinstance(node, dict) else "a list"
+    return "a tensor" if isinstance(node, _Held) else "a scalar"
+
+
+def _children(node: Any) -> dict[Any, Any]:
+    return node if isinstance(node, dict) else dict(enumerate(node))
+
+
+def _describe(held: _Held) -> str:
+    if held.spec.dtype is None:
+        return f"a {held.spec.framework}"
+    return f"of dtype {held.spec.dtype} and global shape {held.global_shape}"
+
+
+def _chunks(moves: list[Move]) -> Iterator[list[Move]]:
+    chunk: list[Move] = []
+    room = CHUNK_BYTES
+    for move in moves:
+        if move.source.nbytes > room or len(chunk) == MAX_CHUNK_BOXES:
+            yield chunk
+            chunk, room = [], CHUNK_BYTES
+        chunk.append(move)
+        room -= move.source.nbytes
+    if chunk:
+        yield chunk

@@ -1,0 +1,1 @@
+"""Moving one value between processes: requesting it, offering it, reading it, acking it."""

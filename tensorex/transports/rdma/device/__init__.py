@@ -1,0 +1,1 @@
+"""Verbs devices: finding and opening them, and their queues."""

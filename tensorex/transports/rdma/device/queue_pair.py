@@ -1,0 +1,131 @@
+"""One end of a reliable connection."""
+
+from __future__ import annotations
+
+import secrets
+from ipaddress import IPv6Address
+
+from tensorex.errors import TransportError
+from tensorex.transports.rdma.device import handles, verbs
+from tensorex.transports.rdma.device.devices import Device
+from tensorex.transports.rdma.device.handles import Handle
+from tensorex.transports.rdma.device.settings import MTUS
+from tensorex.v1.rdma_pb2 import RdmaAddress
+
+_HOP_LIMIT = 255
+_GID_BYTES, _SUBNET_BYTES = 16, 8
+_NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
+
+
+class QueuePair:
+    """A connection reads one way, so that either end can replace its own without agreement.
+
+    A wire's is never replaced, and writes both ways.
+    """
+
+    def __init__(
+        self, device: Device, completions: Handle | None = None, *, writes: int = 0
+    ) -> None:
+        """An end with no queue for `completions` is read from. One with a queue reads, unless it
+        is to have room for so many `writes` in each direction."""
+        self._device, self._reads = device, completions is not None and not writes
+        if writes:
+            self._access = verbs.IBV_ACCESS_REMOTE_WRITE
+            self.handle = device.create_wire_pair(completions, writes)
+        elif self._reads:
+            self._access = 0
+            self.handle = device.create_queue_pair(completions, device.queue_depth)
+        else:
+            self._access = verbs.IBV_ACCESS_REMOTE_READ
+            self.handle = device.create_queue_pair(device.silent_queue, 1)
+        self._windows: list[verbs.Window] = []
+        port = device.port
+        self.address = RdmaAddress(
+            queue_pair=self.handle.qp_num,
+            first_packet=secrets.randbits(_NUMBER_BITS),  # so that an old connection's strays miss
+            infiniband=port.infiniband,
+            lid=port.lid,
+            gid=port.gid.address.packed,
+            routed=port.routed,
+            mtu=port.mtu,
+            read_depth=device.reads_issued if self._reads else device.reads_served,
+            max_message=port.max_message,
+        )
+
+    def connect(self, peer: RdmaAddress) -> None:
+        own, device, settings = self.address, self._device, self._device.settings
+        check_address(peer)
+        if peer.infiniband != own.infiniband:
+            raise TransportError(
+                "one end is on InfiniBand and the other on RoCE: choose with RDMA_DEVICE"
+            )
+        depth = min(own.read_depth, peer.read_depth)
+        with verbs.attempting(f"connect {device.name} to {describe(peer)}"):
+            state = verbs.library().QPAttr(port_num=device.port.number)
+            state.pkey_index = settings.pkey_index
+            state.qp_access_flags = self._access
+            state.ah_attr = self._path_to(peer)
+            state.path_mtu = MTUS.index(min(own.mtu, peer.mtu)) + 1
+            state.dest_qp_num = peer.queue_pair
+            state.rq_psn, state.sq_psn = peer.first_packet, own.first_packet
+            state.max_rd_atomic = depth if self._reads else 1
+            state.max_dest_rd_atomic = 1 if self._reads else depth
+            state.timeout, state.retry_cnt = settings.timeout, settings.retry_count
+            self.handle.to_rts(state)
+
+    def _path_to(self, peer: RdmaAddress) -> Handle:
+        library, port, settings = verbs.library(), self._device.port, self._device.settings
+        other_subnet = peer.gid[:_SUBNET_BYTES] != self.address.gid[:_SUBNET_BYTES]
+        route = None
+        if port.routed or peer.routed or other_subnet:
+            route = library.GlobalRoute(
+                dgid=library.GID(peer.gid.hex(":", 2)),
+                sgid_index=port.gid.slot,
+                hop_limit=_HOP_LIMIT,
+                traffic_class=settings.traffic_class,
+            )
+        return library.AHAttr(
+            dlid=peer.lid,
+            sl=settings.service_level,
+            port_num=port.number,
+            is_global=int(route is not None),
+            gr=route,
+        )
+
+    def new_window(self) -> verbs.Window:
+        """One that ends with the connection."""
+        self._windows.append(verbs.new_window(self._device.domain))
+        return self._windows[-1]
+
+    def close(self) -> None:
+        """Once this returns, the device touches no memory on the connection's behalf."""
+        while self._windows:  # first, as a device may keep a queue pair for the windows bound on it
+            handles.close(self._windows.pop().handle)
+        handles.close(self.handle)
+
+
+def check_address(peer: RdmaAddress) -> None:
+    fits = {
+        "queue_pair": not peer.queue_pair >> _NUMBER_BITS,
+        "first_packet": not peer.first_packet >> _NUMBER_BITS,
+        "lid": not peer.lid >> _LID_BITS,
+        "gid": len(peer.gid) == _GID_BYTES,
+        "mtu": peer.mtu in MTUS,
+        "read_depth": not peer.read_depth >> _DEPTH_BITS,
+        "max_message": peer.max_message >= peer.mtu,
+    }
+    if wrong := [field for field, fit in fits.items() if not fit]:
+        raise TransportError(f"the peer's RDMA address has a malformed {wrong[0]}")
+
+
+def explain(status: int) -> str:
+    """Why a work request failed."""
+    reason = f"{verbs.library().cqe_status_to_str(status)} ({status})"
+    if status == verbs.IBV_WC_RETRY_EXC_ERR:
+        reason += "; check that the ports reach each other, RDMA_GID_INDEX and RDMA_TIMEOUT"
+    return reason
+
+
+def describe(address: RdmaAddress) -> str:
+    gid = IPv6Address(address.gid)
+    return f"LID {address.lid}" if address.infiniband else str(gid.ipv4_mapped or gid)

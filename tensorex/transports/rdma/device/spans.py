@@ -1,0 +1,81 @@
+"""Runs of registered bytes, and the work requests that join two of them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorex.errors import TransportError
+from tensorex.transports.rdma.device.verbs import Move
+from tensorex.v1.rdma_pb2 import RdmaOptions
+
+_ADDRESSES = 1 << 64
+
+
+class Span(NamedTuple):
+    """Registered bytes, as a work request names them."""
+
+    address: int
+    nbytes: int
+    key: int
+
+
+def append_span(spans: list[Span], span: Span) -> None:
+    """Join it to the last one if it can be, which saves a work request."""
+    last = spans[-1] if spans else None
+    if last and last.key == span.key and last.address + last.nbytes == span.address:
+        spans[-1] = last._replace(nbytes=last.nbytes + span.nbytes)
+    else:
+        spans.append(span)
+
+
+def to_options(device: int, spans: Sequence[Span]) -> RdmaOptions:
+    addresses, sizes, keys = zip(*spans, strict=True)
+    return RdmaOptions(device=device, addresses=addresses, sizes=sizes, keys=keys)
+
+
+def from_options(options: RdmaOptions) -> list[Span]:
+    if not len(options.addresses) == len(options.sizes) == len(options.keys):
+        raise TransportError("the peer named unequal numbers of addresses, sizes and keys")
+    return list(map(remote_span, options.addresses, options.sizes, options.keys))
+
+
+def remote_span(address: int, nbytes: int, key: int) -> Span:
+    """One that a peer has named."""
+    if not 0 < nbytes < _ADDRESSES - address:
+        raise TransportError(f"the peer named {nbytes} bytes at {address:#x}, which cannot be")
+    return Span(address, nbytes, key)
+
+
+def size_of(spans: Sequence[Span]) -> int:
+    return sum(span.nbytes for span in spans)
+
+
+def subrange(spans: Sequence[Span], offset: int, nbytes: int) -> list[Span]:
+    """Some bytes of spans that are laid back to back."""
+    parts = []
+    for address, size, key in spans:
+        start, end = max(offset, 0), min(offset + nbytes, size)
+        if start < end:
+            parts.append(Span(address + start, end - start, key))
+        offset -= size
+    return parts
+
+
+def pair_up(local: Sequence[Span], remote: Sequence[Span]) -> deque[Move]:
+    """The moves between two runs of spans, however differently they are cut."""
+    if size_of(local) != size_of(remote):
+        raise TransportError("the offer does not hold the bytes that were asked for")
+    moves: deque[Move] = deque()
+    others = iter(remote)
+    there = available = remote_key = 0
+    for here, wanted, local_key in local:
+        while wanted:
+            while not available:
+                there, available, remote_key = next(others)
+            nbytes = min(wanted, available)
+            moves.append(Move(here, local_key, there, remote_key, nbytes))
+            here, there = here + nbytes, there + nbytes
+            wanted, available = wanted - nbytes, available - nbytes
+    return moves

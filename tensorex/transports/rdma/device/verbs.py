@@ -1,0 +1,242 @@
+"""The one door to pyverbs: its import, its errors, and the ways in which its releases differ."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from tensorex.errors import TransportError
+from tensorex.transports.rdma.device import handles
+from tensorex.transports.rdma.device.handles import Handle
+from tensorex.transports.rdma.registration.limits import describe_limit
+
+# Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
+IBV_ACCESS_LOCAL_WRITE = 1
+IBV_ACCESS_MW_BIND = 16
+IBV_ACCESS_REMOTE_READ = 4
+IBV_ACCESS_REMOTE_WRITE = 2
+IBV_GID_TYPE_ROCE_V2 = 2
+IBV_LINK_LAYER_ETHERNET = 2
+IBV_MW_TYPE_2 = 2
+IBV_PORT_ACTIVE = 4
+IBV_QP_EX_WITH_BIND_MW = 256
+IBV_QP_EX_WITH_LOCAL_INV = 128
+IBV_QP_EX_WITH_RDMA_WRITE = 1
+IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 2
+IBV_QP_INIT_ATTR_PD = 1
+IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 64
+IBV_QPF_GRH_REQUIRED = 1
+IBV_QPT_RC = 2
+IBV_SEND_SIGNALED = 2
+IBV_TRANSPORT_IB = 0
+IBV_WC_SUCCESS = 0
+IBV_WC_REM_ACCESS_ERR = 10
+IBV_WC_RETRY_EXC_ERR = 12
+IBV_WR_RDMA_READ = 4
+IBV_WR_RDMA_WRITE = 0
+IBV_WR_RDMA_WRITE_WITH_IMM = 1
+
+CHAIN_LENGTH = 64  # the most READs that one call posts
+RECEIVE_LABEL = 0  # a failed completion does not say what kind of request it was
+
+_NAMES = {
+    "addr": ("AHAttr", "GID", "GlobalRoute"),
+    "cq": ("CQ", "CompChannel", "cqe_status_to_str"),
+    "device": ("Context", "get_device_list"),
+    "mr": ("MR", "MW", "DmaBufMR", "MWBindInfo"),
+    "pd": ("PD",),
+    "pyverbs_error": ("PyverbsError",),
+    "qp": ("QP", "QPAttr", "QPCap", "QPEx", "QPInitAttr", "QPInitAttrEx"),
+    "wr": ("SGE", "RecvWR", "SendWR"),
+}
+_EVENT_FILE = "anon_inode:[infinibandevent]"
+_CHANNEL_ATTEMPTS = 8
+_lock = threading.Lock()
+
+
+@cache
+def library() -> SimpleNamespace:
+    """The names that this package uses from pyverbs, which the first call imports."""
+    # The import calls logging.basicConfig, which does nothing while the root has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        return SimpleNamespace(
+            **{
+                name: getattr(importlib.import_module(f"pyverbs.{module}"), name)
+                for module, names in _NAMES.items()
+                for name in names
+            }
+        )
+    except (ImportError, AttributeError) as error:
+        raise TransportError(
+            f"pyverbs cannot be imported ({error}): install rdma-core's own, such as Debian's "
+            "python3-pyverbs, and link its folder into this environment's site-packages"
+        ) from None
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+@contextmanager
+def attempting(what: str) -> Iterator[None]:
+    """Turn pyverbs' errors into TransportError."""
+    failure = library().PyverbsError
+    try:
+        yield
+    except failure as error:
+        short = getattr(error, "error_code", None) == errno.ENOMEM
+        hint = f"; {describe_limit()}" if short else ""
+        raise TransportError(f"cannot {what}: {error}{hint}") from error
+
+
+def errno_of(error: TransportError) -> int | None:
+    """The system's reason for an error that `attempting` raised."""
+    return getattr(error.__cause__, "error_code", None)
+
+
+def open_channel(context: Handle) -> tuple[Handle, int]:
+    """A completion channel and its descriptor, which older releases do not reveal."""
+    kind = library().CompChannel
+    if hasattr(kind, "fd"):
+        channel = kind(context)
+        return handles.keep(channel, channel.fd), channel.fd
+    with _lock:
+        for _ in range(_CHANNEL_ATTEMPTS):  # another thread may open or close one meanwhile
+            before = _event_descriptors()
+            channel = kind(context)
+            if len(new := _event_descriptors() - before) == 1:
+                descriptor = new.pop()
+                return handles.keep(channel, descriptor), descriptor
+            channel.close()
+    raise TransportError("cannot find a completion channel's descriptor in /proc/self/fd")
+
+
+def _event_descriptors() -> set[int]:
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}") == _EVENT_FILE:
+                found.add(int(name))
+    return found
+
+
+class Move(NamedTuple):
+    """One READ or WRITE."""
+
+    local_address: int
+    local_key: int
+    remote_address: int
+    remote_key: int
+    nbytes: int
+
+
+def post_reads(queue_pair: Handle, reads: Sequence[Move], label: int) -> None:
+    """Post READs in one call. Only the last reports success, but any reports its failure."""
+    with _lock:
+        links = _chain()[-len(reads) :]
+        for (request, target), read in zip(links, reads, strict=True):
+            target.addr, target.length = read.local_address, read.nbytes
+            target.lkey, request.wr_id = read.local_key, label
+            request.set_wr_rdma(read.remote_key, read.remote_address)
+        queue_pair.post_send(links[0][0])
+
+
+@cache
+def _chain() -> list[tuple[Handle, Handle]]:
+    """Linked requests, filled in anew for each post: pyverbs leaks memory with each one made."""
+    verbs = library()
+    links: list[tuple[Handle, Handle]] = []
+    for _ in range(CHAIN_LENGTH):
+        target = handles.keep(verbs.SGE(0, 0, 0))
+        request = verbs.SendWR(
+            opcode=IBV_WR_RDMA_READ,
+            num_sge=1,
+            sg=[target],
+            send_flags=0 if links else IBV_SEND_SIGNALED,
+            next_wr=links[-1][0] if links else None,
+        )
+        request.sg_list = target  # the constructor took a copy
+        links.append((handles.keep(request), target))
+    return links[::-1]
+
+
+def post_write(queue_pair: Handle, move: Move, word: int | None, label: int, signal: bool) -> None:
+    """A `word` goes as immediate data, and uses up one of the peer's receives."""
+    with _lock:
+        request, source = _write()
+        source.addr, source.length, source.lkey = move.local_address, move.nbytes, move.local_key
+        request.num_sge = 1 if move.nbytes else 0  # some devices take a length of 0 for 2 GiB
+        request.opcode = IBV_WR_RDMA_WRITE if word is None else IBV_WR_RDMA_WRITE_WITH_IMM
+        request.imm_data = socket.htonl(word or 0)
+        request.wr_id, request.send_flags = label, IBV_SEND_SIGNALED if signal else 0
+        request.set_wr_rdma(move.remote_key, move.remote_address)
+        queue_pair.post_send(request)
+
+
+class Window(NamedTuple):
+    handle: Handle
+    key: int
+
+
+class Binding(NamedTuple):
+    window: Window
+    extent: Handle | None  # None invalidates the window
+
+
+def new_window(domain: Handle) -> Window:
+    with attempting("create a type 2 memory window"):
+        handle = handles.keep(library().MW(domain, IBV_MW_TYPE_2))
+    return Window(handle, handle.rkey)
+
+
+def extent(registration: Handle, address: int, nbytes: int) -> Handle:
+    """The bytes that a window is to open for writing."""
+    return library().MWBindInfo(registration, address, nbytes, IBV_ACCESS_REMOTE_WRITE)
+
+
+def post_binding(queue_pair: Handle, binding: Binding, label: int, signal: bool) -> None:
+    """By the extended calls, which can keep a window's key. A `SendWR` changes it, and pyverbs has
+    no way to note the new one, so the window could be bound only once."""
+    queue_pair.wr_start()
+    queue_pair.wr_id, queue_pair.wr_flags = label, IBV_SEND_SIGNALED if signal else 0
+    if binding.extent is None:
+        queue_pair.wr_local_inv(binding.window.key)
+    else:
+        queue_pair.wr_bind_mw(*binding.window, binding.extent)
+    queue_pair.wr_complete()
+
+
+def post_receives(queue_pair: Handle, count: int) -> None:
+    request = _receive()
+    for _ in range(count):
+        queue_pair.post_recv(request)
+
+
+def word_of(completion: Handle) -> int:
+    return socket.ntohl(completion.imm_data)
+
+
+@cache
+def _write() -> tuple[Handle, Handle]:
+    source = handles.keep(library().SGE(0, 0, 0))
+    request = handles.keep(library().SendWR(opcode=IBV_WR_RDMA_WRITE, num_sge=1, sg=[source]))
+    request.sg_list = source
+    return request, source
+
+
+@cache
+def _receive() -> Handle:
+    """It names no memory, as a WRITE says where it lands. Older releases make none without."""
+    unused = handles.keep(library().SGE(0, 0, 0))
+    request = handles.keep(library().RecvWR(wr_id=RECEIVE_LABEL, num_sge=1, sg=[unused]))
+    request.num_sge = 0
+    return request

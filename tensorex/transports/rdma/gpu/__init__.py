@@ -1,0 +1,1 @@
+"""GPUDirect: registering GPU memory."""

@@ -1,0 +1,168 @@
+"""Registers the memory of one GPU with one device, or says that it must be staged."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from tensorex.errors import (
+    FailedPreconditionError,
+    NeedsStagingError,
+    ResourceExhaustedError,
+    TransportError,
+)
+from tensorex.memory.gpu.cuda import DeviceAllocation
+from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.regions import Region, total_size
+from tensorex.quantities import MIB
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.counters import Counters
+from tensorex.transports.rdma.device.devices import Device
+from tensorex.transports.rdma.device.spans import Span, append_span
+from tensorex.transports.rdma.gpu.methods import Method
+from tensorex.transports.rdma.registration.host import access_for
+from tensorex.transports.rdma.registration.quotas import Pin, Quota, fit_for, lock
+from tensorex.transports.rdma.registration.registry import FEW_TINY, TINY_BYTES
+
+# Not whole allocations: a framework's may be most of the GPU, and pyverbs holds the GIL.
+PIECE_BYTES = 32 * MIB
+CENSUS_SECONDS = 1.0
+
+
+class _Piece(NamedTuple):
+    allocation: DeviceAllocation  # with its buffer id, since a new one may reuse the address
+    address: int
+    nbytes: int
+
+
+class GpuRegistry:
+    def __init__(
+        self, device: Device, gpu: int, method: Method, quota: Quota, counters: Counters
+    ) -> None:
+        self._device, self._gpu, self._method = device, gpu, method
+        self._quota, self._counters = quota, counters
+        self._cache: dict[_Piece, Pin] = {}
+        self._pins: set[Pin] = set()  # also those that are retired but still in use
+        self._census: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    @asynccontextmanager
+    async def registered(
+        self, regions: Sequence[Region], *, writing: bool, local: bool
+    ) -> AsyncIterator[list[Span]]:
+        cuts = list(_cut_up(regions))
+        pieces = dict.fromkeys(piece for piece, _, _ in cuts)
+        self._check_worthwhile(list(pieces), total_size(regions))
+        held: dict[_Piece, Pin] = {}
+        spans: list[Span] = []
+        try:
+            for piece in pieces:
+                held[piece] = self._acquire(piece, local) or await self._pin(piece, local)
+            for piece, address, nbytes in cuts:
+                append_span(spans, held[piece].registration.span(address, nbytes, local=local))
+            yield spans
+        finally:
+            with lock:
+                for pin in held.values():
+                    self._quota.release(pin)
+
+    def close(self) -> None:
+        if self._census is not None:
+            self._census.cancel()
+        with lock:
+            self._closed = True
+            for pin in list(self._pins):
+                self._quota.retire(pin)
+                self._quota.close(pin)
+
+    def _check_worthwhile(self, pieces: list[_Piece], nbytes: int) -> None:
+        # Parts of an allocation that cannot stay registered would only evict one another.
+        if max(nbytes, *(piece.allocation.nbytes for piece in pieces)) > self._quota.capacity:
+            raise NeedsStagingError("this memory does not fit in the GPU's BAR space")
+        tiny = sum(piece.nbytes < TINY_BYTES and piece not in self._cache for piece in pieces)
+        if tiny > max(FEW_TINY, nbytes // TINY_BYTES):
+            raise NeedsStagingError("copying these small tensors costs less than registering them")
+
+    def _acquire(self, piece: _Piece, local: bool) -> Pin | None:
+        with lock:
+            if self._closed:
+                raise TransportError("the transport was stopped")
+            if pin := fit_for(self._cache.get(piece), local=local):
+                self._quota.acquire(pin)
+            return pin
+
+    async def _pin(self, piece: _Piece, local: bool) -> Pin:
+        try:
+            try:
+                return await self._register(piece, local)
+            except (TransportError, ResourceExhaustedError) as error:
+                if isinstance(error, TransportError) and verbs.errno_of(error) != errno.ENOMEM:
+                    raise
+            with lock:
+                self._quota.evict_idle()  # other processes use the BAR too
+            return await self._register(piece, local)
+        except (TransportError, ResourceExhaustedError, FailedPreconditionError) as error:
+            raise NeedsStagingError(str(error)) from None
+
+    async def _register(self, piece: _Piece, local: bool) -> Pin:
+        async with self._method.prepare(self._gpu, piece.address, piece.nbytes) as register:
+            with lock:
+                if known := self._acquire(piece, local):  # another transfer got there first
+                    return known
+                if not self._quota.make_room(piece.nbytes):
+                    raise NeedsStagingError("other transfers have used up the GPU's BAR space")
+                pin = self._cache[piece] = Pin(
+                    register(self._device, access_for(local=local)),
+                    piece.nbytes,
+                    self._quota,
+                    lambda _: self._forget(piece),
+                    self._note_closed,
+                )
+                self._pins.add(pin)
+                self._quota.add(pin)
+                self._quota.acquire(pin)
+        self._counters.registrations += 1
+        self._plan_census()
+        return pin
+
+    def _forget(self, piece: _Piece) -> None:
+        del self._cache[piece]
+
+    def _note_closed(self, pin: Pin) -> None:
+        self._pins.remove(pin)
+        self._counters.deregistrations += 1
+
+    def _plan_census(self) -> None:
+        if self._census is None and self._cache:
+            self._census = asyncio.get_running_loop().call_later(CENSUS_SECONDS, self._drop_freed)
+
+    def _drop_freed(self) -> None:
+        """CUDA tells nobody of a free, and registered memory cannot go back to the device."""
+        self._census = None
+        with lock:
+            known = {piece.allocation for piece in self._cache}
+            freed = {each for each in known if cuda().allocation(each.address) != each}
+            for pin in [pin for piece, pin in self._cache.items() if piece.allocation in freed]:
+                self._quota.retire(pin)
+        self._plan_census()
+
+
+def _cut_up(regions: Sequence[Region]) -> Iterator[tuple[_Piece, int, int]]:
+    """The regions' bytes, as an address and a size in each piece that they touch."""
+    found = None
+    for region in regions:
+        address, end = region.address, region.address + region.nbytes
+        if found is None or not 0 <= address - found.address < found.nbytes:
+            found = cuda().allocation(address)
+        # Managed, stream-ordered and cuMemMap memory can change its pages under a registration.
+        if found is None or not found.exportable or end > found.address + found.nbytes:
+            raise NeedsStagingError("only memory from cudaMalloc is registered")
+        while address < end:
+            start = address - (address - found.address) % PIECE_BYTES
+            piece = _Piece(found, start, min(PIECE_BYTES, found.address + found.nbytes - start))
+            nbytes = min(end, start + piece.nbytes) - address
+            yield piece, address, nbytes
+            address += nbytes

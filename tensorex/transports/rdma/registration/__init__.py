@@ -1,0 +1,1 @@
+"""Registering host memory, within the locked-memory limit."""

@@ -1,0 +1,167 @@
+"""Keeps the registrations of every worker in this process within its locked-memory limit."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorex.concurrency import resolve
+from tensorex.threads import call_on
+from tensorex.transports.rdma.registration.host import Registration
+from tensorex.transports.rdma.registration.limits import Shares, share_out
+
+MAX_REGISTRATIONS = 1 << 16  # in each quota
+
+# Guards the quotas and the registries, since workers may run on several threads and evict each
+# other's registrations. It is never held across an await.
+lock = threading.RLock()
+
+
+@dataclass(eq=False)
+class Pin:
+    """A registration, with its place in a quota."""
+
+    registration: Registration
+    cost: int
+    quota: Quota
+    on_retire: Callable[[Pin], None]  # it must not be handed out again
+    on_close: Callable[[Pin], None]
+    users: int = 0
+    retired: bool = False
+
+
+def fit_for(pin: Pin | None, *, local: bool) -> Pin | None:
+    """A cached pin, unless it is to be offered and peers may not read it. Then it is retired, and
+    the one that replaces it serves both uses."""
+    if pin is None or local or pin.registration.offered:
+        return pin
+    pin.quota.retire(pin)
+    return None
+
+
+class Quota:
+    """Some of the limit. Idle registrations stay in it until their room is needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self._used = capacity, 0
+        self._pins: set[Pin] = set()
+        self._idle: OrderedDict[Pin, None] = OrderedDict()  # the longest idle first
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    @property
+    def busy(self) -> bool:
+        return len(self._pins) > len(self._idle)
+
+    def make_room(self, cost: int) -> bool:
+        while self._used + cost > self.capacity or len(self._pins) >= MAX_REGISTRATIONS:
+            if not self._idle:
+                return False
+            self.retire(next(iter(self._idle)))
+        return True
+
+    def add(self, pin: Pin) -> None:
+        self._pins.add(pin)
+        self._used += pin.cost
+
+    def acquire(self, pin: Pin) -> None:
+        pin.users += 1
+        self._idle.pop(pin, None)
+
+    def release(self, pin: Pin) -> None:
+        pin.users -= 1
+        if pin.users or pin not in self._pins:
+            return
+        if pin.retired:
+            self.close(pin)
+        else:
+            self._idle[pin] = None
+            self._wake()
+
+    def retire(self, pin: Pin) -> None:
+        """Close a registration as soon as no transfer uses it."""
+        if not pin.retired:
+            pin.retired = True
+            pin.on_retire(pin)
+        if not pin.users:
+            self.close(pin)
+
+    def retire_all(self) -> None:
+        for pin in list(self._pins):
+            self.retire(pin)
+
+    def evict_idle(self) -> None:
+        for pin in list(self._idle):
+            self.retire(pin)
+
+    def close(self, pin: Pin) -> None:
+        if pin in self._pins:
+            self._pins.remove(pin)
+            self._idle.pop(pin, None)
+            self._used -= pin.cost
+            pin.registration.close()
+            pin.on_close(pin)
+            self._wake()
+
+    def next_release(self) -> asyncio.Future[None]:
+        """Ends when there may be room again."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.add(waiter)
+        return waiter
+
+    def _wake(self) -> None:
+        while self._waiters:
+            waiter = self._waiters.pop()
+            call_on(waiter.get_loop(), resolve, waiter, None)
+
+
+class Quotas:
+    """Three, so that waiting for room cannot deadlock.
+
+    An offer holds its room until the peer has read it, and the peer's read needs room there. But a
+    read waits only for other reads, and memory that is registered where it lies never waits.
+    """
+
+    def __init__(self, shares: Shares) -> None:
+        self.piece_bytes = shares.piece
+        self.direct = Quota(shares.direct)
+        self.outbound, self.inbound = Quota(shares.staging), Quota(shares.staging)
+        self._gpus: dict[int, Quota] = {}
+
+    def of_gpu(self, gpu: int, aperture_bytes: int) -> Quota:
+        """Device memory takes BAR space and no locked memory. A quarter is left to the driver."""
+        with lock:
+            return self._gpus.setdefault(gpu, Quota(aperture_bytes // 4 * 3))
+
+    def evict_idle(self) -> None:
+        for quota in (self.direct, self.outbound, self.inbound):
+            quota.evict_idle()
+
+
+_by_shares: dict[Shares, Quotas] = {}
+
+
+def process_quotas() -> Quotas:
+    """The same for every worker that starts under the same limit."""
+    shares = share_out()
+    with lock:
+        return _by_shares.setdefault(shares, Quotas(shares))
+
+
+def _before_fork() -> None:
+    """Unpin tensors. Newer kernels would copy every pinned page for the child, and older ones
+    could give the parent new pages while the device kept reading the old."""
+    lock.acquire()
+    for quotas in _by_shares.values():
+        quotas.direct.retire_all()
+
+
+def _in_child() -> None:
+    _by_shares.clear()
+    lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=_in_child)

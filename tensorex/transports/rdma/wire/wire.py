@@ -1,0 +1,162 @@
+"""A wire on one reliable connection: frames go to the peer's ring, and cargo to its pool."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from tensorex.errors import ProtocolError, TransportError
+from tensorex.memory.layouts import region_of
+from tensorex.memory.regions import Region
+from tensorex.transports.rdma.device.spans import Span, from_options, remote_span
+from tensorex.transports.rdma.wire.context import Kit
+from tensorex.transports.rdma.wire.eager_sender import Dispatch
+from tensorex.transports.rdma.wire.jobs import Job, begin
+from tensorex.transports.rdma.wire.rings import RECEIVES, Inbox, Kind, Outbox
+from tensorex.transports.rdma.wire.tensor_buffers import MAX_CARGO_BYTES, TensorBuffers
+from tensorex.transports.rdma.wire.windows import Windows
+from tensorex.transports.rdma.wire.writes import WriteQueue
+from tensorex.transports.wire import Cargo, Sink, Wire
+from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWireEnd
+
+log = logging.getLogger("tensorex")
+
+
+class Ring(NamedTuple):
+    region: Region
+    span: Span
+
+
+class RdmaWire(Wire):
+    copies_cargo = False
+    prefers_reads = True
+
+    def __init__(self, kit: Kit) -> None:
+        """Of use once it is connected."""
+        self._kit = kit
+        self.queue = WriteQueue(
+            kit.exposed.device, kit.counters, RECEIVES, self._on_words, self._on_failure
+        )
+        self.windows = Windows(self.queue, kit.exposed)
+        self.resources = AsyncExitStack()  # released once the device has stopped
+        self._sink: Sink | None = None
+        self._arrived: deque[tuple[bytes, Cargo | None]] = deque()
+        self._cargo: Cargo | None = None  # of the next frame
+        self._broken = False
+        self._violation: ProtocolError | None = None
+        self._jobs: list[Job] = []
+
+    def connect(
+        self, incoming: Region, outgoing: Ring, own: RdmaWireEnd, peer: RdmaWireEnd
+    ) -> None:
+        nbytes = min(own.ring_bytes, peer.ring_bytes)
+        remote = remote_span(peer.ring_address, nbytes, peer.ring_key)
+        self._outbox = Outbox(self.queue, outgoing.region.slice(0, nbytes), outgoing.span, remote)
+        self._inbox = Inbox(self.queue, incoming.slice(0, nbytes), self._outbox)
+        self._dispatch = Dispatch(self._kit, self._outbox, self.queue.fail)
+        self._buffers = TensorBuffers(self._kit, self._outbox, self.windows)
+        self._carries_cargo = own.cargo and peer.cargo
+        self._jobs = [self._dispatch.job, self._buffers.job]
+        for part in (self._outbox, self._dispatch, self._buffers):
+            self.resources.callback(part.close)
+        self.queue.connect(peer.address)
+
+    def start(self, sink: Sink) -> None:
+        self._sink = sink
+        self._deliver()
+
+    def poll(self) -> bool:
+        return self._sink is not None and self.queue.poll()
+
+    def takes(self, regions: Sequence[Region]) -> bool:
+        return self._carries_cargo and self.queue.failure is None and self._dispatch.takes(regions)
+
+    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+        if self.queue.failure is None:
+            self._dispatch.send(frame, cargo)
+
+    async def drain(self) -> None:
+        """Also waits for the peer's device, because closing recalls what is in flight."""
+        await self._dispatch.job.wait()
+        await self._outbox.empty.wait()
+        await self.queue.flush()
+
+    def close(self) -> None:
+        self._sink = None
+        self._arrived.clear()
+        self._release()
+
+    async def stop(self) -> None:
+        """Break the wire, and wait until nothing uses the transport on its behalf."""
+        self.queue.fail("the connection was closed")
+        self._release()
+        for job in self._jobs:
+            await job.wait()
+
+    def _release(self) -> None:
+        self.queue.close("the wire was closed")
+        self._cargo = None
+        begin(self.resources.aclose())
+
+    def _on_words(self, words: list[int]) -> None:
+        try:
+            for kind, count, message in self._inbox.take(words):
+                self._on_message(kind, count, message)
+        except DecodeError:
+            self._refuse("the peer sent a malformed notice")
+        except TransportError as error:
+            self._refuse(str(error))
+        self._deliver()
+
+    def _refuse(self, reason: str) -> None:
+        if self.queue.failure is None:
+            self._violation = ProtocolError(reason)
+            self.queue.fail(reason)
+
+    def _on_message(self, kind: int, count: int, message: bytes) -> None:
+        if kind == Kind.FRAME:
+            self._arrived.append((message, self._cargo))
+            self._cargo = None
+        elif not self._carries_cargo:
+            raise TransportError("the peer spoke of cargo on a wire that carries none")
+        elif kind == Kind.NOTICE:
+            self._on_notice(RdmaNotice.FromString(message))
+        elif self._cargo is not None:
+            raise TransportError("the peer sent cargo twice for one frame")
+        elif kind == Kind.CARGO:
+            self._cargo = self._buffers.on_cargo(count)
+        elif not 0 < len(message) <= MAX_CARGO_BYTES:
+            raise TransportError(f"the peer sent cargo of {len(message)} bytes")
+        else:
+            self._cargo = Cargo(region_of(np.frombuffer(message, np.uint8)), keepable=False)
+
+    def _on_notice(self, notice: RdmaNotice) -> None:
+        if notice.HasField("posted"):
+            self._dispatch.on_posted(from_options(notice.posted))
+        elif notice.HasField("want"):
+            self._buffers.on_want(notice.want)
+        elif notice.HasField("refused"):
+            self._dispatch.on_refused(notice.refused)
+        else:
+            raise TransportError("the peer sent a notice of no known kind")
+
+    def _on_failure(self, failure: str) -> None:
+        log.info("an RDMA wire broke: %s", failure)
+        self._broken = True
+        self._release()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        while self._sink is not None and self._arrived:
+            self._sink.on_frame(*self._arrived.popleft())
+        if self._sink is not None and self._broken:
+            sink, self._sink = self._sink, None
+            if self._violation is not None:
+                sink.refuse(self._violation)
+            sink.close()

@@ -1,0 +1,159 @@
+"""A connection on which both ends WRITE, and hear of each other's WRITEs by immediate data."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from tensorex.concurrency import resolve
+from tensorex.errors import TransportError
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.completions import CompletionQueue
+from tensorex.transports.rdma.device.counters import Counters
+from tensorex.transports.rdma.device.devices import Device
+from tensorex.transports.rdma.device.handles import Handle
+from tensorex.transports.rdma.device.queue_pair import QueuePair, describe, explain
+from tensorex.transports.rdma.device.verbs import Binding, Move, Window
+from tensorex.v1.rdma_pb2 import RdmaAddress
+
+# A completion wakes the loop, so few WRITEs ask for one. It frees the slots of those before it.
+SIGNAL_EVERY = 64
+NOTHING = Move(0, 0, 0, 0, 0)  # a device checks neither key of an empty WRITE
+
+
+class Write(NamedTuple):
+    move: Move | Binding  # a binding takes its turn among the WRITEs, but stays at this end
+    word: int | None = None  # for the peer, once the bytes are in place
+    on_done: Callable[[], None] | None = None
+
+
+class WriteQueue:
+    def __init__(
+        self,
+        device: Device,
+        counters: Counters,
+        depth: int,
+        on_words: Callable[[list[int]], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        """The peer must never send more than `depth` words that `on_words` has not been given."""
+        self._device, self._counters, self._depth = device, counters, depth
+        self._on_words, self._on_failure = on_words, on_failure
+        self._loop = asyncio.get_running_loop()
+        self._completions = CompletionQueue(device, 2 * depth, self._on_ready)
+        try:
+            self._pair = QueuePair(device, self._completions.handle, writes=depth)
+        except BaseException:
+            self._completions.close()
+            raise
+        self.address = self._pair.address
+        self.failure: str | None = None  # why it is closed
+        self._unposted: deque[Write] = deque()
+        self._posted = self._completed = verbs.RECEIVE_LABEL  # WRITEs are labelled by number
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._flushes: set[asyncio.Future[None]] = set()
+
+    def connect(self, peer: RdmaAddress) -> None:
+        self._pair.connect(peer)
+        self._peer = describe(peer)
+        self._post_receives(self._depth)
+
+    def write(self, write: Write) -> None:
+        if self.failure is None:
+            self._unposted.append(write)
+            self._post()
+
+    def new_window(self) -> Window:
+        if self.failure is not None:
+            raise TransportError(self.failure)
+        return self._pair.new_window()
+
+    async def flush(self) -> None:
+        """Wait until the peer's device has every WRITE so far, or the queue has closed."""
+        if self._completed != self._posted:
+            await self.complete(NOTHING)
+
+    async def complete(self, request: Move | Binding) -> None:
+        """Post a request, and wait until it is done or the queue has closed."""
+        if self.failure is not None:
+            return
+        flushed: asyncio.Future[None] = self._loop.create_future()
+        self._flushes.add(flushed)
+        try:
+            self.write(Write(request, on_done=partial(resolve, flushed, None)))
+            await flushed
+        finally:
+            self._flushes.remove(flushed)
+
+    def poll(self) -> bool:
+        """Handle what has completed, before the loop is woken for it. False if nothing had."""
+        return self.failure is None and self._collect(self._completions.poll)
+
+    def fail(self, failure: str) -> None:
+        """Close now, and say so in a later turn, since this may be inside any call."""
+        if self.failure is None:
+            self.close(failure)
+            self._loop.call_soon(self._on_failure, failure)
+
+    def close(self, failure: str) -> None:
+        """Once this returns, neither end's WRITEs touch this end's memory."""
+        if self.failure is not None:
+            return
+        self.failure = failure
+        self._pair.close()
+        self._completions.close()
+        self._unposted.clear()
+        self._callbacks.clear()
+        for flushed in self._flushes:
+            resolve(flushed, None)
+
+    def _post(self) -> None:
+        while self._unposted and self._posted - self._completed < self._depth:
+            move, word, on_done = self._unposted.popleft()
+            self._posted += 1
+            if on_done is not None:
+                self._callbacks[self._posted] = on_done
+            signal = on_done is not None or self._posted % SIGNAL_EVERY == 0
+            try:
+                with verbs.attempting("post to a wire"):
+                    if isinstance(move, Move):
+                        self._counters.writes += 1
+                        verbs.post_write(self._pair.handle, move, word, self._posted, signal)
+                    else:
+                        self._counters.bindings += 1
+                        verbs.post_binding(self._pair.handle, move, self._posted, signal)
+            except TransportError as error:
+                self.fail(str(error))
+
+    def _post_receives(self, count: int) -> None:
+        with verbs.attempting("post a receive"):
+            verbs.post_receives(self._pair.handle, count)
+
+    def _on_ready(self) -> None:
+        self._collect(self._completions.take)
+
+    def _collect(self, take: Callable[[], list[Handle]]) -> bool:
+        words: list[int] = []
+        try:
+            if not (completions := take()):
+                return False
+            for completion in completions:
+                if completion.status != verbs.IBV_WC_SUCCESS:
+                    ends = f"{self._peer} on {self._device.name}"
+                    raise TransportError(f"a WRITE to {ends} failed: {explain(completion.status)}")
+                if completion.wr_id == verbs.RECEIVE_LABEL:
+                    words.append(verbs.word_of(completion))
+                else:
+                    self._completed = completion.wr_id
+                    if on_done := self._callbacks.pop(completion.wr_id, None):
+                        on_done()
+            self._post_receives(len(words))  # before anything that lets the peer send more
+        except TransportError as error:
+            self.fail(str(error))
+        self._post()
+        if words:
+            self._on_words(words)
+        return True

@@ -1,0 +1,240 @@
+"""What a value is apart from its bytes and scalars. It is worked out once, and sent once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from tensorex.errors import InvalidArgumentError, ProtocolError
+from tensorex.limits import MAX_CONTAINERS, MAX_LEAVES, MAX_RANK
+from tensorex.memory.allocator import ALIGNMENT, SHARED_BLOCK_BYTES
+from tensorex.quoting import quoted
+from tensorex.v1 import tensor_pb2 as pb
+from tensorex.values.checks import (
+    check_description_size,
+    check_parts,
+    check_placements,
+    check_strings,
+    check_ties,
+    check_value_size,
+    count_tensor_leaves,
+)
+from tensorex.values.dtypes import dtype_named
+from tensorex.values.frameworks import FRAMEWORKS
+from tensorex.values.scalars import decode_scalar, decode_scalars, encode_each
+from tensorex.values.shards import Placement
+from tensorex.values.specs import Spec, spec_of
+from tensorex.values.trees import (
+    KEY_TYPES,
+    LONE,
+    NOTHING,
+    SCALAR,
+    TENSOR,
+    Branch,
+    Node,
+    Path,
+    check_counts,
+    walk,
+)
+
+T = TypeVar("T")
+_BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.Node.TUPLE: tuple}
+_KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
+
+
+class Contents:
+    """An opened manifest. A part is one tensor, or a bundle of small ones."""
+
+    def __init__(
+        self,
+        nodes: tuple[Node, ...],
+        specs: Sequence[Spec],
+        ties: Sequence[int],
+        parts: Sequence[int],
+        offsets: Sequence[int],
+        placements: Mapping[int, Placement] | None = None,
+    ) -> None:
+        self.placements = placements or {}  # of the leaves that are shards
+        self.nodes, self.specs, self.ties = nodes, specs, ties
+        self.parts, self.offsets = parts, offsets
+        self.fits = list(map(attrgetter("fit"), specs))
+        self.lone = specs[0] if nodes == LONE and specs[0].is_raw else None
+
+    @cached_property
+    def _is_loose(self) -> NDArray[np.bool_]:
+        parts = np.array(self.parts, np.int64)
+        is_loose: NDArray[np.bool_] = np.bincount(parts)[parts] == 1
+        return is_loose
+
+    @cached_property
+    def loose(self) -> list[int]:
+        """The tensors that have a part of their own."""
+        return list(np.flatnonzero(self._is_loose).tolist())
+
+    @cached_property
+    def bundled(self) -> list[int]:
+        return list(np.flatnonzero(~self._is_loose).tolist())
+
+    @cached_property
+    def other_leaves(self) -> list[tuple[Path, Node]]:
+        """The scalars and `DEAD`s."""
+        if all(isinstance(node, Branch) or node == TENSOR for node in self.nodes):
+            return []
+        leaves = walk(self.nodes, into_flat=False)
+        return [(path, node) for path, node in leaves if isinstance(node, int) and node != TENSOR]
+
+    @cached_property
+    def scalar_count(self) -> int:
+        return self.nodes.count(SCALAR)
+
+    def serialise(self) -> bytes:
+        nodes, specs = _numbered(self.nodes), _numbered(self.specs)
+        dicts = (node for node in nodes if isinstance(node, Branch) and node.kind is dict)
+        keys = encode_each(chain.from_iterable(node.keys for node in dicts))
+        return pb.Manifest(
+            distinct_nodes=[_node_to_wire(node, keys) for node in nodes],
+            nodes=map(nodes.__getitem__, self.nodes),
+            distinct_specs=map(_spec_to_wire, specs),
+            specs=map(specs.__getitem__, self.specs),
+            parts=self.parts,
+            offsets=self.offsets,
+            ties=self.ties,
+            placements=[{"leaf": leaf, **its._asdict()} for leaf, its in self.placements.items()],
+        ).SerializeToString()
+
+
+class Form:
+    """A manifest and the sizes of its parts. Only the two ends open it."""
+
+    def __init__(self, manifest: bytes, sizes: Sequence[int]) -> None:
+        self.manifest, self.sizes, self.nbytes = manifest, sizes, sum(sizes)
+
+    @cached_property
+    def contents(self) -> Contents:
+        """Raises ProtocolError unless the manifest is sound, and agrees with the sizes."""
+        try:
+            check_description_size(self.manifest, self.sizes, b"")
+            check_value_size(self.nbytes)
+            return _parse(pb.Manifest.FromString(self.manifest), self.sizes)
+        except (DecodeError, InvalidArgumentError) as error:
+            raise ProtocolError(f"the value's manifest is malformed: {error}") from None
+
+    def read_scalars(self, scalars: bytes) -> list[Any]:
+        """Raises ProtocolError unless they are sound, and as many as the tree has."""
+        count = self.contents.scalar_count
+        return decode_scalars(scalars, count) if scalars or count else []
+
+
+def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Contents:
+    # Lengths come first, so that no Python object is made for what is beyond a limit.
+    per_leaf = wire.distinct_specs, wire.specs, wire.ties, wire.placements
+    check_counts(max(map(len, per_leaf)), len(wire.nodes) - MAX_LEAVES)
+    if len(wire.distinct_nodes) > len(wire.nodes) or len(wire.distinct_specs) > len(wire.specs):
+        raise InvalidArgumentError("it defines more nodes or specs than it uses")
+    if not len(wire.specs) == len(wire.parts) == len(wire.offsets):
+        raise InvalidArgumentError("its tensors' specs, parts and offsets differ in number")
+    check_counts(sum(len(node.keys) for node in wire.distinct_nodes) - MAX_CONTAINERS, 0)
+    nodes = tuple(_look_up("node", list(map(_node_from_wire, wire.distinct_nodes)), wire.nodes[:]))
+    distinct, numbers = list(map(_spec_from_wire, wire.distinct_specs)), wire.specs[:]
+    specs = _look_up("spec", distinct, numbers)
+    ties, parts, offsets = wire.ties[:], wire.parts[:], wire.offsets[:]
+    check_ties(ties, count_tensor_leaves(nodes), len(specs))
+    check_parts(distinct, numbers, parts, offsets, sizes)
+    if not all(spec.is_raw for spec in distinct):
+        check_strings(specs, parts, sizes)
+    placements = {
+        each.leaf: Placement(_dimensions(each.offset), _dimensions(each.global_shape))
+        for each in wire.placements
+    }
+    if len(placements) < len(wire.placements):
+        raise InvalidArgumentError("a leaf has two placements")
+    check_placements(placements, specs, ties)
+    return Contents(nodes, specs, ties, parts, offsets, placements)
+
+
+def _look_up(what: str, distinct: list[T], numbers: list[int]) -> list[T]:
+    try:
+        return list(map(distinct.__getitem__, numbers))
+    except IndexError:
+        raise InvalidArgumentError(f"it names {what} {max(numbers)} of {len(distinct)}") from None
+
+
+def arrange(sizes: Sequence[int], loose: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+    """Give some tensors a part each, and bundle the rest.
+
+    Returns each tensor's part and offset, and each part's size.
+    """
+    nbytes = np.array(sizes, np.int64)
+    parts, offsets = np.full(len(sizes), -1), np.zeros(len(sizes), np.int64)
+    parts[list(loose)] = range(len(loose))
+    part_sizes = [sizes[index] for index in loose]
+    # With the best aligned sizes first, each tensor is as aligned as its size, with no padding.
+    rest = np.flatnonzero(parts < 0)
+    capped = nbytes[rest] | ALIGNMENT
+    rest = rest[np.argsort(-(capped & -capped), kind="stable")]
+    ends = np.cumsum(nbytes[rest])
+    first, base = 0, 0
+    while first < len(rest):
+        last = int(np.searchsorted(ends, base + SHARED_BLOCK_BYTES, side="right"))
+        members = rest[first:last]
+        parts[members], offsets[members] = (
+            len(part_sizes),
+            ends[first:last] - nbytes[members] - base,
+        )
+        part_sizes.append(int(ends[last - 1]) - base)
+        first, base = last, int(ends[last - 1])
+    return parts.tolist(), offsets.tolist(), part_sizes
+
+
+def _numbered(items: Sequence[Any]) -> dict[Any, int]:
+    return {item: number for number, item in enumerate(dict.fromkeys(items))}
+
+
+def _node_to_wire(node: Any, keys: Iterator[bytes]) -> pb.Node:
+    if isinstance(node, int):
+        return pb.Node(kind=pb.Node.Kind.Name(node))
+    own = islice(keys, len(node.keys)) if node.kind is dict else ()
+    return pb.Node(kind=_KINDS[node.kind], size=len(node.keys), keys=own, flat=node.flat)
+
+
+def _node_from_wire(node: pb.Node) -> Node:
+    if node.kind in (TENSOR, SCALAR, NOTHING):
+        return node.kind
+    kind = _BRANCHES.get(node.kind)
+    if kind is None:
+        raise InvalidArgumentError(f"a node is of the unknown kind {node.kind}")
+    if kind is not dict:
+        return Branch(kind, range(node.size), node.flat)
+    keys = tuple(map(decode_scalar, node.keys[:]))
+    if not KEY_TYPES.issuperset(map(type, keys)):
+        raise InvalidArgumentError("a dict has a key that is no str or int")
+    if not node.size == len(keys) == len(set(keys)):
+        raise InvalidArgumentError(f"a dict of size {node.size} has {len(set(keys))} distinct keys")
+    return Branch(dict, keys, node.flat)
+
+
+def _spec_to_wire(spec: Spec) -> pb.TensorSpec:
+    return pb.TensorSpec(dtype=spec.dtype_name, shape=spec.shape, framework=spec.framework)
+
+
+def _spec_from_wire(spec: pb.TensorSpec) -> Spec:
+    framework, shape = spec.framework, _dimensions(spec.shape)
+    if not spec.dtype:
+        if shape or framework not in ("str", "bytes"):
+            raise InvalidArgumentError("a tensor that is no str or bytes has no dtype")
+        return spec_of(framework, None, ())
+    if framework not in FRAMEWORKS:
+        raise InvalidArgumentError(f"{quoted(framework)} is not a framework")
+    return spec_of(framework, dtype_named(spec.dtype), shape)
+
+
+def _dimensions(repeated: Sequence[int]) -> tuple[int, ...]:
+    """One more than the limit is enough to have the rest refused."""
+    return tuple(repeated[: MAX_RANK + 1])

@@ -1,0 +1,103 @@
+"""What tensorex needs from an array library."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.memory.gpu.cuda import Event
+from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.layouts import Layout
+from tensorex.threads import waiters
+from tensorex.values.dtypes import DType
+
+
+class Framework(ABC):
+    name: ClassVar[str]  # also its module's
+    tensor_class: ClassVar[str]
+    on_host: ClassVar[bool] = True
+    on_gpu: ClassVar[bool] = True
+
+    def lands(self, *, on_gpu: bool) -> bool:
+        return self.on_gpu if on_gpu else self.on_host
+
+    @cached_property
+    def installed(self) -> bool:
+        return find_spec(self.name) is not None
+
+    @cached_property
+    def module(self) -> Any:
+        return importlib.import_module(self.name)
+
+    @property
+    def loaded(self) -> bool:
+        return "module" in vars(self)
+
+    async def load(self) -> None:
+        """Import the library off the event loop, which it would hold for seconds."""
+        if not self.loaded:
+            await waiters.run(partial(getattr, self, "module"))
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, getattr(sys.modules.get(self.name), self.tensor_class, ()))
+
+    @abstractmethod
+    def describe(self, tensor: Any) -> Layout:
+        """Where a tensor's elements lie, without a copy."""
+
+    def check(self, dtype: DType) -> None:  # noqa: B027
+        """Raise InvalidArgumentError if the library cannot hold this dtype exactly."""
+
+    def wrap(self, layout: Layout) -> Any:
+        """A tensor over packed memory, which it keeps alive."""
+        return self.from_numpy(np.asarray(layout).view(layout.dtype))
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        """A tensor over the memory of a packed array."""
+        raise InvalidArgumentError(f"{self.name} has no host tensors")
+
+    def uses_streams(self) -> bool:
+        """Whether its tensors may depend on the caller's CUDA streams, and so need `mark`."""
+        return True
+
+    def mark(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
+        """Make described tensors wait for what is queued on the caller's current streams."""
+
+    def follow_readers(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
+        """Before `mark`, for tensors that are to be written, if it covers only their writers."""
+
+    def written(self, tensor: Any) -> Any:
+        """What to return for a tensor of `out` that was filled behind the library's back."""
+        return tensor
+
+    def streams(self) -> dict[int, Any]:
+        """The caller's current stream on each GPU, if the library uses any yet."""
+        return {}
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
+        """A new GPU tensor, for use on one of `streams`, or on the default. This blocks."""
+        raise InvalidArgumentError(f"{self.name} has no GPU tensors")
+
+    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+        """`mark` for tensors from `empty`, whose memory earlier kernels may still be using."""
+        self.mark(layouts)
+
+
+def mark_streams(layouts: Sequence[Layout], stream_of: Callable[[int], Any]) -> None:
+    """Record one event for each GPU."""
+    events: dict[int, Event] = {}
+    for layout in layouts:
+        if layout.gpu is not None:
+            if layout.gpu not in events:
+                events[layout.gpu] = cuda().new_event(layout.gpu)
+                cuda().record(events[layout.gpu], stream_of(layout.gpu))
+            layout.ready = events[layout.gpu]

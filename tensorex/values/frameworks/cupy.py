@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.memory.gpu.driver import cuda, loaded
+from tensorex.memory.layouts import Layout, ObjectKeeper
+from tensorex.values.dtypes import DType, is_numpys_alone
+from tensorex.values.frameworks.base import Framework, mark_streams
+
+
+class CuPy(Framework):
+    name = "cupy"
+    tensor_class = "ndarray"
+    on_host = False
+
+    def describe(self, tensor: Any) -> Layout:
+        strides = None if tensor.flags.c_contiguous or not tensor.size else tensor.strides
+        keeper = ObjectKeeper(tensor)
+        return Layout(
+            tensor.data.ptr, tensor.dtype, tensor.shape, strides, keeper, tensor.device.id
+        )
+
+    def mark(self, layouts: Sequence[Layout]) -> None:
+        mark_streams(layouts, cuda().current_stream)
+
+    def streams(self) -> dict[int, Any]:
+        count = len(cuda().uuids) if loaded() else 0
+        return {gpu: cuda().current_stream(gpu) for gpu in range(count)}
+
+    def check(self, dtype: DType) -> None:
+        if is_numpys_alone(dtype):
+            raise InvalidArgumentError(f"CuPy has no dtype {dtype}: pass device='cpu'")
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
+        try:
+            return cuda().new_array(gpu, stream, shape, dtype)
+        except (TypeError, ValueError) as error:
+            raise _lacks(dtype) from error
+
+    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+        mark_streams(layouts, lambda gpu: streams.get(gpu) or cuda().current_stream(gpu))
+
+    def wrap(self, layout: Layout) -> Any:
+        try:
+            return cuda().array_over(layout)
+        except (TypeError, ValueError) as error:
+            raise _lacks(layout.dtype) from error
+
+
+def _lacks(dtype: DType) -> InvalidArgumentError:
+    return InvalidArgumentError(f"this CuPy has no dtype {dtype}: use PyTorch or JAX for it")

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.memory.layouts import ArrayKeeper, Layout, address_of
+from tensorex.values.frameworks.base import Framework
+
+
+class NumPy(Framework):
+    name = "numpy"
+    on_gpu = False
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes)
+
+    def describe(self, tensor: Any) -> Layout:
+        if type(tensor) is not np.ndarray:
+            if isinstance(tensor, np.ma.MaskedArray):
+                raise InvalidArgumentError(
+                    "a masked array would lose its mask: send .data and .mask"
+                )
+            layout = self.describe(np.asarray(tensor))
+            layout.writable &= isinstance(tensor, np.ndarray)
+            return layout
+        flags = tensor.flags
+        return Layout(
+            address_of(tensor),
+            tensor.dtype,
+            tensor.shape,
+            None if flags.c_contiguous else tensor.strides,
+            ArrayKeeper(tensor),
+            None,
+            flags.writeable,
+        )
+
+    def uses_streams(self) -> bool:
+        return False
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return array

@@ -1,0 +1,188 @@
+"""Finds where a tree's tensors lie, and ties them to the caller's CUDA streams."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.memory.layouts import ArrayKeeper, Layout, ObjectKeeper, address_of
+from tensorex.memory.regions import Region
+from tensorex.memory.slabs import block_at
+from tensorex.quantities import KIB
+from tensorex.values.frameworks import framework_of
+from tensorex.values.frameworks.base import Framework
+from tensorex.values.specs import Spec, spec_of
+from tensorex.values.trees import Flat, format_path, path_of_tensor
+
+SMALL_LEAF_BYTES = 32 * KIB
+LEAVES_PER_TURN = 256  # to work on before the loop serves others
+_ARRAY = np.ndarray
+NO_TENSOR = spec_of("", None, ())
+
+
+class Survey:
+    """Columns with a row for each leaf.
+
+    A **plain** leaf is small, packed, on the host and ready, and so needs only an address. It has
+    no object of its own, since ten thousand of those would set off the garbage collector.
+    """
+
+    def __init__(self, tree: Flat, root: str, *, writing: bool) -> None:
+        """A large tree is left to `complete`, unless only this thread knows its streams."""
+        self.tree, self._root, self._writing = tree, root, writing
+        self.specs: list[Spec] = []
+        self.addresses: list[int] = []
+        self.layouts: dict[int, Layout] = {}  # of the tensors that are not plain
+        self._keepers: list[object] = []
+        leaves = tree.tensors
+        if len(leaves) <= LEAVES_PER_TURN or _use_streams(leaves):
+            self._describe(len(leaves))
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.specs) == len(self.tree.tensors)
+
+    async def complete(self) -> None:
+        while not self.is_complete:
+            self._describe(LEAVES_PER_TURN)
+            await asyncio.sleep(0)
+
+    def layout(self, index: int) -> Layout:
+        spec, keeper = self.specs[index], ObjectKeeper(self)
+        assert spec.dtype is not None
+        found = self.layouts.get(index)
+        return found or Layout(self.addresses[index], spec.dtype, spec.shape, None, keeper)
+
+    def bounds(self, index: int) -> tuple[int, int]:
+        start, layout = self.addresses[index], self.layouts.get(index)
+        return (start, start + self.specs[index].nbytes) if layout is None else layout.bounds()
+
+    def identity(self, index: int) -> Hashable:
+        """Equal for tied leaves: those that show the same memory in the same way."""
+        spec, layout = self.specs[index], self.layouts.get(index)
+        if not spec.nbytes:  # it has no address to tell it apart
+            return id(self.tree.tensors[index])
+        place = (None, None) if layout is None else (layout.gpu, layout.strides)
+        return spec.framework, spec.fit, self.addresses[index], place
+
+    def where(self, index: int) -> str:
+        return format_path(self._root, path_of_tensor(self.tree.nodes, index))
+
+    def _describe(self, count: int) -> None:
+        first, specs, addresses = len(self.specs), self.specs, self.addresses
+        leaves = self.tree.tensors[first : first + count]
+        if self._describe_plain_arrays(leaves):
+            return
+        marked: dict[Framework, dict[int, Layout]] = defaultdict(dict)
+        kind: type | None = None
+        for index, leaf in enumerate(leaves, first):
+            if type(leaf) is not kind:
+                kind, framework = type(leaf), framework_of(leaf)
+                uses_streams = framework is not None and framework.uses_streams()
+            if framework is None:
+                specs.append(NO_TENSOR)
+                addresses.append(0)
+                continue
+            try:
+                layout = framework.describe(leaf)
+                spec = spec_of(framework.name, layout.dtype, layout.shape)
+            except InvalidArgumentError as error:
+                raise error.reworded(f"{self.where(index)}: {error}") from None
+            if self._writing and not (layout.writable and layout.strides is None):
+                self._check_writable(index, layout)
+            specs.append(spec)
+            addresses.append(layout.address)
+            if uses_streams:
+                marked[framework][index] = layout
+            else:
+                self._keep(index, layout)
+        for framework, layouts in marked.items():
+            if self._writing:
+                framework.follow_readers(list(layouts.values()))
+            framework.mark(list(layouts.values()))
+            for index, layout in layouts.items():
+                self._keep(index, layout)
+
+    def _describe_plain_arrays(self, leaves: list[Any]) -> bool:
+        """The same a column at a time, which is three times as fast, if that is all they are."""
+        usable = attrgetter("flags.carray" if self._writing else "flags.c_contiguous")
+        if set(map(type, leaves)) != {_ARRAY} or not all(map(usable, leaves)):
+            return False
+        dtypes, shapes = map(attrgetter("dtype"), leaves), map(attrgetter("shape"), leaves)
+        try:
+            specs = list(map(spec_of, repeat("numpy"), dtypes, shapes))
+        except InvalidArgumentError:
+            return False
+        if not all(spec.is_raw and spec.nbytes < SMALL_LEAF_BYTES for spec in set(specs)):
+            return False
+        self.specs += specs
+        self.addresses += map(address_of, leaves)
+        return True
+
+    def _keep(self, index: int, layout: Layout) -> None:
+        spec = self.specs[index]
+        if _is_plain(spec, layout):
+            self._keepers.append(layout.keeper)
+            return
+        if layout.gpu is None and layout.strides is None:
+            layout.keeper = block_at(layout.address, spec.nbytes) or layout.keeper
+        self.layouts[index] = layout
+
+    def _check_writable(self, index: int, layout: Layout) -> None:
+        if not layout.writable:
+            raise InvalidArgumentError(f"{self.where(index)} is read-only")
+        if layout.overlaps_itself():
+            raise InvalidArgumentError(
+                f"{self.where(index)} has elements that share memory, as a broadcast does"
+            )
+
+
+def locate_lone(value: Any, writing: bool) -> tuple[Spec, int, Any] | None:
+    """The short cut for a value that is one packed tensor on the host, with no stream to follow.
+
+    Gives its spec, its address, and what `lone_region` needs. Anything amiss is left to a survey.
+    """
+    try:
+        if type(value) is _ARRAY:
+            flags = value.flags
+            if not flags.c_contiguous or (writing and not flags.writeable):
+                return None
+            spec, address = spec_of("numpy", value.dtype, value.shape), address_of(value)
+        else:
+            framework = framework_of(value)
+            if framework is None or framework.uses_streams():
+                return None
+            value = framework.describe(value)
+            if value.strides is not None or (writing and not value.writable):
+                return None
+            spec, address = spec_of(framework.name, value.dtype, value.shape), value.address
+    except InvalidArgumentError:
+        return None
+    return (spec, address, value) if spec.is_raw else None
+
+
+def lone_region(spec: Spec, address: int, owner: Any) -> Region:
+    keeper = owner.keeper if isinstance(owner, Layout) else ArrayKeeper(owner)
+    return Region(address, spec.nbytes, block_at(address, spec.nbytes) or keeper)
+
+
+def _is_plain(spec: Spec, layout: Layout) -> bool:
+    return (
+        spec.nbytes < SMALL_LEAF_BYTES
+        and layout.strides is None
+        and layout.gpu is None
+        and layout.ready is None
+        and spec.is_raw
+    )
+
+
+def _use_streams(leaves: list[Any]) -> bool:
+    samples = dict(zip(map(type, leaves), leaves, strict=True)).values()
+    return any(each is not None and each.uses_streams() for each in map(framework_of, samples))

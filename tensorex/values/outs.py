@@ -1,0 +1,203 @@
+"""The caller's `out`: checked whole against a value before anything is written."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import islice
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+
+from tensorex.errors import InvalidArgumentError
+from tensorex.quoting import quoted
+from tensorex.values.descriptors import Contents
+from tensorex.values.frameworks import framework_of
+from tensorex.values.leaves import LEAVES_PER_TURN, NO_TENSOR, Survey
+from tensorex.values.shards import unwrap_shards
+from tensorex.values.trees import DEAD, SCALAR, TENSOR, Flat, Path, build, format_path, walk
+
+NOWHERE = -1
+_CONTAINERS = (dict, list, tuple)
+
+
+class Fit:
+    """Which leaves of `out` each tensor of a value fills."""
+
+    def __init__(self, first: Sequence[int]) -> None:
+        self.first = first  # NOWHERE for a long str or bytes
+        self.more: dict[int, list[int]] = {}  # tied leaves may fill separate tensors
+        self.blobs: list[tuple[Path, int]] = []
+
+
+def _misfit(path: Path, problem: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{format_path('out', path)} {problem}")
+
+
+class Out:
+    def __init__(self, tree: Any, *, sharded: bool = False) -> None:
+        self._tree, self._flat = tree, Flat(tree)
+        self.placements = unwrap_shards(self._flat, "out") if sharded else {}
+        self.survey = Survey(self._flat, "out", writing=True)
+        self._apart: bool | None = None
+
+    @property
+    def gpus(self) -> list[int]:
+        layouts = self.survey.layouts.values()
+        return list(dict.fromkeys(each.gpu for each in layouts if each.gpu is not None))
+
+    async def prepare(self) -> None:
+        """Do what needs no value, while waiting for one."""
+        if self._apart is None:
+            await self.survey.complete()
+            self._fits = list(map(attrgetter("fit"), self.survey.specs))
+            self._apart = self._is_plainly_apart()
+
+    def _is_plainly_apart(self) -> bool:
+        survey = self.survey
+        if len(survey.specs) < 2:
+            return True
+        if any(layout.strides is not None for layout in survey.layouts.values()):
+            return False
+        starts = np.array(survey.addresses, np.uint64)
+        ends = starts + np.array(list(map(attrgetter("nbytes"), survey.specs)), np.uint64)
+        order = np.argsort(starts)
+        return bool((ends[order[:-1]] <= starts[order[1:]]).all())
+
+    async def fit(self, sent: Contents) -> Fit:
+        await self.prepare()
+        alike = sent.nodes == tuple(self._flat.nodes) and sent.fits == self._fits
+        if alike and not sent.ties and () not in sent.fits:
+            fit = Fit(range(len(sent.specs)))
+        else:
+            fit = await self._fit_by_path(sent)
+        if not self._apart:
+            filled = [*fit.first, *(leaf for more in fit.more.values() for leaf in more)]
+            self._check_apart([leaf for leaf in filled if leaf != NOWHERE])
+        return fit
+
+    async def _fit_by_path(self, sent: Contents) -> Fit:
+        first = [NOWHERE] * len(sent.specs)
+        fit, seen = Fit(first), set[Hashable]()
+        # In both trees a tensor is its number, and a scalar is in a `_Scalar`.
+        theirs = build(sent.nodes, sent.ties or range(len(first)), iter(_Scalar, None))
+        mine = build(self._flat.nodes, range(len(self._fits)), map(_Scalar, self._flat.scalars))
+        pairs = self._match(theirs, mine, (), sent, fit)
+        while some := list(islice(pairs, LEAVES_PER_TURN)):
+            for tensor, leaf in some:
+                if first[tensor] == NOWHERE:
+                    first[tensor] = leaf
+                    continue
+                seen.add((tensor, self.survey.identity(first[tensor])))
+                if (identity := (tensor, self.survey.identity(leaf))) not in seen:
+                    seen.add(identity)
+                    fit.more.setdefault(tensor, []).append(leaf)
+            if len(some) == LEAVES_PER_TURN:
+                await asyncio.sleep(0)
+        return fit
+
+    def _match(
+        self, theirs: Any, mine: Any, path: Path, sent: Contents, fit: Fit
+    ) -> Iterator[tuple[int, int]]:
+        is_tensor = isinstance(mine, int) and self.survey.specs[mine] is not NO_TENSOR
+        if isinstance(theirs, int) and (spec := sent.specs[theirs]).dtype is not None:
+            if not is_tensor:
+                raise _misfit(path, f"is a {self._type_of(mine)}, but a tensor was sent")
+            if (own := self.survey.specs[mine]).fit != spec.fit:
+                raise _misfit(
+                    path,
+                    f"has dtype {own.dtype} and shape {own.shape}, "
+                    f"but dtype {spec.dtype} and shape {spec.shape} were sent",
+                )
+            yield theirs, mine
+        elif isinstance(theirs, _CONTAINERS):
+            self._check_container(theirs, mine, path)
+            for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
+                yield from self._match(theirs[key], mine[key], (*path, key), sent, fit)
+        elif theirs is not DEAD and (is_tensor or isinstance(mine, _CONTAINERS)):
+            raise _misfit(path, f"is a {self._type_of(mine)}, but a scalar was sent")
+        elif isinstance(theirs, int):
+            fit.blobs.append((path, theirs))
+
+    def _type_of(self, mine: Any) -> str:
+        if isinstance(mine, int):
+            mine = self._flat.tensors[mine]
+        return type(mine.value if isinstance(mine, _Scalar) else mine).__name__
+
+    def _check_container(self, theirs: Any, mine: Any, path: Path) -> None:
+        if not isinstance(mine, dict if isinstance(theirs, dict) else list | tuple):
+            kinds = self._type_of(mine), type(theirs).__name__
+            raise _misfit(path, f"is a {kinds[0]}, but a {kinds[1]} was sent")
+        if isinstance(theirs, dict):
+            if missing := [key for key in theirs if key not in mine]:
+                raise _misfit(path, f"lacks the key {quoted(missing[0])}")
+            if extra := [key for key in mine if key not in theirs]:
+                raise _misfit(path, f"has the key {quoted(extra[0])}, which was not sent")
+        elif len(mine) != len(theirs):
+            raise _misfit(path, f"has {len(mine)} items, but {len(theirs)} were sent")
+
+    def _check_apart(self, leaves: list[int]) -> None:
+        """Two different tensors cannot both be right in one piece of memory."""
+        survey = self.survey
+        spans = [(*survey.bounds(leaf), leaf) for leaf in leaves if survey.specs[leaf].nbytes]
+        reaching: list[tuple[int, int]] = []  # addresses are unique across the host and its GPUs
+        for start, end, leaf in sorted(spans, key=itemgetter(0)):
+            reaching = [(its_end, other) for its_end, other in reaching if its_end > start]
+            for _, other in reaching:
+                if survey.layout(leaf).overlaps(survey.layout(other)):
+                    raise InvalidArgumentError(
+                        f"{survey.where(leaf)} shares memory with {survey.where(other)}, but they "
+                        "were not sent tied: tie them at the sender, give each its own memory, or "
+                        "in a `fetch` leave one out"
+                    )
+            reaching.append((end, leaf))
+
+    def merge(
+        self, sent: Contents, fit: Fit, tensors: Mapping[int, Any], scalars: list[Any]
+    ) -> Any:
+        """`out` itself with the value's scalars put in, or a like tree where it cannot be changed.
+
+        `DEAD` shows in the result and leaves `out` alone, so its containers are new ones too.
+        """
+        values = iter(scalars)
+        changes = [
+            *self._renewed(),
+            *((path, tensors[tensor]) for path, tensor in fit.blobs),
+            *((path, next(values) if node == SCALAR else DEAD) for path, node in sent.other_leaves),
+        ]
+        return _merge(self._tree, changes, 0)[0] if changes else self._tree
+
+    def _renewed(self) -> Iterator[tuple[Path, Any]]:
+        """Tensors whose library must be told that they were filled, which only happens on GPUs."""
+        if self.gpus:
+            paths = (path for path, node in walk(self._flat.nodes) if node == TENSOR)
+            for leaf, (path, tensor) in enumerate(zip(paths, self._flat.tensors, strict=True)):
+                if leaf not in self.placements and (framework := framework_of(tensor)) is not None:
+                    yield path, framework.written(tensor)
+
+
+class _Scalar:
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+
+def _merge(mine: Any, changes: list[tuple[Path, Any]], depth: int) -> tuple[Any, bool]:
+    """Put in the changes below a node. Also says whether the result holds a `DEAD`."""
+    if whole := [value for path, value in changes if len(path) == depth]:
+        return whole[-1], whole[-1] is DEAD
+    below: dict[Any, list[tuple[Path, Any]]] = {}
+    for change in changes:
+        below.setdefault(change[0][depth], []).append(change)
+    merged = {key: _merge(mine[key], some, depth + 1) for key, some in below.items()}
+    news = {key: new for key, (new, _) in merged.items() if new is not mine[key]}
+    if isinstance(mine, MutableMapping | list):
+        for key in [key for key in news if not merged[key][1]]:
+            mine[key] = news.pop(key)
+    if not news:
+        return mine, False
+    holds_dead = any(dead for _, dead in merged.values())
+    if isinstance(mine, Mapping):
+        return {**mine, **news}, holds_dead
+    items = [news.get(index, item) for index, item in enumerate(mine)]
+    return (items if isinstance(mine, list) else tuple(items)), holds_dead

@@ -1,0 +1,336 @@
+"""Peers that are killed, frozen, busy, late or restarted."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import tensorex as tx
+from tensorex.transfer.remote_leases import Pull
+from tests.harness import (
+    BULK,
+    Daemon,
+    Program,
+    assert_nothing_held,
+    assert_same,
+    eventually,
+    free_address,
+    noise,
+    until_stat,
+    within,
+    workers,
+)
+from tests.proxy import Proxy
+
+pytestmark = pytest.mark.anyio
+
+
+async def fail_as(kind, *calls):
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        assert isinstance(outcome, kind), repr(outcome)
+
+
+async def pending_calls(node):
+    """One of each call that waits on worker b. The node's memory must be BULK."""
+    await node.send("held", noise(), to="b")
+    calls = [
+        node.recv("x", src="b"),
+        node.recv("x", src="b"),
+        node.flush(),
+        node.send("waits for room", noise(), to="b"),
+        node.send("lent", 1, to="b", mode="lend"),
+    ]
+    tasks = [asyncio.create_task(call) for call in calls]
+    await until_stat(node, "waiters", 2)
+
+    async def connected():
+        return (await node.stats()).peers[0].connected
+
+    await eventually(connected)
+    return tasks
+
+
+@pytest.mark.parametrize("through", ["worker", "client"])
+async def test_a_killed_peer_fails_pending_calls_and_its_successor_gets_the_rest(through):
+    async with workers("a", "c", memory=BULK) as (a, c), tx.connect(a.address) as client:
+        node = a if through == "worker" else client
+        with Daemon("b", peers={"a": a.address}) as b:
+            calls = await pending_calls(node)
+            bystander = asyncio.create_task(node.recv("x", src="c"))
+            with within(1):
+                b.kill()
+                await fail_as(tx.UnavailableError, *calls)
+        await c.send("x", "unharmed", to="a")
+        assert await bystander == "unharmed"
+        async with tx.Worker("b", peers={"a": a.address}) as successor:
+            assert_same(await successor.recv("held", src="a"), noise())
+
+
+async def test_frozen_and_cut_off_peers_are_dead_but_a_busy_one_is_not():
+    busy = """
+        async def main():
+            async with tx.Worker("busy", peers={"a": argv[0]}) as node:
+                await node.send("x", 0, to="a", mode="lend")
+                time.sleep(11)
+                await node.send("x", "awake", to="a")
+        asyncio.run(main())
+    """
+    async with workers("a", memory=BULK) as (a,), Proxy(a.address) as cable:
+        with Daemon("b", peers={"a": a.address}) as b, Program(busy, a.address):
+            calls = await pending_calls(a)
+            async with tx.Worker("far", peers={"a": cable.address}) as far:
+                calls.append(asyncio.create_task(far.recv("x", src="a")))
+                await a.recv("x", src="busy")
+                patient = asyncio.create_task(a.recv("x", src="busy"))
+                with within(10):
+                    b.freeze()
+                    cable.silent = True
+                    await fail_as(tx.UnavailableError, *calls)
+            assert await patient == "awake"
+            b.thaw()
+            async with tx.connect(b.address) as thawed:
+                assert_same(await thawed.recv("held", src="a"), noise())
+
+
+async def test_a_killed_daemon_fails_its_clients_who_then_reach_its_successor():
+    with Daemon("a") as first:
+        async with tx.connect(first.address) as client:
+            old, waiting = client.incarnation, asyncio.create_task(client.recv("x", src="a"))
+            await until_stat(client, "waiters", 1)
+            with within(1):
+                first.kill()
+                await fail_as(tx.UnavailableError, waiting)
+            with Daemon("a", listen=first.address):
+                await client.send("x", noise(), to="a")
+                assert_same(await client.recv("x", src="a"), noise())
+                assert client.incarnation != old
+
+
+async def test_a_quick_restart_is_seen():
+    address = free_address()
+    async with tx.Worker("b", peers={"a": address}) as b:
+        async with tx.Worker("a", listen=address) as a:
+            waiting = asyncio.create_task(b.recv("x", src="a"))
+            await until_stat(a, "waiters", 1)
+        async with tx.Worker("a", listen=address, peers={"b": b.address}) as a:
+            await a.send("x", "new", to="b")
+            await fail_as(tx.PeerRestartedError, waiting)
+            assert await b.recv("x", src="a") == "new"
+
+
+async def test_a_call_made_after_a_restart_but_before_the_news_reaches_the_new_worker():
+    with Daemon("a") as first:
+        async with tx.connect(first.address) as client:
+            first.kill()
+            with Daemon("a", listen=first.address):  # the loop has not run since the kill
+                assert (await client.stats()).waiters == 0
+
+
+@pytest.mark.parametrize("transport", ["shm", "cma", "tcp", "grpc"])
+async def test_a_sender_killed_in_mid_transfer(transport):
+    sender = """
+        with tx.blocking.Worker("a", peers={"b": argv[0]}, transports=[argv[1]]) as node:
+            node.send("x", np.ones(1 << 29, np.uint8), to="b", mode="lend")
+    """
+    async with workers("b", transports=[transport]) as (b,):
+        with Program(sender, b.address, transport) as program:
+            out = np.zeros(1 << 29, np.uint8)
+            receiving = asyncio.create_task(b.recv("x", src="a", out=out))
+            await eventually(lambda: out[0])
+            program.freeze()
+            assert not receiving.done()
+            program.kill()
+            await fail_as(tx.UnavailableError, receiving)
+
+
+@pytest.mark.parametrize("transport", ["shm", "cma", "tcp", "grpc"])
+@pytest.mark.parametrize("through", ["Worker", "connect"])
+async def test_a_receiver_killed_in_mid_transfer_leaves_the_value(transport, through):
+    receiver = """
+        import threading
+        out = np.zeros(1 << 26, np.uint8)
+        def die():
+            while not out[0]:
+                pass
+            os.kill(os.getpid(), 9)
+        if argv[2] == "Worker":
+            node = tx.blocking.Worker("a2", peers={"a": argv[0]}, transports=[argv[1]])
+        else:
+            node = tx.blocking.connect(argv[0], transports=[argv[1]])
+        threading.Thread(target=die).start()
+        node.recv("x", src="a", out=out)
+    """
+    sent, name = noise(1 << 26) | 1, "a2" if through == "Worker" else "a"
+    async with workers("a") as (a,):
+        await a.send("x", sent, to=name)
+        with Program(receiver, a.address, transport, through) as program:
+            assert await asyncio.to_thread(program.wait) == -9
+        await until_stat(a, "leases", 0)
+        heir = tx.Worker(name, peers={"a": a.address}) if name == "a2" else tx.connect(a.address)
+        async with heir:
+            assert_same(await heir.recv("x", src="a"), sent)
+
+
+async def test_start_order_does_not_matter_and_one_side_need_know_the_other():
+    address = free_address()
+    connecting = asyncio.create_task(tx.connect(address).start())
+    async with tx.Worker("b") as b:
+        receiving = asyncio.create_task(b.recv("x", src="a"))
+        await asyncio.sleep(0.1)
+        async with tx.Worker("a", listen=address), await connecting as client:
+            await client.send("x", noise(), to="b")
+            await client.add_peer("b", b.address)
+            assert_same(await receiving, noise())
+
+
+async def test_a_taken_name_is_refused():
+    async with workers("a", "b") as (a, b):
+        for name in ("b:0", "a"):
+            with pytest.raises(tx.FailedPreconditionError, match="is taken"):
+                await tx.Worker(name, peers={"a": a.address} if name != "a" else {"b": b.address})
+        await a.send("x", 1, to="b")
+        assert await b.recv("x", src="a") == 1
+
+
+async def test_an_abort_reaches_workers_that_are_far_or_late():
+    async with workers("a", "b") as (a, b), tx.Worker("c", peers={"b": b.address}) as c:
+        await a.abort(0, "stop\x1b[2J")
+        async with tx.Worker("d", peers={"c": c.address}) as d:
+            for node in (c, d):
+                with pytest.raises(tx.AbortedError, match=r"stop\\x1b"):
+                    await node.recv("x", src=node.name, step=0)
+
+
+async def test_close_flushes_then_logs_what_it_drops(caplog):
+    async with workers("b") as (b,):
+        a = await tx.Worker("a", peers={"b": b.address}, linger=1)
+        await a.send("taken", noise(), to="b")
+        await a.send("left\n", noise(), to="b")
+        closing = asyncio.create_task(a.close())
+        assert_same(await b.recv("taken", src="a"), noise())
+        await closing
+    assert [message for message in caplog.messages if "dropping" in message] == [
+        r"dropping 'left\n' for b (step None, 3 MiB), undelivered"
+    ]
+
+
+async def test_a_cancelled_close_still_stops():
+    a = await tx.Worker("a", linger=1000)
+    await a.send("x", 1, to="nobody")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(a.close(), 0.05)
+    async with tx.Worker("a", listen=a.address) as again:
+        await assert_nothing_held(again)
+
+
+@pytest.mark.parametrize("nbytes", [8, BULK])
+async def test_a_receiver_that_blocks_its_loop_has_already_acknowledged(nbytes):
+    receiver = """
+        async def main():
+            async with tx.Worker("b", peers={"a": argv[0]}) as node:
+                for _ in range(20):
+                    await asyncio.gather(node.recv("x", src="a"), node.recv("y", src="a"))
+                    input()
+                    await node.recv("z", src="a")
+                    input()
+        asyncio.run(main())
+    """
+    async with workers("a") as (a,):
+        with Program(receiver, a.address) as program:
+            for names in ["xy", "z"] * 20:
+                await asyncio.gather(
+                    *(a.send(n, noise(nbytes), to="b", mode="lend") for n in names)
+                )
+                program.tell()
+            await program.succeeds()
+
+
+async def test_no_recv_returns_while_its_acknowledgement_is_behind_the_switch_to_a_wire():
+    async with workers("a", "b") as (a, b):
+        (link,) = await eventually(lambda: list(b._sessions.links))
+        session, receiving = link.session, asyncio.create_task(b.recv("x", src="a"))
+        await until_stat(a, "waiters", 1)
+        session.accept_wire("shm", await link.manager("shm").open_wire(), b._endpoint.poller)
+        session.grpc._idle.clear()  # as while gRPC has not finished a write
+        session.switch()
+        await a.send("x", 1, to="b")
+        assert not (await asyncio.wait([receiving], timeout=0.2))[0]
+        session.grpc._idle.set()
+        assert await receiving == 1
+
+
+async def test_sends_that_queue_on_one_name_do_not_hang_on_a_dead_receiver():
+    async with workers("a", memory=2 * BULK) as (a,):
+        with Daemon("b", peers={"a": a.address}) as b:
+            await eventually(a._exchange.peers.connected)  # or the sends would wait for it to come
+            sends = [asyncio.create_task(a.send("x", noise(), to="b")) for _ in range(4)]
+            await asyncio.gather(*sends[:2])
+            with within(1):
+                b.kill()
+                await fail_as(tx.UnavailableError, *sends[2:])
+        await a.cleanup(None)
+
+
+async def test_flush_does_not_vouch_for_what_a_killed_daemon_held():
+    with Daemon("a") as first:
+        async with tx.connect(first.address) as client:
+            await client.send("x", 1, to="b")
+            first.kill()
+            with Daemon("a", listen=first.address):
+                await fail_as(tx.PeerRestartedError, client.flush())
+                await client.flush()
+
+
+async def test_a_worker_that_is_never_closed_logs_what_it_drops():
+    source = """
+        async def main():
+            await (await tx.Worker("a")).send("x", 1, to="b")
+        asyncio.run(main())
+    """
+    with Program(source) as program:
+        await program.succeeds()
+        assert "dropping 'x' for b" in program.stderr
+
+
+async def test_a_clients_lend_fails_if_its_receiver_goes_while_the_daemon_reads_it(monkeypatch):
+    async with workers("a") as (a,), tx.connect(a.address) as client:
+        b, claim = await tx.Worker("b", peers={"a": a.address}), Pull.claim
+        await a.send("hello", 0, to="b")
+        await b.recv("hello", src="a")
+
+        async def is_gone():
+            return not (await a.stats()).peers[0].connected
+
+        async def close_then_claim(pull):
+            await b.close()
+            await eventually(is_gone)
+            await claim(pull)
+
+        monkeypatch.setattr(Pull, "claim", close_then_claim)
+        with pytest.raises(tx.UnavailableError, match="was lost"):
+            await client.send("x", noise(), to="b", mode="lend", timeout=10)
+
+
+async def test_a_client_that_froze_hears_why_its_lend_ended():
+    source = """
+        async def main():
+            async with tx.connect(argv[0]) as client:
+                print("connected")
+                try:
+                    await client.send("x", noise(), to="a", mode="lend")
+                except tx.UnavailableError as error:
+                    print(error)
+        asyncio.run(main())
+    """
+
+    async def is_held():
+        return (await a.stats()).values
+
+    async with workers("a") as (a,):
+        with Program(source, a.address) as client:
+            await client.line()
+            await eventually(is_held)
+            client.freeze()
+            await until_stat(a, "buffered_bytes", 0)
+            client.thaw()
+            assert "froze or was cut off" in await client.line()
