@@ -128,7 +128,7 @@ class Tasks:
             await outlast(tasks)
 
 
-class Budget:
+class CapacityLimiter:
     """A limit on some quantity, granted first come, first served."""
 
     def __init__(self, limit: int) -> None:
@@ -167,7 +167,7 @@ class Budget:
             del self._queue[granted]
 
 
-class Turns:
+class KeyedLock:
     """A fair lock for each key, kept only while someone wants it."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from tensorex.quoting import quoted
 from tensorex.v1 import worker_pb2 as pb
 
 Step: TypeAlias = int | str | None
-Slot: TypeAlias = tuple[Step, WorkerName, WorkerName, str, int, int]
+QueueId: TypeAlias = tuple[Step, WorkerName, WorkerName, str, int, int]
 
 ANY_INCARNATION = 0
 _KEY = re.compile(r"([^;]+);([0-9a-fA-F]{16});([^;]+);([^;]+);([0-9]{1,20}):([0-9]{1,20})")
@@ -58,12 +58,12 @@ class Key:
         )
 
 
-def slot_of(key: Key, step: Step) -> Slot:
+def queue_of(key: Key, step: Step) -> QueueId:
     """The fields on which a send and a receive meet."""
     return (step, key.src.worker, key.dst.worker, key.name, key.frame, key.iteration)
 
 
-def shared_slot(slot: Slot) -> Slot:
+def shared_queue(slot: QueueId) -> QueueId:
     """Where the values wait that were sent to any task of the receiver's job."""
     return (slot[0], slot[1], WorkerName(slot[2].job, 0, ANY_TASK), *slot[3:])
 

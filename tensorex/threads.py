@@ -85,26 +85,26 @@ class Threads:
         if not (help_out and jobs and monotonic() < (until := _turn.deadline())):
             await self._run_many([drain] * threads, queue.clear)
             return
-        crew = _Crew[None](self)
+        group = _JobGroup[None](self)
         for _ in range(threads - 1):
-            crew.post(drain)
-        crew.attempt(partial(drain, until))
+            group.post(drain)
+        group.attempt(partial(drain, until))
         if queue:
-            crew.post(drain)
-        while crew.running and monotonic() < until and not queue:
+            group.post(drain)
+        while group.running and monotonic() < until and not queue:
             sleep(0)  # lets go of the GIL, which the last job needs to end
-        await crew.join(queue.clear)
+        await group.join(queue.clear)
 
     async def _run_many(
         self, jobs: list[Callable[[], T]], interrupt: Callable[[], None] | None
     ) -> list[T]:
-        crew = _Crew[T](self)
+        group = _JobGroup[T](self)
         for job in jobs:
-            crew.post(job)
-        return await crew.join(interrupt)
+            group.post(job)
+        return await group.join(interrupt)
 
 
-class _Crew(Generic[T]):
+class _JobGroup(Generic[T]):
     """Some jobs that end together."""
 
     def __init__(self, threads: Threads) -> None:

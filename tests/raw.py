@@ -38,8 +38,8 @@ def record(kind, body=b"", content=b"", *, flags=0, number=0, request=0, sequenc
 
 
 def description(value, number=1, **fields):
-    form = take_apart(value).form
-    said = {"number": number, "manifest": form.manifest, "sizes": form.sizes}
+    descriptor = take_apart(value).descriptor
+    said = {"number": number, "manifest": descriptor.manifest, "sizes": descriptor.sizes}
     return message_record(description=said | fields)
 
 

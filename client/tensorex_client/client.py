@@ -9,14 +9,14 @@ from typing import Any, Unpack
 
 from tensorex.api.calls import Dispatch
 from tensorex.api.node import Node
-from tensorex.concurrency import Turns, resolve
+from tensorex.concurrency import KeyedLock, resolve
 from tensorex.errors import (
     FailedPreconditionError,
     PeerRestartedError,
     SessionLostError,
 )
-from tensorex.keys import ANY_INCARNATION, Key, Step, slot_of, step_to_wire
-from tensorex.memory.allocator import Space
+from tensorex.keys import ANY_INCARNATION, Key, Step, queue_of, step_to_wire
+from tensorex.memory.allocator import Allocator
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
@@ -25,14 +25,14 @@ from tensorex.net.settings import ClientOptions, ConnectionSettings
 from tensorex.protocol.messages import CLAIMED, SEND
 from tensorex.quantities import GIB
 from tensorex.stats import add_waiters
-from tensorex.transfer.connection import Link
+from tensorex.transfer.connection import Connection
 from tensorex.transfer.outbound import ANNOUNCEMENT
-from tensorex.transfer.peer import Remote
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.peer import Peer
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.transfer.routes import Route
-from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Filling
+from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
 
 WITHDRAWAL_SECONDS = 1.0
@@ -47,9 +47,9 @@ class Client(Node):
     def __init__(self, address: str, **options: Unpack[ClientOptions]) -> None:
         super().__init__()
         self._address = Address.parse("the daemon's address", address)
-        self._endpoint = Endpoint(Space(IDLE_POOL_BYTES), ConnectionSettings.gather(options))
-        self._daemon = Remote(self._endpoint, "", self._serve)
-        self._order = Turns()
+        self._endpoint = Endpoint(Allocator(IDLE_POOL_BYTES), ConnectionSettings.gather(options))
+        self._daemon = Peer(self._endpoint, "", self._serve)
+        self._order = KeyedLock()
         self._unflushed: set[int] = set()  # incarnations of the daemon that may hold our sends
 
     @property
@@ -72,7 +72,7 @@ class Client(Node):
         if self._started and device.worker != self._device.worker:
             raise FailedPreconditionError(f"it is now {device.worker}, not {self._device.worker}")
         self._device = device
-        link = Link(self._endpoint, session, Counter())
+        link = Connection(self._endpoint, session, Counter())
         self._daemon.adopt(link)
         await link.run()
 
@@ -99,7 +99,7 @@ class Client(Node):
                 async with self._order.take(dispatch.route.slots):
                     await dispatch.value.describe()
                     # The daemon's copy is the snapshot.
-                    payload = await dispatch.value.pack(self._endpoint.space, snapshot=False)
+                    payload = await dispatch.value.pack(self._endpoint.allocator, snapshot=False)
                     dispatch.mark(payload, lent=dispatch.mode != "give", has_one_receiver=True)
                     dispatch.fence_off(payload)
                     while not await self._hand_over(request_id, dispatch, payload):
@@ -137,7 +137,7 @@ class Client(Node):
                 on_channel=route.on_channel,
                 **({} if route.publication is None else route.publication._asdict()),
             ).SerializeToString()
-            number = outbound.describe(payload.form)
+            number = outbound.describe(payload.descriptor)
             dispatch.in_doubt |= bool(presented[0] & CLAIMED)
             post = partial(outbound.post, SEND, number, request_id, body=body, of=presented)
             await link.session.call_by(post)
@@ -148,13 +148,13 @@ class Client(Node):
             outbound.end(lease)
         return True
 
-    def _feed(self, route: Route, window: int) -> Feed:
-        return RemoteFeed(self._daemon, route.keys[0], route.step, route.slots[0], window)
+    def _feed(self, route: Route, window: int) -> Request:
+        return RemoteRequest(self._daemon, route.keys[0], route.step, route.slots[0], window)
 
-    def _query(self, key: Key, query: pb.Query) -> Feed:
-        return RemoteFeed(self._daemon, key, None, slot_of(key, None), ONCE, query)
+    def _query(self, key: Key, query: pb.Query) -> Request:
+        return RemoteRequest(self._daemon, key, None, queue_of(key, None), ONCE, query)
 
-    async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
+    async def _read_chunk(self, key: Key, read: pb.Read, filling: RegionDestination) -> None:
         await self._query(key, pb.Query(read=read)).take_once(filling)
 
     async def _near_misses(self, key: Key, step: Step) -> str:

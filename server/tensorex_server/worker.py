@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from tensorex.api.calls import Call, Dispatch
 from tensorex.api.node import Node
-from tensorex.concurrency import Turns, run_all
+from tensorex.concurrency import KeyedLock, run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
-from tensorex.keys import Key, Step, slot_of, step_to_wire
-from tensorex.memory.allocator import Space
+from tensorex.keys import Key, Step, queue_of, step_to_wire
+from tensorex.memory.allocator import Allocator
 from tensorex.names import WorkerName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import Opening
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.transfer.routes import Route
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Filling
+from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.budget import Footprint
 from tensorex_server.exchange.near_misses import near_misses
-from tensorex_server.exchange.outbox import Consignment, cost_of
+from tensorex_server.exchange.outbox import HeldValue, cost_of
 from tensorex_server.exchange.receipts import received
 from tensorex_server.launchers import find_launch
 from tensorex_server.launchers.launch import Launch
@@ -49,13 +49,13 @@ class Worker(Node):
         if settings.name is None:
             raise InvalidArgumentError("a worker needs a name")
         self._device, self._linger = settings.name, settings.linger
-        self._endpoint = Endpoint(Space(settings.memory), settings)
+        self._endpoint = Endpoint(Allocator(settings.memory), settings)
         self._endpoint.name, self._endpoint.worker = str(self._device), self._device.worker
         limits = Footprint(settings.memory, settings.device_memory)
         self._sessions = Sessions(self._endpoint, self._device.worker, limits)
         self._exchange = self._sessions.exchange
         self._outbox = self._exchange.outbox
-        self._order = Turns()
+        self._order = KeyedLock()
         self._openings: dict[Route, list[Opening]] = {}
         self._run = 0
         self._service: Service | None = None
@@ -163,7 +163,11 @@ class Worker(Node):
         if is_plain and self._run % RUN and self._order.are_free(route.slots):
             payload = value.pack_now(snapshot=mode == "copy")
             cost = _cost(dispatch)
-            if payload is not None and payload.form.manifest and outbox.try_reserve(cost, route):
+            if (
+                payload is not None
+                and payload.descriptor.manifest
+                and outbox.try_reserve(cost, route)
+            ):
                 _mark(dispatch, payload)
                 held = outbox.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
                 return self._lend(dispatch, held) if mode == "lend" else None
@@ -185,9 +189,11 @@ class Worker(Node):
         if dispatch.mode == "lend":
             await self._lend(dispatch, held)
 
-    async def _buffer(self, dispatch: Dispatch) -> list[Consignment]:
+    async def _buffer(self, dispatch: Dispatch) -> list[HeldValue]:
         route, outbox, cost = dispatch.route, self._outbox, _cost(dispatch)
-        pack = partial(dispatch.value.pack, self._endpoint.space, snapshot=dispatch.mode == "copy")
+        pack = partial(
+            dispatch.value.pack, self._endpoint.allocator, snapshot=dispatch.mode == "copy"
+        )
         if dispatch.ends_channel:
             for each in zip(route.slots, route.keys, self._openings.pop(route), strict=True):
                 outbox.close_channel(*each, await pack())
@@ -200,7 +206,7 @@ class Worker(Node):
             raise
         return self._exchange.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
 
-    async def _lend(self, dispatch: Dispatch, held: list[Consignment]) -> None:
+    async def _lend(self, dispatch: Dispatch, held: list[HeldValue]) -> None:
         try:
             await received(held, self._exchange.peers)
         except BaseException as error:
@@ -209,13 +215,13 @@ class Worker(Node):
                 dispatch.in_doubt = await self._outbox.is_in_doubt(held)
             raise
 
-    def _feed(self, route: Route, window: int) -> Feed:
+    def _feed(self, route: Route, window: int) -> Request:
         return self._exchange.feed(route.keys[0], route.step, route.slots[0], window)
 
-    def _query(self, key: Key, query: pb.Query) -> Feed:
-        return self._exchange.feed(key, None, slot_of(key, None), ONCE, query)
+    def _query(self, key: Key, query: pb.Query) -> Request:
+        return self._exchange.feed(key, None, queue_of(key, None), ONCE, query)
 
-    async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
+    async def _read_chunk(self, key: Key, read: pb.Read, filling: RegionDestination) -> None:
         await self._exchange.read_chunk(key, read, filling)
 
     async def _near_misses(self, key: Key, step: Step) -> str:
@@ -256,5 +262,7 @@ def _cost(dispatch: Dispatch) -> tuple[int, int]:
     """Lent memory stays the caller's, and its call waits: nothing can pile up."""
     value = dispatch.value
     return (
-        (0, 0) if dispatch.mode == "lend" else cost_of(value.form, value.scalars, value.gpu_bytes)
+        (0, 0)
+        if dispatch.mode == "lend"
+        else cost_of(value.descriptor, value.scalars, value.gpu_bytes)
     )

@@ -11,7 +11,7 @@ from tensorex.errors import TensorexError
 from tensorex.memory.fences import Fence
 from tensorex.memory.regions import overlap
 from tensorex.transfer.routes import Route
-from tensorex.values.destinations import Landing
+from tensorex.values.destinations import Destination
 from tensorex.values.packing import Outgoing, Ready
 from tensorex.values.payloads import Payload
 
@@ -66,15 +66,15 @@ def eager(prepare: Callable[P, Call[T]]) -> Callable[P, Call[T]]:
     return call
 
 
-def landing_for(
+def destination_for(
     route: Route,
     out: Any,
     device: Any,
     framework: Any,
     full_key: bool = False,
     sharded: bool = False,
-) -> Landing:
+) -> Destination:
     try:
-        return Landing(out, device, framework, route.keys[0].dst.gpu, full_key, sharded)
+        return Destination(out, device, framework, route.keys[0].dst.gpu, full_key, sharded)
     except TensorexError as error:
         raise about(route, error) from error.__cause__

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from tensorex.api.calls import Call, Dispatch, Mode, eager, landing_for
+from tensorex.api.calls import Call, Dispatch, Mode, destination_for, eager
 from tensorex.api.lifecycle import about
 from tensorex.errors import (
     AbortedError,
@@ -19,11 +19,11 @@ from tensorex.errors import (
     UnavailableError,
 )
 from tensorex.forks import is_forked
-from tensorex.transfer.leases import Delivery
-from tensorex.transfer.requests import Feed
+from tensorex.transfer.leases import Lease
+from tensorex.transfer.requests import Request
 from tensorex.transfer.routes import Route
 from tensorex.v1.worker_pb2 import PARTING_LEAVES
-from tensorex.values.destinations import Landing
+from tensorex.values.destinations import Destination
 from tensorex.values.packing import Ready
 from tensorex.values.payloads import error_in, notice
 
@@ -87,7 +87,7 @@ class Receiver(_End):
 
     def __init__(self, node: Node, route: Route) -> None:
         super().__init__(node, route)
-        self._feed: Feed | None = None
+        self._feed: Request | None = None
         self._end: TensorexError | None = None
         self._loss: TensorexError | None = None  # the last news that the sender is gone
         self._turns = asyncio.Lock()
@@ -114,8 +114,8 @@ class Receiver(_End):
         """As `Node.recv`. Raises ChannelClosedError after the last value."""
         if not self._open:
             raise self._refusal()
-        landing = landing_for(self._route, out, device, framework)
-        return self._node._traced(self._route, self._recv(landing, timeout))
+        destination = destination_for(self._route, out, device, framework)
+        return self._node._traced(self._route, self._recv(destination, timeout))
 
     def __aiter__(self) -> Self:
         return self
@@ -125,7 +125,7 @@ class Receiver(_End):
             return await self.recv()
         raise StopAsyncIteration
 
-    async def _recv(self, landing: Landing, timeout: float | None) -> Any:
+    async def _recv(self, destination: Destination, timeout: float | None) -> Any:
         feed = self._feed
         self._run += 1
         if feed is not None and not self._callers and self._run % RUN:
@@ -135,7 +135,7 @@ class Receiver(_End):
                 raise about(self._route, error) from None
             if not feed.arrived:
                 feed.watch()
-            if (value := feed.take_now(landing)) is not None:
+            if (value := feed.take_now(destination)) is not None:
                 if feed.arrived:
                     self._look_for_end(None)
                 return value
@@ -146,17 +146,17 @@ class Receiver(_End):
                 async with self._turns:
                     if self._loss is not None and self._loss is not known:
                         raise self._loss.reworded()  # it ends every call that was waiting
-                    return await self._take(self._current_feed(), landing)
+                    return await self._take(self._current_feed(), destination)
         except DeadlineExceededError as error:
             raise await self._node._with_near_misses(error, self._route, timeout) from None
         finally:
             self._callers -= 1
 
-    async def _take(self, feed: Feed, landing: Landing) -> Any:
+    async def _take(self, feed: Request, destination: Destination) -> Any:
         if feed.arrived:
             await asyncio.sleep(0)
         try:
-            return await feed.take(landing)
+            return await feed.take(destination)
         except TensorexError as error:
             is_loss = isinstance(error, AbortedError | UnavailableError)
             if is_loss and not isinstance(error, NeverCameError):
@@ -170,7 +170,7 @@ class Receiver(_End):
             if feed.arrived:
                 self._look_for_end(None)
 
-    def _current_feed(self) -> Feed:
+    def _current_feed(self) -> Request:
         if self._end is not None:
             raise self._end.reworded()
         if not self._open:
@@ -181,18 +181,18 @@ class Receiver(_End):
             return self._ask()
         return feed
 
-    def _ask(self) -> Feed:
+    def _ask(self) -> Request:
         feed = self._feed = self._node._feed(self._route, WINDOW)
         feed.listener = self._look_for_end
         feed.start()
         return feed
 
-    def _look_for_end(self, arrived: Delivery | None) -> None:
+    def _look_for_end(self, arrived: Lease | None) -> None:
         """Take the end as soon as it is next, so that the sender need not wait for a call."""
-        if (arrived is not None and arrived.form.manifest) or self._feed is None:
+        if (arrived is not None and arrived.descriptor.manifest) or self._feed is None:
             return
         first = next(iter(self._feed.arrived.values()), None)
-        if first is not None and first.payload is not None and not first.form.manifest:
+        if first is not None and first.payload is not None and not first.descriptor.manifest:
             end = error_in(first.payload)
             if isinstance(end, ChannelClosedError):
                 self._feed.consume(first)

@@ -18,10 +18,10 @@ from tensorex.sharding.boxes import Chunk, encode_boxes
 from tensorex.sharding.geometry import Move
 from tensorex.sharding.plans import Assembly, Published
 from tensorex.threads import waiters
-from tensorex.transfer.requests import Feed
+from tensorex.transfer.requests import Request
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Form
-from tensorex.values.destinations import Filling, Landing
+from tensorex.values.descriptors import Descriptor
+from tensorex.values.destinations import Destination, RegionDestination
 
 if TYPE_CHECKING:
     from tensorex.api.node import Node
@@ -30,24 +30,24 @@ CHUNKS_IN_FLIGHT = 3  # from each source, so that packing, moving and unpacking 
 _NEVER_ANSWERED = pb.Query(version={"above": 2**63 - 1})
 
 
-def _fail_with(scope: Scope, feed: Feed, _: object) -> None:
+def _fail_with(scope: Scope, feed: Request, _: object) -> None:
     if feed.error is not None:
         scope.fail(feed.error)
 
 
 class Fetch:
-    form: Form
+    descriptor: Descriptor
     scalars: bytes
     destination_gpu = None
 
-    def __init__(self, node: Node, keys: list[Key], landing: Landing) -> None:
-        self._node, self._landing, self.space = node, landing, node._endpoint.space
+    def __init__(self, node: Node, keys: list[Key], destination: Destination) -> None:
+        self._node, self._destination, self.allocator = node, destination, node._endpoint.allocator
         # Bound to an incarnation by its first answer, so that nothing comes from a later one.
         self._keys = list(keys)
         self._editions = [pb.Edition() for _ in keys]
 
     async def run(self, version: int | None, after: int | None) -> tuple[int, Any]:
-        await self._landing.prepare()
+        await self._destination.prepare()
         while True:
             self._has_pinned = False
             try:
@@ -64,7 +64,7 @@ class Fetch:
                     raise
 
     async def _pin(self, version: int | None, after: int | None, pins: ExitStack) -> None:
-        self._pins: list[Feed] = []
+        self._pins: list[Request] = []
         if len(self._keys) == 1:
             return await self._ask(
                 0, pb.VersionQuery(exactly=version, above=after, pin="PIN_IT"), pins
@@ -114,15 +114,19 @@ class Fetch:
 
     async def _land(self) -> Any:
         sources = [
-            Published(str(key.src.worker), Form(each.manifest, each.sizes[:]), each.scalars)
+            Published(str(key.src.worker), Descriptor(each.manifest, each.sizes[:]), each.scalars)
             for key, each in zip(self._keys, self._editions, strict=True)
         ]
-        assembly = await waiters.run(partial(Assembly, sources, self._landing.out))
-        self.form, self.scalars, self._chunks = assembly.form, assembly.scalars, assembly.chunks
-        return await self._landing.land(self)
+        assembly = await waiters.run(partial(Assembly, sources, self._destination.out))
+        self.descriptor, self.scalars, self._chunks = (
+            assembly.descriptor,
+            assembly.scalars,
+            assembly.chunks,
+        )
+        return await self._destination.land(self)
 
     async def fill(self, targets: Sequence[Region | None]) -> list[Region]:
-        regions = await self.space.complete(self.form.sizes, targets)
+        regions = await self.allocator.complete(self.descriptor.sizes, targets)
 
         async def work(source: int, chunks: Any) -> None:
             for moves in chunks:
@@ -133,11 +137,11 @@ class Fetch:
         return regions
 
     async def _read(self, source: int, moves: list[Move], regions: list[Region]) -> None:
-        chunk = await Chunk.of([move.target.within(regions) for move in moves], self.space)
+        chunk = await Chunk.of([move.target.within(regions) for move in moves], self.allocator)
         boxes = encode_boxes(move.source for move in moves)
         read = pb.Read(serial=self._editions[source].serial, boxes=boxes)
-        await self._node._read_chunk(self._keys[source], read, Filling(chunk.regions))
-        await chunk.unpack(self.space)
+        await self._node._read_chunk(self._keys[source], read, RegionDestination(chunk.regions))
+        await chunk.unpack(self.allocator)
 
     async def claim(self) -> None:
         """Each chunk was claimed as it came."""

@@ -171,7 +171,7 @@ class Lifecycle(ABC):
         try:
             while True:
                 await asyncio.sleep(HOUSEKEEPING_SECONDS)
-                self._endpoint.space.trim()
+                self._endpoint.allocator.trim()
         except asyncio.CancelledError:
             if self._closing is None:  # the loop is ending with this node open
                 self._endpoint.stopped = True

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorex.api.calls import Call, Mode, eager, landing_for
+from tensorex.api.calls import Call, Mode, destination_for, eager
 from tensorex.api.channels import Receiver, Sender
 from tensorex.api.fetching import Fetch
 from tensorex.api.rendezvous import Rendezvous
 from tensorex.api.transfers import Transfers
+from tensorex.dtypes import is_string, parse_dtype
 from tensorex.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
@@ -30,7 +31,6 @@ from tensorex.net.addresses import parse_peer
 from tensorex.quoting import quoted
 from tensorex.stats import Stats, stats_from_wire
 from tensorex.transfer.routes import Publication, Route
-from tensorex.values.dtypes import is_string, parse_dtype
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.specs import check_shape
 
@@ -118,8 +118,8 @@ class Node(Transfers):
         `src="job:*"` takes in turn from every task of a job, and outlives any one of them.
         """
         route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        landing = landing_for(route, out, device, framework)
-        return self._traced(route, self._recv(route, landing, timeout))
+        destination = destination_for(route, out, device, framework)
+        return self._traced(route, self._recv(route, destination, timeout))
 
     @eager
     def recv_from(
@@ -135,8 +135,8 @@ class Node(Transfers):
     ) -> Call[tuple[str, Any]]:
         """As `recv`, but returns the name of the worker that sent the value too."""
         route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        landing = landing_for(route, out, device, framework)
-        return self._traced(route, self._recv(route, landing, timeout, with_source=True))
+        destination = destination_for(route, out, device, framework)
+        return self._traced(route, self._recv(route, destination, timeout, with_source=True))
 
     @eager
     def publish(
@@ -193,12 +193,12 @@ class Node(Transfers):
             raise InvalidArgumentError(f"{route}: give `version` or `after`, not both")
         version = None if version is None else check_version("version", version)
         after = None if after is None else check_version("after", after)
-        landing = landing_for(route, out, device, framework, full_key=True, sharded=True)
+        destination = destination_for(route, out, device, framework, full_key=True, sharded=True)
 
         async def run() -> tuple[int, Any]:
             try:
                 with self._call(route, timeout):
-                    return await Fetch(self, keys, landing).run(version, after)
+                    return await Fetch(self, keys, destination).run(version, after)
             except DeadlineExceededError as error:
                 raise await self._with_near_misses(error, route, timeout) from None
 
@@ -225,14 +225,14 @@ class Node(Transfers):
             if is_string(kind):
                 raise InvalidArgumentError(f"dtype {kind} is encoded to travel, so it has no pool")
             gpu = None if device is None else parse_device(device)
-            space, nbytes = self._endpoint.space, math.prod(sizes) * kind.itemsize
+            allocator, nbytes = self._endpoint.allocator, math.prod(sizes) * kind.itemsize
             framework = FRAMEWORKS["numpy" if gpu is None else "cupy"]
             framework.check(kind)
             if gpu is None:
-                block = await space.pool.allocate(nbytes)
+                block = await allocator.pool.allocate(nbytes)
                 mark_as_users([block.region()])
             else:
-                block = await space.devices.allocate(gpu, nbytes, for_user=True)
+                block = await allocator.devices.allocate(gpu, nbytes, for_user=True)
             return framework.wrap(Layout(block.address, kind, sizes, None, block, gpu))
 
     async def flush(self, step: Step = None, *, timeout: float | None = None) -> None:

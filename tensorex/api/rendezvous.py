@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tensorex.api.calls import Call, Mode, eager, landing_for
+from tensorex.api.calls import Call, Mode, destination_for, eager
 from tensorex.errors import (
     InvalidArgumentError,
 )
@@ -48,8 +48,8 @@ class Rendezvous:
     ) -> Call[Any]:
         """Receive on a key whose destination is this worker."""
         route = Route("recv", [self._own(key, "dst")], self.step)
-        landing = landing_for(route, out, device, framework, full_key=True)
-        return self._node._traced(route, self._node._recv(route, landing, timeout))
+        destination = destination_for(route, out, device, framework, full_key=True)
+        return self._node._traced(route, self._node._recv(route, destination, timeout))
 
     def _own(self, key: Key | str, end: str) -> Key:
         self._node._check_open()

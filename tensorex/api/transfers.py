@@ -19,10 +19,10 @@ from tensorex.names import WorkerName
 from tensorex.net.addresses import Address
 from tensorex.quantities import check_seconds
 from tensorex.quoting import quoted
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.transfer.routes import Route
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Filling, Landing
+from tensorex.values.destinations import Destination, RegionDestination
 from tensorex.values.packing import take_apart
 
 MODES = get_args(Mode)
@@ -51,7 +51,9 @@ class Transfers(Lifecycle):
         call = self._send(Dispatch(route, outgoing, mode, seconds), timeout)
         if (tracer := self._endpoint.tracer) is None:
             return call
-        return tracer.around(route, call, outgoing.form.nbytes if outgoing.is_described else None)
+        return tracer.around(
+            route, call, outgoing.descriptor.nbytes if outgoing.is_described else None
+        )
 
     def _traced(self, route: Route, call: Call[T]) -> Call[T]:
         tracer = self._endpoint.tracer
@@ -91,12 +93,16 @@ class Transfers(Lifecycle):
                 await ended.wait()
 
     async def _recv(
-        self, route: Route, landing: Landing, timeout: float | None, with_source: bool = False
+        self,
+        route: Route,
+        destination: Destination,
+        timeout: float | None,
+        with_source: bool = False,
     ) -> Any:
         try:
             with self._call(route, timeout):
                 feed = self._feed(route, ONCE)
-                value = await feed.take_once(landing)
+                value = await feed.take_once(destination)
                 return (str(feed.source), value) if with_source else value
         except DeadlineExceededError as error:
             raise await self._with_near_misses(error, route, timeout) from None
@@ -119,14 +125,14 @@ class Transfers(Lifecycle):
         """Begin a send, and return what is left of it."""
 
     @abstractmethod
-    def _feed(self, route: Route, window: int) -> Feed:
+    def _feed(self, route: Route, window: int) -> Request:
         """A request, yet to be started."""
 
     @abstractmethod
-    def _query(self, key: Key, query: pb.Query) -> Feed: ...
+    def _query(self, key: Key, query: pb.Query) -> Request: ...
 
     @abstractmethod
-    async def _read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None: ...
+    async def _read_chunk(self, key: Key, read: pb.Read, filling: RegionDestination) -> None: ...
 
     @abstractmethod
     async def _unpublish(self, name: str) -> None: ...

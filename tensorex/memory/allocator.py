@@ -22,7 +22,7 @@ SLAB_BYTES = 128 * MIB
 SHARED_BLOCK_BYTES = 4 * MIB  # the most that keeping one small leaf of a tree can pin
 
 
-class Space:
+class Allocator:
     def __init__(self, idle_limit: int) -> None:
         self.pool = Pool(SharedSlab.create, SLAB_BYTES, idle_limit)
         self.devices = Devices()

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorex.memory.fences import reading
 from tensorex.memory.layouts import Layout
-from tensorex.memory.regions import Piece, Region, batches, total_size
+from tensorex.memory.regions import Region, Segment, batches, total_size
 from tensorex.quantities import KIB, MIB
 from tensorex.threads import COPY_THREADS, copiers
 
@@ -21,7 +21,7 @@ MIN_JOB_BYTES = MIB
 MAX_JOB_BYTES = 16 * MIB  # bounds how long a cancellation waits
 
 
-async def in_batches(targets: Sequence[Region], move: Callable[[list[Piece]], None]) -> None:
+async def in_batches(targets: Sequence[Region], move: Callable[[list[Segment]], None]) -> None:
     """Have `move` fill the targets, a bounded batch of pieces at a time."""
     nbytes = total_size(targets)
     job_bytes = min(MAX_JOB_BYTES, max(MIN_JOB_BYTES, nbytes // (8 * COPY_THREADS)))
@@ -34,7 +34,7 @@ async def in_batches(targets: Sequence[Region], move: Callable[[list[Piece]], No
 
 
 async def copy_on_host(sources: Sequence[Region], targets: Sequence[Region]) -> None:
-    def move(batch: list[Piece]) -> None:
+    def move(batch: list[Segment]) -> None:
         with reading(sources[0].fence):
             for index, at, size in batch:
                 ctypes.memmove(targets[index].address + at, sources[index].address + at, size)

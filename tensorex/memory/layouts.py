@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorex.memory.ready_events import Marker
-from tensorex.memory.regions import MEMORY, Allocation, Keeper, Region
+from tensorex.memory.ready_events import ReadyEvent
+from tensorex.memory.regions import MEMORY, Allocation, Owner, Region
 
 _WORDS = MEMORY.cast("P")
 _DATA_WORD = object.__basicsize__ // _WORDS.itemsize
@@ -22,10 +22,10 @@ class Layout:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in bytes; None if row-major with no gaps
-    keeper: Keeper
+    owner: Owner
     gpu: int | None = None
     writable: bool = True
-    ready: Marker | None = None
+    ready: ReadyEvent | None = None
 
     @property
     def nbytes(self) -> int:
@@ -33,11 +33,11 @@ class Layout:
 
     def region(self) -> Region:
         assert self.strides is None
-        return Region(self.address, self.nbytes, self.keeper, self.gpu, self.ready)
+        return Region(self.address, self.nbytes, self.owner, self.gpu, self.ready)
 
     def packed_in(self, region: Region) -> Layout:
         """A row-major tensor of this dtype and shape."""
-        return Layout(region.address, self.dtype, self.shape, None, region.keeper, region.gpu)
+        return Layout(region.address, self.dtype, self.shape, None, region.owner, region.gpu)
 
     def bounds(self) -> tuple[int, int]:
         if self.strides is None:
@@ -88,7 +88,7 @@ def strides_unless_packed(
 
 
 @dataclass(slots=True, eq=False)
-class ArrayKeeper:
+class ArrayOwner:
     array: NDArray[Any]
 
     def allocation(self) -> Allocation:
@@ -101,7 +101,7 @@ class ArrayKeeper:
 
 
 @dataclass(slots=True, eq=False)
-class ObjectKeeper:
+class ObjectOwner:
     owner: object
 
     def allocation(self) -> None:
@@ -115,4 +115,4 @@ def address_of(array: NDArray[Any]) -> int:
 
 def region_of(array: NDArray[Any]) -> Region:
     """The bytes of a contiguous array."""
-    return Region(address_of(array), array.nbytes, ArrayKeeper(array))
+    return Region(address_of(array), array.nbytes, ArrayOwner(array))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tensorex.memory.slabs import Block, Fate, Slab
+from tensorex.memory.slabs import Block, BlockStatus, Slab
 from tensorex.threads import waiters
 
 IDLE_SECONDS = 5.0  # before idle memory above the limit goes back to the system
@@ -63,7 +63,7 @@ class Pool:
         self._arenas: list[_Arena] = []
         self._growing = asyncio.Lock()
         # Finalisers run on any thread and inside any statement, so all they do is append here.
-        self._returned: deque[tuple[_Arena, int, int, Fate]] = deque()
+        self._returned: deque[tuple[_Arena, int, int, BlockStatus]] = deque()
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +83,10 @@ class Pool:
         offset = arena.cut(extent, nbytes)
         returned = self._returned
         return Block(
-            arena.slab, offset, nbytes, lambda fate: returned.append((arena, offset, nbytes, fate))
+            arena.slab,
+            offset,
+            nbytes,
+            lambda status: returned.append((arena, offset, nbytes, status)),
         )
 
     async def _grow(self, nbytes: int) -> tuple[_Arena, tuple[int, int]]:
@@ -129,10 +132,10 @@ class Pool:
 
     def _collect(self) -> None:
         while self._returned:
-            arena, offset, nbytes, fate = self._returned.popleft()
+            arena, offset, nbytes, status = self._returned.popleft()
             arena.blocks -= 1
             arena.idle_since = time.monotonic()
-            if fate.retired:
+            if status.retired:
                 self._retire(arena)
             else:
                 arena.mend(offset, nbytes)

@@ -12,7 +12,7 @@ from tensorex.threads import waiters
 SHORTEST_PAUSE, LONGEST_PAUSE = 20e-6, 2e-3
 
 
-class Marker(Protocol):
+class ReadyEvent(Protocol):
     @property
     def handle(self) -> int:
         """The CUDA event."""
@@ -20,17 +20,17 @@ class Marker(Protocol):
     def done(self) -> bool: ...
 
 
-class Marked(Protocol):
+class HasReadyEvent(Protocol):
     @property
-    def ready(self) -> Marker | None: ...
+    def ready(self) -> ReadyEvent | None: ...
 
 
-def pending(memory: Iterable[Marked]) -> list[Marker]:
+def pending(memory: Iterable[HasReadyEvent]) -> list[ReadyEvent]:
     markers = {each.ready for each in memory}
     return [marker for marker in markers if marker is not None and not marker.done()]
 
 
-async def wait_until_ready(memory: Iterable[Marked]) -> None:
+async def wait_until_ready(memory: Iterable[HasReadyEvent]) -> None:
     """CUDA's own waits cannot be abandoned, and a timeout must not wait for a slow kernel."""
     markers = pending(memory)
     if not markers:

@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensorex.memory.fences import Fence
-from tensorex.memory.ready_events import Marker
+from tensorex.memory.ready_events import ReadyEvent
 
-Piece: TypeAlias = tuple[int, int, int]  # a region's index, an offset into it, a size
+Segment: TypeAlias = tuple[int, int, int]  # a region's index, an offset into it, a size
 
 # The address space, by address. Slicing it costs a quarter of a call through ctypes.
 MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
@@ -26,7 +26,7 @@ class Allocation(NamedTuple):
     nbytes: int
 
 
-class Keeper(Protocol):
+class Owner(Protocol):
     """Keeps memory valid while it is referenced."""
 
     def allocation(self) -> Allocation | None:
@@ -37,15 +37,15 @@ class Keeper(Protocol):
 class Region:
     address: int
     nbytes: int
-    keeper: Keeper
+    owner: Owner
     gpu: int | None = None  # None is the host
-    ready: Marker | None = None
+    ready: ReadyEvent | None = None
     fence: Fence | None = None  # if the memory is lent
 
     def slice(self, offset: int, nbytes: int) -> Region:
         if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
             raise ValueError(f"bytes {offset}+{nbytes} lie outside a region of {self.nbytes}")
-        return Region(self.address + offset, nbytes, self.keeper, self.gpu, self.ready, self.fence)
+        return Region(self.address + offset, nbytes, self.owner, self.gpu, self.ready, self.fence)
 
     def view(self) -> memoryview:
         """The bytes of a host region. The view is valid only while the region is referenced."""
@@ -79,12 +79,12 @@ def carve(region: Region, sizes: Iterable[int]) -> list[Region]:
 
 def batches(
     sizes: Iterable[tuple[int, int]], max_bytes: int, max_pieces: int = 1024
-) -> Iterator[list[Piece]]:
+) -> Iterator[list[Segment]]:
     """Cut regions, given as (index, size), into bounded batches of pieces.
 
     The default number of pieces is what one vectored system call takes.
     """
-    batch: list[Piece] = []
+    batch: list[Segment] = []
     room = max_bytes
     for index, size in sizes:
         offset = 0
@@ -101,6 +101,6 @@ def batches(
 
 
 def select(
-    regions: Sequence[Region] | Mapping[int, Region], pieces: Iterable[Piece]
+    regions: Sequence[Region] | Mapping[int, Region], pieces: Iterable[Segment]
 ) -> list[Region]:
     return [regions[index].slice(offset, size) for index, offset, size in pieces]

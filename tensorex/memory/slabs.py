@@ -111,7 +111,7 @@ class SharedSlab(Slab):
 
 
 @dataclass(slots=True)
-class Fate:
+class BlockStatus:
     """What a block's owner must know once the block has died."""
 
     loans: int = 0  # that their borrowers have not returned
@@ -129,15 +129,15 @@ class Block:
     is_users = False  # a user has tensors in it: results, or an array from `empty`
 
     def __init__(
-        self, slab: Slab, offset: int, nbytes: int, release: Callable[[Fate], None]
+        self, slab: Slab, offset: int, nbytes: int, release: Callable[[BlockStatus], None]
     ) -> None:
         """`release` may be called on any thread, from a finaliser."""
         self.slab, self.offset, self.nbytes = slab, offset, nbytes
         self.address = slab.address + offset
-        self.fate = Fate()
+        self.status = BlockStatus()
         self.recycled = offset < slab.used_up_to
         slab.used_up_to = max(slab.used_up_to, offset + nbytes)
-        on_death(self, release, self.fate)
+        on_death(self, release, self.status)
         slab.blocks[offset] = self
 
     def region(self) -> Region:
@@ -149,26 +149,28 @@ class Block:
         return Allocation(self.slab, self.slab.address, self.slab.nbytes)
 
 
-def borrowed_block(slab: Slab, offset: int, nbytes: int, release: Callable[[Fate], None]) -> Block:
+def borrowed_block(
+    slab: Slab, offset: int, nbytes: int, release: Callable[[BlockStatus], None]
+) -> Block:
     """The block of a loan that its holder has confirmed. A range has one, so a second loan ends."""
     with _mapping:
         if block := slab.blocks.get(offset):
-            release(Fate())
+            release(BlockStatus())
         return block or Block(slab, offset, nbytes, release)
 
 
 def mark_as_users(regions: Iterable[Region]) -> None:
     for region in regions:
-        if isinstance(block := region.keeper, Block):
+        if isinstance(block := region.owner, Block):
             block.is_users = True
-            block.fate.was_inherited |= block.slab.is_private  # later forks pass such a slab over
+            block.status.was_inherited |= block.slab.is_private  # later forks pass such a slab over
 
 
 def shared_block(region: Region) -> Block | None:
     """The block of shared memory that holds a region, if one does."""
-    keeper = region.keeper
-    is_shared = isinstance(keeper, Block) and region.gpu is None and not keeper.slab.is_private
-    return cast(Block, keeper) if is_shared else None
+    owner = region.owner
+    is_shared = isinstance(owner, Block) and region.gpu is None and not owner.slab.is_private
+    return cast(Block, owner) if is_shared else None
 
 
 def block_at(address: int, nbytes: int) -> Block | None:
@@ -212,7 +214,7 @@ def _before_fork() -> None:
     for slab in _live_slabs():
         if blocks := [block for block in slab.live_blocks() if block.is_users]:
             for block in blocks:
-                block.fate.was_inherited = True
+                block.status.was_inherited = True
             slab.make_private()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from tensorex.concurrency import Budget
+from tensorex.concurrency import CapacityLimiter
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import Block, SharedSlab
 from tensorex.quantities import MIB
@@ -23,7 +23,7 @@ class Staging:
     """Each buffer is a slab of its own, so that it is shared and registered just once."""
 
     def __init__(self) -> None:
-        self._budget = Budget(BUFFERS)
+        self._budget = CapacityLimiter(BUFFERS)
         self._idle: list[Block] = []
 
     @asynccontextmanager

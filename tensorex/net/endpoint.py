@@ -12,14 +12,14 @@ from weakref import WeakSet
 
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TransportError
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.names import WorkerName
 from tensorex.net.polling import Poller
 from tensorex.net.settings import ConnectionSettings
 from tensorex.tls import Tls
 from tensorex.transfer.tracing import Tracer, find_tracer
 from tensorex.transports import TRANSPORTS
-from tensorex.transports.base import Site, Transport
+from tensorex.transports.base import Transport, TransportContext
 from tensorex.v1 import worker_pb2 as pb
 
 log = logging.getLogger("tensorex")
@@ -39,8 +39,8 @@ def check_protocol(hello: pb.Hello) -> pb.Hello:
 class Endpoint:
     worker: WorkerName  # a client has none
 
-    def __init__(self, space: Space, settings: ConnectionSettings) -> None:
-        self.space, self._settings = space, settings
+    def __init__(self, allocator: Allocator, settings: ConnectionSettings) -> None:
+        self.allocator, self._settings = allocator, settings
         self.demanded, self.connect_timeout = settings.transports, settings.connect_timeout
         self.name = self.address = ""  # a client has neither
         self.token: str | None = None
@@ -64,7 +64,7 @@ class Endpoint:
     async def start(self, listen_ip: str | None = None, data_port: int = 0) -> None:
         self._born = time.monotonic()
         self.poller, self.tracer = Poller(), find_tracer()
-        site = Site(self.space, listen_ip, data_port, self.tls)
+        context = TransportContext(self.allocator, listen_ip, data_port, self.tls)
         for name, kind in TRANSPORTS.items():
             if self.demanded is not None and name not in self.demanded:
                 self.unavailable[name] = "`transports` leaves it out"
@@ -72,7 +72,7 @@ class Endpoint:
             if name == "rdma" and self.tls is not None and not self._settings.plaintext_rdma:
                 self.unavailable[name] = "TLS cannot cover it: set `plaintext_rdma` to allow it"
                 continue
-            transport = kind(site)
+            transport = kind(context)
             try:
                 await transport.start()
             except TransportError as error:
@@ -111,4 +111,4 @@ class Endpoint:
         for transport in self.transports.values():
             await transport.stop()
         self.transports.clear()
-        self.space.close()
+        self.allocator.close()

@@ -26,7 +26,7 @@ from tensorex.net.grpc_wire import GrpcWire
 from tensorex.net.polling import Poller
 from tensorex.net.writer import Writer
 from tensorex.protocol.messages import HEADER_BYTES, MESSAGE, RecordHandler, record, unpack_header
-from tensorex.transports.wire import Cargo, Wire
+from tensorex.transports.wire import EagerData, Wire
 from tensorex.v1 import worker_pb2 as pb
 
 log = logging.getLogger("tensorex")
@@ -210,7 +210,7 @@ class Session:
         if self.closed:
             raise SessionLostError("the connection broke")
 
-    def on_frame(self, frame: bytes, cargo: Cargo | None) -> None:
+    def on_frame(self, frame: bytes, cargo: EagerData | None) -> None:
         writer, at, end = self.writer, 0, len(frame)
         writer.burst = 0
         if writer.poller is not None:

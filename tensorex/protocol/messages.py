@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from typing import TypeAlias
 
-from tensorex.transports.wire import Cargo
+from tensorex.transports.wire import EagerData
 
 # The kind, flags, a description's number, the sizes of the protobuf body and of the content that
 # follow, a request id and a sequence number.
@@ -28,11 +28,11 @@ ANNOUNCED = 8  # a daemon has not read it yet: ask with a Fetch
 
 DESCRIPTIONS = 128  # that each end remembers
 
-Lease: TypeAlias = tuple[int, int]  # a request id, and the sequence number of a VALUE
-PROBE_LEASE: Lease = (0, 0)
+LeaseId: TypeAlias = tuple[int, int]  # a request id, and the sequence number of a VALUE
+PROBE_LEASE: LeaseId = (0, 0)
 
 # Takes the flags, description, request id, sequence number, body, content and cargo.
-RecordHandler: TypeAlias = Callable[[int, int, int, int, bytes, bytes, Cargo | None], object]
+RecordHandler: TypeAlias = Callable[[int, int, int, int, bytes, bytes, EagerData | None], object]
 
 
 def record(kind: int, body: bytes, request_id: int = 0) -> bytes:

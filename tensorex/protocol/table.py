@@ -17,7 +17,7 @@ from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
-from tensorex.keys import Slot, Step, shared_slot
+from tensorex.keys import QueueId, Step, shared_queue
 from tensorex.names import ANY_TASK
 
 MAX_NOTICES = 65_536
@@ -31,7 +31,7 @@ class Opening:
 
 
 class Entry:
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: QueueId) -> None:
         self.slot = self.home = slot
         self.sequence = 0  # rises along a key, and is never used twice in a table
         self.is_leased = self.overdue = False
@@ -74,7 +74,7 @@ class _Queue(Generic[E]):
 
 class Table(Generic[E]):
     def __init__(self) -> None:
-        self._queues: dict[Slot, _Queue[E]] = {}
+        self._queues: dict[QueueId, _Queue[E]] = {}
         self._entries: dict[int, E] = {}
         self._steps: dict[Step, dict[int, E]] = {}
         self._notices: OrderedDict[int, None] = OrderedDict()
@@ -82,8 +82,8 @@ class Table(Generic[E]):
             secrets.randbits(62) | 1 << 32
         )  # unlike any other table's
         # Kept from the first shared value on: for each shared slot, the slots that wait, in order.
-        self._takers: dict[Slot, OrderedDict[Slot, None]] | None = None
-        self._observers: dict[Slot, dict[Callable[[], object], Slot]] = {}
+        self._takers: dict[QueueId, OrderedDict[QueueId, None]] | None = None
+        self._observers: dict[QueueId, dict[Callable[[], object], QueueId]] = {}
         self.leases = 0
 
     def __iter__(self) -> Iterator[E]:
@@ -100,10 +100,10 @@ class Table(Generic[E]):
     def in_step(self, step: Step) -> list[E]:
         return list(self._steps.get(step, {}).values())
 
-    def waiters(self, slot: Slot) -> int:
+    def waiters(self, slot: QueueId) -> int:
         return len(self._queues[slot].waiters) if slot in self._queues else 0
 
-    def is_wanted(self, slot: Slot) -> bool:
+    def is_wanted(self, slot: QueueId) -> bool:
         """Whether a receiver waits here, with no value to go on with."""
         queue = self._queues.get(slot)
         if queue is not None and (queue.free or queue.leased):
@@ -129,7 +129,7 @@ class Table(Generic[E]):
                     self._match(other, its)
         self._match(slot, queue)
 
-    def join(self, slot: Slot, waiter: Waiter[E]) -> None:
+    def join(self, slot: QueueId, waiter: Waiter[E]) -> None:
         """Grant the waiter leases once it is first in line, maybe now."""
         queue = self._queue(slot)
         queue.waiters[waiter] = None
@@ -137,7 +137,7 @@ class Table(Generic[E]):
             opening.deserted &= opening.was_read
         self._match(slot, queue)
 
-    def leave(self, slot: Slot, waiter: Waiter[E], *, for_good: bool) -> None:
+    def leave(self, slot: QueueId, waiter: Waiter[E], *, for_good: bool) -> None:
         """End a waiter's leases without consuming their values, which are offered again."""
         queue = self._queues[slot]
         was_first = next(iter(queue.waiters)) is waiter
@@ -164,26 +164,26 @@ class Table(Generic[E]):
         if released and (home := released[0].home) != slot and home in self._queues:
             self._match(home, self._queues[home])
 
-    def observe(self, slot: Slot, hear: Callable[[], object]) -> Callable[[], None]:
+    def observe(self, slot: QueueId, hear: Callable[[], object]) -> Callable[[], None]:
         """Call `hear` once, when a new waiter would get a value. Returns what cancels it."""
-        for each in (slot, shared_slot(slot)):
+        for each in (slot, shared_queue(slot)):
             self._observers.setdefault(each, {})[hear] = slot
         self._tell_observers(slot)
         return partial(self._stop_observing, slot, hear)
 
-    def _tell_observers(self, changed: Slot) -> None:
+    def _tell_observers(self, changed: QueueId) -> None:
         for hear, slot in list(self._observers[changed].items()):
-            own, shared = self._queues.get(slot), self._queues.get(shared_slot(slot))
+            own, shared = self._queues.get(slot), self._queues.get(shared_queue(slot))
             if not (own and own.waiters) and ((own and own.free) or (shared and shared.free)):
                 self._stop_observing(slot, hear)
                 hear()
 
-    def _stop_observing(self, slot: Slot, hear: Callable[[], object]) -> None:
-        for each in (slot, shared_slot(slot)):
+    def _stop_observing(self, slot: QueueId, hear: Callable[[], object]) -> None:
+        for each in (slot, shared_queue(slot)):
             if self._observers.get(each, {}).pop(hear, None) and not self._observers[each]:
                 del self._observers[each]
 
-    def open_channel(self, slot: Slot) -> Opening:
+    def open_channel(self, slot: QueueId) -> Opening:
         queue = self._queue(slot)
         queue.openings += (Opening(),)
         return queue.openings[-1]
@@ -230,7 +230,7 @@ class Table(Generic[E]):
         if len(self._notices) > MAX_NOTICES:
             self.acknowledge(next(iter(self._notices)))
 
-    def _queue(self, slot: Slot) -> _Queue[E]:
+    def _queue(self, slot: QueueId) -> _Queue[E]:
         return self._queues.get(slot) or self._queues.setdefault(slot, _Queue())
 
     def _remove(self, entry: E, outcome: TensorexError | None, lost: TensorexError | None) -> None:
@@ -263,7 +263,7 @@ class Table(Generic[E]):
         entry.is_leased = False
         self.leases -= 1
 
-    def _match(self, slot: Slot, queue: _Queue[E]) -> None:
+    def _match(self, slot: QueueId, queue: _Queue[E]) -> None:
         free, leased, waiters = queue.free, queue.leased, queue.waiters
         while free:
             entry, waiter = next(iter(free.values())), next(iter(waiters), None)
@@ -285,10 +285,10 @@ class Table(Generic[E]):
             del self._queues[slot]
 
     def _share(
-        self, slot: Slot, queue: _Queue[E], takers: dict[Slot, OrderedDict[Slot, None]]
+        self, slot: QueueId, queue: _Queue[E], takers: dict[QueueId, OrderedDict[QueueId, None]]
     ) -> None:
         """Note whether a slot waits for a shared value, and deal out those that can be dealt."""
-        home = shared_slot(slot)
+        home = shared_queue(slot)
         first = next(iter(queue.waiters), None)
         # A channel's receiver takes none: it would hoard a window of them.
         if first is not None and first.room and not (first.standing or queue.leased):

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tensorex.errors import ProtocolError
 from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES, MAX_RANK, MAX_VALUE_BYTES
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.layouts import Layout, strides_unless_packed
 from tensorex.memory.regions import Region, carve
 from tensorex.quantities import KIB, MIB, format_size
@@ -44,7 +44,7 @@ class Box(NamedTuple):
         region, strides = regions[self.part], strides_unless_packed(self.shape, self.strides, 1)
         address = region.address + self.offset
         return Layout(
-            address, _BYTE, self.shape, strides, region.keeper, region.gpu, ready=region.ready
+            address, _BYTE, self.shape, strides, region.owner, region.gpu, ready=region.ready
         )
 
 
@@ -88,12 +88,12 @@ class Chunk:
         self.regions, self._stand_ins = regions, stand_ins
 
     @staticmethod
-    async def of(boxes: Sequence[Layout], space: Space) -> Chunk:
+    async def of(boxes: Sequence[Layout], allocator: Allocator) -> Chunk:
         large = [box for box in boxes if box.nbytes >= SMALL_BOX_BYTES]
         small = [box for box in boxes if box.nbytes < SMALL_BOX_BYTES]
         gapped = [box for box in large if box.strides is not None]
         rest = chunk_sizes([box.nbytes for box in small])
-        fresh = await space.allocate(
+        fresh = await allocator.allocate(
             [*(box.nbytes for box in gapped), *rest],
             [*(box.gpu for box in gapped), *[None] * len(rest)],
             bulk=bool(large),
@@ -104,16 +104,16 @@ class Chunk:
             places |= zip(small, carve(fresh[-1], (box.nbytes for box in small)), strict=True)
         return Chunk(regions, [(box, box.packed_in(region)) for box, region in places.items()])
 
-    async def pack(self, space: Space) -> None:
-        await _copy_all(self._stand_ins, space)
+    async def pack(self, allocator: Allocator) -> None:
+        await _copy_all(self._stand_ins, allocator)
 
-    async def unpack(self, space: Space) -> None:
-        await _copy_all([(packed, box) for box, packed in self._stand_ins], space)
+    async def unpack(self, allocator: Allocator) -> None:
+        await _copy_all([(packed, box) for box, packed in self._stand_ins], allocator)
 
 
-async def _copy_all(pairs: list[tuple[Layout, Layout]], space: Space) -> None:
+async def _copy_all(pairs: list[tuple[Layout, Layout]], allocator: Allocator) -> None:
     packed = [(a, b) for a, b in pairs if a.strides is None and b.strides is None]
-    await space.copy([a.region() for a, _ in packed], [b.region() for _, b in packed])
+    await allocator.copy([a.region() for a, _ in packed], [b.region() for _, b in packed])
     jobs = []
     for source, target in pairs:
         if source.strides is None and target.strides is None:
@@ -121,5 +121,5 @@ async def _copy_all(pairs: list[tuple[Layout, Layout]], space: Space) -> None:
         if source.gpu is None and target.gpu is None:
             jobs.append(partial(np.copyto, np.asarray(target), np.asarray(source)))
         else:
-            await space.rearrange(source, target)
+            await allocator.rearrange(source, target)
     await copiers.share(jobs)

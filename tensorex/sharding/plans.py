@@ -10,7 +10,7 @@ from tensorex.errors import InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES
 from tensorex.sharding.geometry import Block, Move, Stored
 from tensorex.values.checks import check_value_size
-from tensorex.values.descriptors import Contents, Form, arrange
+from tensorex.values.descriptors import Descriptor, Manifest, arrange
 from tensorex.values.leaves import SMALL_LEAF_BYTES
 from tensorex.values.outs import Out
 from tensorex.values.scalars import encode_scalars
@@ -23,7 +23,7 @@ CHUNK_BYTES = MAX_CHUNK_BYTES  # a reader may ask for less
 
 class Published(NamedTuple):
     source: str
-    form: Form
+    descriptor: Descriptor
     scalars: bytes
 
 
@@ -76,9 +76,9 @@ class Assembly:
         ]
         check_value_size(sum(self._sizes))
         parts, offsets, sizes = arrange(self._sizes, loose)
-        self.form, self.scalars = Form(b"", sizes), encode_scalars(result.scalars)
+        self.descriptor, self.scalars = Descriptor(b"", sizes), encode_scalars(result.scalars)
         tied = ties if len(ties) > len(self._specs) else ()
-        self.form.contents = Contents(tuple(result.nodes), self._specs, tied, parts, offsets)
+        self.descriptor.parsed = Manifest(tuple(result.nodes), self._specs, tied, parts, offsets)
         moves: list[list[Move]] = [[] for _ in sources]
         for index, (wanted, cover) in enumerate(self._covers):
             target = Stored(wanted, parts[index], offsets[index])
@@ -174,7 +174,7 @@ class Assembly:
         return cover
 
     def _move(self, held: _Held, block: Block, target: Stored) -> Move:
-        contents = self._sources[held.source].form.contents
+        contents = self._sources[held.source].descriptor.parsed
         source = Stored(held.block, contents.parts[held.tensor], contents.offsets[held.tensor])
         if held.spec.dtype is not None and held.spec.is_raw:
             return Move.of(block, source, target, held.spec.dtype.itemsize)
@@ -183,8 +183,8 @@ class Assembly:
         return Move.of(whole, *ends, self._encoded_size(held))
 
     def _encoded_size(self, held: _Held) -> int:
-        form = self._sources[held.source].form
-        return form.sizes[form.contents.parts[held.tensor]]
+        descriptor = self._sources[held.source].descriptor
+        return descriptor.sizes[descriptor.parsed.parts[held.tensor]]
 
     def _refusal(self, path: Path, problem: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{format_path(self._root, path)} {problem}")
@@ -196,7 +196,10 @@ class Assembly:
 
 def _tree_of(source: int, published: Published) -> Any:
     try:
-        contents, scalars = published.form.contents, published.form.read_scalars(published.scalars)
+        contents, scalars = (
+            published.descriptor.parsed,
+            published.descriptor.read_scalars(published.scalars),
+        )
     except ProtocolError as error:
         raise error.reworded(f"at {published.source}, {error}") from None
 

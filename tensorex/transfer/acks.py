@@ -11,7 +11,7 @@ from typing import TypeAlias
 from tensorex.names import WorkerName
 from tensorex.net.session import OnReply
 from tensorex.protocol.messages import ACK, pack_header
-from tensorex.transfer.connection import Link
+from tensorex.transfer.connection import Connection
 from tensorex.v1 import worker_pb2 as pb
 
 Acknowledgement: TypeAlias = tuple[int, WorkerName, int, int]  # a request id and a Receipt's fields
@@ -22,7 +22,7 @@ CONFIRM_SECONDS = 0.02
 class Settlements:
     """Messages are handled in order, so the answer to one ping confirms all before it."""
 
-    def __init__(self, links: list[Link]) -> None:
+    def __init__(self, links: list[Connection]) -> None:
         self._links = links
         self._unconfirmed: deque[Acknowledgement | pb.Settle] = deque(maxlen=MAX_UNCONFIRMED)
         self._count = 0
@@ -32,7 +32,7 @@ class Settlements:
     def __bool__(self) -> bool:
         return bool(self._unconfirmed)
 
-    def acknowledge(self, ack: Acknowledgement, link: Link | None, *, now: bool) -> None:
+    def acknowledge(self, ack: Acknowledgement, link: Connection | None, *, now: bool) -> None:
         """`link` is the one that the value came on, if it lasts."""
         if link is None:
             return self.settle(_spelled_out(ack))

@@ -35,13 +35,13 @@ from tensorex.transports import WIRES
 from tensorex.transports.base import RemoteMemoryManager, pack
 from tensorex.transports.wire import Wire
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Form
+from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload
 
 log = logging.getLogger("tensorex")
 
 PROBE = np.arange(4096).astype(np.uint8)
-_PROBE_FORM = Form(b"", [PROBE.nbytes])
+_PROBE_DESCRIPTOR = Descriptor(b"", [PROBE.nbytes])
 RETRY_REFUSED_SECONDS = 60.0
 
 
@@ -72,16 +72,16 @@ class _Line:
         return pb.TransportMessage(transport=self.transport, body=pack(body))
 
 
-class Link:
+class Connection:
     def __init__(self, endpoint: Endpoint, session: Session, received: Counter[str]) -> None:
-        self.endpoint, self.session, self.space = endpoint, session, endpoint.space
+        self.endpoint, self.session, self.allocator = endpoint, session, endpoint.allocator
         self.label = str(DeviceName.parse(name).worker) if (name := session.peer.name) else "client"
         self.is_to_peer = bool(name)
         self.window_numbers = itertools.count(1)
         self.proven: list[str] = []  # by this end, for reading
         self.refused: dict[str, str] = {}
         self.inbound, self.outbound = Inbound(self, received), Outbound(self)
-        self.outbound.export(PROBE_LEASE, Payload(_PROBE_FORM, b"", [region_of(PROBE)]), None)
+        self.outbound.export(PROBE_LEASE, Payload(_PROBE_DESCRIPTOR, b"", [region_of(PROBE)]), None)
         self._managers: dict[str, RemoteMemoryManager] = {}
         self._trials: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._stopping: asyncio.Task[None] | None = None

@@ -14,32 +14,32 @@ from tensorex.memory.allocator import lay_out, padded
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.session import Reply
 from tensorex.protocol.messages import CARGO, CLAIMED, CONTENT, DESCRIPTIONS, REQUEST, VALUE, record
-from tensorex.transfer.leases import Delivery, Doubt
+from tensorex.transfer.leases import Doubt, Lease
 from tensorex.transfer.remote_leases import Pull, disagreement
 from tensorex.transports.base import pack
-from tensorex.transports.wire import Cargo
+from tensorex.transports.wire import EagerData
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
 from tensorex.values.checks import check_description_size, check_value_size
-from tensorex.values.descriptors import Form
+from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload
 
 if TYPE_CHECKING:
-    from tensorex.transfer.connection import Link
-    from tensorex.transfer.worker_peer import RemoteFeed
+    from tensorex.transfer.connection import Connection
+    from tensorex.transfer.worker_peer import RemoteRequest
 
 
 class Inbound:
-    def __init__(self, link: Link, received: Counter[str]) -> None:
+    def __init__(self, link: Connection, received: Counter[str]) -> None:
         self._link, self._session, self._received = link, link.session, received
         self._tracer, self.last_transport = link.endpoint.tracer, ""
-        self.feeds: dict[int, RemoteFeed] = {}
+        self.feeds: dict[int, RemoteRequest] = {}
         self.landings: set[int] = set()  # requests for one value that have got it
-        self._descriptions: dict[int, tuple[Form, WorkerName, int, int | None]] = {}
+        self._descriptions: dict[int, tuple[Descriptor, WorkerName, int, int | None]] = {}
         link.session.record_handlers[VALUE] = self._on_value
         link.session.handlers |= {"description": self._describe, "revoked": self._on_revoked}
 
-    def request(self, feed: RemoteFeed, key: Key, step: Step, window: int, query: bytes) -> int:
+    def request(self, feed: RemoteRequest, key: Key, step: Step, window: int, query: bytes) -> int:
         link, request_id = self._link, next(self._link.endpoint.request_ids)
         self.feeds[request_id] = feed
         # Joined protobufs parse as one.
@@ -54,7 +54,7 @@ class Inbound:
         del self.feeds[request_id]
         self.landings.discard(request_id)
 
-    def count(self, delivery: Delivery) -> None:
+    def count(self, delivery: Lease) -> None:
         for name, nbytes in delivery.carried:
             if nbytes:
                 self._received[name] += nbytes
@@ -69,30 +69,32 @@ class Inbound:
         number: int,
         reply: pb.RecvTensorResponse | None,
         content: bytes,
-        cargo: Cargo | None,
+        cargo: EagerData | None,
     ) -> Pull:
         """The value of a VALUE or a SEND."""
         pull = Pull(self._link, lease)
         if number not in self._descriptions:
             raise ProtocolError(f"a value names description {number}, which never came")
-        form, pull.source, pull.incarnation, pull.destination_gpu = self._descriptions[number]
-        pull.form, pull.claimed = form, bool(flags & CLAIMED)
+        descriptor, pull.source, pull.incarnation, pull.destination_gpu = self._descriptions[number]
+        pull.descriptor, pull.claimed = descriptor, bool(flags & CLAIMED)
         if reply is not None:
             pull.learn(reply)
         if flags & CONTENT:
-            if len(content) != form.nbytes:
-                raise disagreement(form, len(content))
-            pull.payload = Payload(form, pull.scalars, content)
+            if len(content) != descriptor.nbytes:
+                raise disagreement(descriptor, len(content))
+            pull.payload = Payload(descriptor, pull.scalars, content)
         elif flags & CARGO:
-            if cargo is None or cargo.region.nbytes < padded(form.sizes):
-                raise disagreement(form, cargo.region.nbytes if cargo else 0)
-            pull.payload = Payload(form, pull.scalars, lay_out(cargo.region, form.sizes))
+            if cargo is None or cargo.region.nbytes < padded(descriptor.sizes):
+                raise disagreement(descriptor, cargo.region.nbytes if cargo else 0)
+            pull.payload = Payload(
+                descriptor, pull.scalars, lay_out(cargo.region, descriptor.sizes)
+            )
             pull.payload.exclusive = cargo.keepable
         elif pull.claimed and pull.payload is None:
-            raise disagreement(form, 0)
+            raise disagreement(descriptor, 0)
         else:
             return pull
-        pull.carried = [(self._session.reads_by, form.nbytes)]
+        pull.carried = [(self._session.reads_by, descriptor.nbytes)]
         return pull
 
     def _on_value(
@@ -103,7 +105,7 @@ class Inbound:
         sequence: int,
         body: bytes,
         content: bytes,
-        cargo: Cargo | None,
+        cargo: EagerData | None,
     ) -> None:
         if feed := self.feeds.get(request_id):
             reply = pb.RecvTensorResponse.FromString(body) if body else None
@@ -114,8 +116,8 @@ class Inbound:
         source = DeviceName.parse(said.source or "client").worker
         check_description_size(said.manifest, said.sizes, b"")
         check_value_size(sum(said.sizes))
-        form = Form(said.manifest, said.sizes[:])
-        self._descriptions[said.number % DESCRIPTIONS] = form, source, said.incarnation, gpu
+        descriptor = Descriptor(said.manifest, said.sizes[:])
+        self._descriptions[said.number % DESCRIPTIONS] = descriptor, source, said.incarnation, gpu
 
     def _on_revoked(self, said: pb.Revoked) -> Reply | Awaitable[Reply]:
         feed, error = (

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tensorex.errors import TensorexError
-from tensorex.memory.allocator import SMALL_BYTES, Space
+from tensorex.memory.allocator import SMALL_BYTES, Allocator
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import shared_block
 from tensorex.names import WorkerName
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Form
-from tensorex.values.payloads import Arrival, Payload
+from tensorex.values.descriptors import Descriptor
+from tensorex.values.payloads import Payload, Progress
 
 # Whether a user may have a value that was taken back. A future, while its receiver is asked.
 Doubt: TypeAlias = bool | asyncio.Future[bool]
@@ -25,19 +25,19 @@ def memory_of(region: Region) -> pb.Memory:
     return pb.MEMORY_POOL if shared_block(region) else pb.MEMORY_HOST
 
 
-class Delivery:
+class Lease:
     """Open, fill, then claim, and have its feed consume it. Else the value is offered again.
 
     This one has its bytes at hand. A `Pull` must read them.
     """
 
-    form: Form
+    descriptor: Descriptor
     scalars = b""
     sequence = 0
     source: WorkerName
     incarnation = 0  # of its source
     destination_gpu: int | None = None  # the GPU in the sender's key
-    space: Space
+    allocator: Allocator
     payload: Payload | None = None
     carried: Sequence[tuple[str, int]] = ()  # bytes by transport
     claimed = True  # what is at hand is known to be the value
@@ -69,16 +69,16 @@ class Delivery:
         if payload.exclusive:
             pairs = zip(payload.regions, targets, strict=True)
             targets = [t or (source if shared_block(source) else None) for source, t in pairs]
-        return await self.space.complete(self.form.sizes, targets)
+        return await self.allocator.complete(self.descriptor.sizes, targets)
 
-    async def move(self, regions: Sequence[Region], arrival: Arrival | None = None) -> None:
+    async def move(self, regions: Sequence[Region], arrival: Progress | None = None) -> None:
         """The second half, which may report its progress."""
         payload = self._at_hand()
         if payload.arrival is not None:
             await payload.arrival.until()
         sources = payload.regions
         moved = [index for index, region in enumerate(regions) if region is not sources[index]]
-        await self.space.copy([sources[i] for i in moved], [regions[i] for i in moved])
+        await self.allocator.copy([sources[i] for i in moved], [regions[i] for i in moved])
 
     async def claim(self, *, kept: bool = True) -> None:
         """Raise unless what was read is the value. `kept` says that a user gets those regions."""
@@ -97,18 +97,18 @@ class Delivery:
 
     async def buffers_on(self, gpu: int | None) -> list[Region | None]:
         """Targets for a daemon, which keeps what lies on a GPU on one of its own, if given one."""
-        sizes, parts = self.form.sizes, [] if gpu is None else self._gpu_parts()
-        made = await self.space.allocate([sizes[i] for i in parts], [gpu] * len(parts))
+        sizes, parts = self.descriptor.sizes, [] if gpu is None else self._gpu_parts()
+        made = await self.allocator.allocate([sizes[i] for i in parts], [gpu] * len(parts))
         placed = dict(zip(parts, made, strict=True))
         return [placed.get(index) for index in range(len(sizes))]
 
     @property
     def gpu_bytes(self) -> int:
-        return sum(self.form.sizes[index] for index in self._gpu_parts())
+        return sum(self.descriptor.sizes[index] for index in self._gpu_parts())
 
     def _gpu_parts(self) -> list[int]:
         """The parts that are worth keeping on a GPU on their way."""
-        if self.form.nbytes <= SMALL_BYTES:
+        if self.descriptor.nbytes <= SMALL_BYTES:
             return []
         return [index for index, memory in enumerate(self.memories) if memory == pb.MEMORY_GPU]
 

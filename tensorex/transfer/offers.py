@@ -18,12 +18,12 @@ from tensorex.errors import (
     TensorexError,
     TransportError,
 )
-from tensorex.memory.allocator import SMALL_BYTES, Space
+from tensorex.memory.allocator import SMALL_BYTES, Allocator
 from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import region_of
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import Region, carve, select, total_size
-from tensorex.transfer.leases import Delivery, memory_of
+from tensorex.transfer.leases import Lease, memory_of
 from tensorex.transports import preference
 from tensorex.transports.base import PromptManager, RemoteMemoryManager, pack
 from tensorex.v1 import worker_pb2 as pb
@@ -31,7 +31,7 @@ from tensorex.v1.transport_pb2 import GrpcOptions
 from tensorex.values.payloads import NOTICE, Payload
 
 if TYPE_CHECKING:
-    from tensorex.transfer.connection import Link
+    from tensorex.transfer.connection import Connection
 
 _WHOLE = 0  # the window that goes with the first reply
 _NOTHING = Payload(NOTICE, b"", b"")
@@ -52,7 +52,11 @@ def outline(payload: Payload) -> pb.RecvTensorResponse:
 
 @asynccontextmanager
 async def offer(
-    manager: RemoteMemoryManager, regions: Sequence[Region], space: Space, *, may_stage: bool
+    manager: RemoteMemoryManager,
+    regions: Sequence[Region],
+    allocator: Allocator,
+    *,
+    may_stage: bool,
 ) -> AsyncIterator[Packed]:
     """Offer regions as they lie, or a copy in a staging buffer if the transport needs one."""
     async with AsyncExitStack() as stack:
@@ -65,19 +69,19 @@ async def offer(
             await wait_until_ready(regions)  # a slow kernel must not hold a buffer that all share
             if manager.gpu_only and (gpu := regions[0].gpu) is not None:
                 try:
-                    buffer = await enter(space.devices.buffer(gpu, total_size(regions)))
+                    buffer = await enter(allocator.devices.buffer(gpu, total_size(regions)))
                 except ResourceExhaustedError as error:  # the next transport stages on the host
                     raise TransportError("the sender's GPU has no room to stage in") from error
             else:
-                buffer = await enter(space.outbound.buffer())
+                buffer = await enter(allocator.outbound.buffer())
             staged = carve(buffer, (region.nbytes for region in regions))
-            await space.copy(regions, staged)
+            await allocator.copy(regions, staged)
             options = await enter(manager.transport_options_from_tensor(staged))
         yield pack(options)
 
 
 class Export:
-    def __init__(self, link: Link, payload: Payload, source: Delivery | None) -> None:
+    def __init__(self, link: Connection, payload: Payload, source: Lease | None) -> None:
         """`source` is the delivery that the payload came from."""
         self._link, self._payload, self._source = link, payload, source
         self._windows: dict[int, Callable[[], object]] = {}  # each with what closes it
@@ -102,9 +106,9 @@ class Export:
     async def describe(self) -> pb.RecvTensorResponse:
         """The same, but with the bytes if they are few, wherever they lie."""
         payload = self._payload
-        if payload.form.nbytes > SMALL_BYTES:
+        if payload.descriptor.nbytes > SMALL_BYTES:
             return self.outline()
-        reply, content = outline(payload), await gather(payload, self._link.space)
+        reply, content = outline(payload), await gather(payload, self._link.allocator)
         await self.claim(adopted=False)
         reply.transport, reply.claimed = "grpc", True
         reply.transport_options.Pack(GrpcOptions(content=content))
@@ -119,14 +123,14 @@ class Export:
             raise ProtocolError("a window lies outside its value") from None
         if not pieces or 0 in window.sizes or window.window in self._windows:
             raise ProtocolError("a window is empty, or is already open")
-        manager, space = self._link.manager(window.transport), self._link.space
+        manager, allocator = self._link.manager(window.transport), self._link.allocator
         ready: asyncio.Future[Packed] = asyncio.get_running_loop().create_future()
 
         async def hold() -> None:
             try:
                 if arrival is not None:
                     await arrival.until(pieces)
-                async with offer(manager, regions, space, may_stage=window.may_stage) as made:
+                async with offer(manager, regions, allocator, may_stage=window.may_stage) as made:
                     resolve(ready, made)
                     await asyncio.Future()
             except Exception as error:
@@ -175,8 +179,8 @@ class Export:
             raise self._lost.reworded()
 
 
-async def gather(payload: Payload, space: Space) -> bytes:
+async def gather(payload: Payload, allocator: Allocator) -> bytes:
     """A value's parts, back to back."""
-    content = np.empty(payload.form.nbytes, np.uint8)
-    await space.copy(payload.regions, carve(region_of(content), payload.form.sizes))
+    content = np.empty(payload.descriptor.nbytes, np.uint8)
+    await allocator.copy(payload.regions, carve(region_of(content), payload.descriptor.sizes))
     return content.tobytes()

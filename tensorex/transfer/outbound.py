@@ -16,18 +16,18 @@ from tensorex.protocol.messages import (
     CLAIMED,
     CONTENT,
     DESCRIPTIONS,
-    Lease,
+    LeaseId,
     pack_header,
 )
 from tensorex.quantities import MIB
-from tensorex.transfer.leases import Delivery
+from tensorex.transfer.leases import Lease
 from tensorex.transfer.offers import Export
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Form
+from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload
 
 if TYPE_CHECKING:
-    from tensorex.transfer.connection import Link
+    from tensorex.transfer.connection import Connection
 
 MAX_UNSETTLED_BYTES = 32 * MIB  # of cargo, which bounds what the other end holds
 MAX_KEPT_MANIFEST_BYTES = MIB  # larger ones take turns with one number
@@ -38,11 +38,11 @@ ANNOUNCEMENT: Presented = (ANNOUNCED, None, b"", ())
 
 
 class Outbound:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Connection) -> None:
         self._link, self._session = link, link.session
-        self.exports: dict[Lease, Export] = {}
+        self.exports: dict[LeaseId, Export] = {}
         self.read_by: set[str] = set()  # what the peer has proven, as far as can be seen
-        self._cargo: dict[Lease, int] = {}
+        self._cargo: dict[LeaseId, int] = {}
         self._cargo_bytes = 0
         self._numbers: dict[Hashable, int] = {}
         self._described: dict[int, Hashable] = {}
@@ -56,24 +56,24 @@ class Outbound:
 
     def describe(
         self,
-        form: Form,
+        descriptor: Descriptor,
         source: WorkerName | None = None,
         incarnation: int = 0,
         destination_gpu: int | None = None,
     ) -> int:
         """The number of a description, which is sent unless the other end still has it."""
-        subject = form, incarnation, destination_gpu  # no two sources have one incarnation
+        subject = descriptor, incarnation, destination_gpu  # no two sources have one incarnation
         number = self._numbers.get(subject)
         if number is None:
             number = self._next_number = self._next_number % (DESCRIPTIONS - 1) + 1
-            if len(form.manifest) > MAX_KEPT_MANIFEST_BYTES:
+            if len(descriptor.manifest) > MAX_KEPT_MANIFEST_BYTES:
                 number = 0
             self._numbers.pop(self._described.get(number), None)
             self._numbers[subject], self._described[number] = number, subject
             description = pb.Description(
                 number=number,
-                manifest=form.manifest,
-                sizes=form.sizes,
+                manifest=descriptor.manifest,
+                sizes=descriptor.sizes,
                 source=None if source is None else str(source),
                 incarnation=incarnation,
                 destination_gpu=destination_gpu,
@@ -82,13 +82,13 @@ class Outbound:
         return number
 
     def present(
-        self, lease: Lease, payload: Payload, source: Delivery | None, awaited: bool = False
+        self, lease: LeaseId, payload: Payload, source: Lease | None, awaited: bool = False
     ) -> Presented:
         """Push a value's bytes if the wire takes them, or else say where they can be read.
 
         `awaited` says that one `recv` has asked for it, and so may have a place for it.
         """
-        content, nbytes = payload.content, payload.form.nbytes
+        content, nbytes = payload.content, payload.descriptor.nbytes
         outline = pb.RecvTensorResponse(scalars=payload.scalars) if payload.scalars else None
         if content is None and nbytes <= SMALL_BYTES:
             if any(region.gpu is not None for region in payload.regions):
@@ -106,13 +106,13 @@ class Outbound:
         ):
             self._cargo[lease] = nbytes
             self._cargo_bytes += nbytes
-            if (wire.copies_cargo or not payload.lent) and (source is None or source.claimed):
+            if (wire.copies_eager_data or not payload.lent) and (source is None or source.claimed):
                 return CARGO | CLAIMED, outline, b"", payload.regions
             self.export(lease, payload, source)
             return CARGO, outline, b"", payload.regions
         return 0, self.export(lease, payload, source).outline(), b"", ()
 
-    def export(self, lease: Lease, payload: Payload, source: Delivery | None) -> Export:
+    def export(self, lease: LeaseId, payload: Payload, source: Lease | None) -> Export:
         export = self.exports[lease] = Export(self._link, payload, source)
         return export
 
@@ -123,7 +123,7 @@ class Outbound:
         header = pack_header(kind, flags, number, len(body), len(content), request_id, sequence)
         self._session.writer.post(header + body + content, False, cargo)
 
-    def end(self, lease: Lease) -> None:
+    def end(self, lease: LeaseId) -> None:
         """Let go of a value's memory."""
         if self._cargo:
             self._cargo_bytes -= self._cargo.pop(lease, 0)

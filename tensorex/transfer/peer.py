@@ -17,15 +17,15 @@ from tensorex.errors import (
     TensorexError,
     UnavailableError,
 )
-from tensorex.keys import ANY_INCARNATION, Slot
+from tensorex.keys import ANY_INCARNATION, QueueId
 from tensorex.net.addresses import Address
 from tensorex.net.dialing import open_session
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
 from tensorex.transfer.acks import Settlements
 from tensorex.transfer.attendance import Attendant, AttendingScope
-from tensorex.transfer.connection import Link
-from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex.transfer.connection import Connection
+from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
 
 log = logging.getLogger("tensorex")
@@ -34,7 +34,7 @@ REDIAL_SECONDS = 0.5  # how long pending calls outlive their connection
 FIRST_PAUSE, PAUSE_WHILE_WANTED, LONGEST_PAUSE = 0.02, 0.2, 1.0
 
 
-class Remote:
+class Peer:
     def __init__(
         self, endpoint: Endpoint, name: str, serve: Callable[[Session], Awaitable[None]]
     ) -> None:
@@ -43,10 +43,14 @@ class Remote:
         self.address: Address | None = None
         self.configured = False  # else the address is the one that it gave itself
         self.incarnation = ANY_INCARNATION
-        self.links: list[Link] = []  # two, when both ends dial at once; requests use the first
+        self.links: list[
+            Connection
+        ] = []  # two, when both ends dial at once; requests use the first
         self.problem: TensorexError | None = None  # why the last attempt to dial failed
         self.tried = asyncio.Event()
-        self.feeds: dict[Slot, dict[RemoteFeed, None]] = {}  # only the first on a key has asked
+        self.feeds: dict[
+            QueueId, dict[RemoteRequest, None]
+        ] = {}  # only the first on a key has asked
         self.settlements = Settlements(self.links)
         self._calls: dict[Attendant, None] = {}
         self._up = asyncio.Event()
@@ -107,7 +111,7 @@ class Remote:
             finally:
                 self.dismiss(scope)
 
-    async def link(self) -> Link:
+    async def link(self) -> Connection:
         """The current link. Only `attend` bounds the wait."""
         while not self.links:
             await self._up.wait()
@@ -127,7 +131,7 @@ class Remote:
         for link in list(self.links):
             await link.session.drain()
 
-    def adopt(self, link: Link) -> None:
+    def adopt(self, link: Connection) -> None:
         """Take on a link to the live incarnation."""
         peer = link.session.peer
         self.links.append(link)
@@ -147,7 +151,7 @@ class Remote:
         self._up.set()
         self.tried.set()
 
-    def _drop(self, link: Link) -> None:
+    def _drop(self, link: Connection) -> None:
         was_current = link is self.links[0]
         self.links.remove(link)
         if not self.links:

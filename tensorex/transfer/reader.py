@@ -10,35 +10,35 @@ from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import run_all
 from tensorex.errors import NeedsStagingError
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.ready_events import wait_until_ready
-from tensorex.memory.regions import Piece, Region, batches, carve, select, total_size
+from tensorex.memory.regions import Region, Segment, batches, carve, select, total_size
 from tensorex.memory.staging import WINDOW_BYTES
-from tensorex.protocol.messages import Lease
+from tensorex.protocol.messages import LeaseId
 from tensorex.transports.base import RemoteMemoryManager
 
 if TYPE_CHECKING:
-    from tensorex.transfer.connection import Link
+    from tensorex.transfer.connection import Connection
 
 WINDOWS_IN_FLIGHT = 4  # so that staging at both ends and the transport all work at once
 
 
 async def fill_from(
-    manager: RemoteMemoryManager, options: Packed, targets: Sequence[Region], space: Space
+    manager: RemoteMemoryManager, options: Packed, targets: Sequence[Region], allocator: Allocator
 ) -> None:
     """Fill one window's targets, through a staging buffer if the transport needs one."""
     with suppress(NeedsStagingError):
         return await manager.tensor_from_transport_options(options, targets)
     await wait_until_ready(targets)  # a slow kernel must not hold a buffer that all share
-    async with space.inbound.buffer() as buffer:
+    async with allocator.inbound.buffer() as buffer:
         staged = carve(buffer, (target.nbytes for target in targets))
         await manager.tensor_from_transport_options(options, staged)
-        await space.copy(staged, targets)
+        await allocator.copy(staged, targets)
 
 
 class Reader:
     def __init__(
-        self, link: Link, lease: Lease, transport: str, first: Packed | None = None
+        self, link: Connection, lease: LeaseId, transport: str, first: Packed | None = None
     ) -> None:
         """`first` is the offer of exactly these pieces that came with the reply, if one did.
 
@@ -48,7 +48,7 @@ class Reader:
         self._manager = link.manager(transport)
 
     async def read(
-        self, pieces: list[Piece], targets: Sequence[Region], *, with_gpu: bool = False
+        self, pieces: list[Segment], targets: Sequence[Region], *, with_gpu: bool = False
     ) -> None:
         """Fill a region for each piece."""
         with suppress(NeedsStagingError):
@@ -64,16 +64,18 @@ class Reader:
             for cuts in windows:
                 wanted = [(pieces[i][0], pieces[i][1] + offset, size) for i, offset, size in cuts]
                 async with self._window(wanted, may_stage=True) as options:
-                    await fill_from(self._manager, options, select(targets, cuts), self._link.space)
+                    await fill_from(
+                        self._manager, options, select(targets, cuts), self._link.allocator
+                    )
 
         await run_all(work() for _ in range(WINDOWS_IN_FLIGHT))
 
-    async def adopt(self, pieces: list[Piece]) -> list[Region]:
+    async def adopt(self, pieces: list[Segment]) -> list[Region]:
         async with self._whole(pieces) as options:
             return await self._manager.adopt(options, [size for _, _, size in pieces])
 
     @asynccontextmanager
-    async def _whole(self, pieces: list[Piece]) -> AsyncIterator[Packed]:
+    async def _whole(self, pieces: list[Segment]) -> AsyncIterator[Packed]:
         if self._first is None:
             async with self._window(pieces, may_stage=False) as options:
                 yield options
@@ -83,7 +85,7 @@ class Reader:
             raise NeedsStagingError("the holder must stage")
 
     @asynccontextmanager
-    async def _window(self, pieces: list[Piece], *, may_stage: bool) -> AsyncIterator[Packed]:
+    async def _window(self, pieces: list[Segment], *, may_stage: bool) -> AsyncIterator[Packed]:
         session, (request_id, sequence) = self._link.session, self._lease
         parts, offsets, sizes = zip(*pieces, strict=True)
         which = {

@@ -14,44 +14,51 @@ from tensorex.errors import (
     TransportError,
     UnavailableError,
 )
-from tensorex.memory.regions import Piece, Region, batches, select
-from tensorex.protocol.messages import Lease
-from tensorex.transfer.leases import Delivery
+from tensorex.memory.regions import Region, Segment, batches, select
+from tensorex.protocol.messages import LeaseId
+from tensorex.transfer.leases import Lease
 from tensorex.transfer.reader import Reader
 from tensorex.transports import preference
 from tensorex.transports.base import unpack
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import GrpcOptions
-from tensorex.values.descriptors import Form
-from tensorex.values.payloads import SLICE_BYTES, SLICES, Arrival, Payload
+from tensorex.values.descriptors import Descriptor
+from tensorex.values.payloads import SLICE_BYTES, SLICES, Payload, Progress
 
 if TYPE_CHECKING:
-    from tensorex.transfer.connection import Link
+    from tensorex.transfer.connection import Connection
 
 log = logging.getLogger("tensorex")
 ATTEMPTS = 2  # the second meets a mended connection
 _MEMORIES = frozenset(pb.Memory.values())
 
 
-def disagreement(form: Form, nbytes: int) -> ProtocolError:
-    return ProtocolError(f"a value came with {nbytes} bytes, but its description has {form.nbytes}")
+def disagreement(descriptor: Descriptor, nbytes: int) -> ProtocolError:
+    return ProtocolError(
+        f"a value came with {nbytes} bytes, but its description has {descriptor.nbytes}"
+    )
 
 
-class Pull(Delivery):
+class Pull(Lease):
     """A value that another process holds. Its bytes are at hand only if they were pushed."""
 
     _reply: pb.RecvTensorResponse
 
-    def __init__(self, link: Link, lease: Lease) -> None:
-        self._link, self._lease, self.sequence, self.space = link, lease, lease[1], link.space
+    def __init__(self, link: Connection, lease: LeaseId) -> None:
+        self._link, self._lease, self.sequence, self.allocator = (
+            link,
+            lease,
+            lease[1],
+            link.allocator,
+        )
 
     def learn(self, reply: pb.RecvTensorResponse) -> None:
         self._reply, self.scalars = reply, reply.scalars
         if reply.claimed:
             content = unpack(reply.transport_options, GrpcOptions).content
-            if len(content) != self.form.nbytes:
-                raise disagreement(self.form, len(content))
-            self.payload, self.claimed = Payload(self.form, self.scalars, content), True
+            if len(content) != self.descriptor.nbytes:
+                raise disagreement(self.descriptor, len(content))
+            self.payload, self.claimed = Payload(self.descriptor, self.scalars, content), True
             self.carried = [(self._link.session.reads_by, len(content))]
 
     @property
@@ -59,7 +66,7 @@ class Pull(Delivery):
         if self.payload is not None:
             return super().memories
         memories = self._reply.memories[:]
-        if len(memories) != len(self.form.sizes) or not _MEMORIES.issuperset(memories):
+        if len(memories) != len(self.descriptor.sizes) or not _MEMORIES.issuperset(memories):
             raise ProtocolError("a reply does not say where each part of its value lies")
         return memories
 
@@ -72,18 +79,20 @@ class Pull(Delivery):
     async def place(self, targets: Sequence[Region | None]) -> list[Region]:
         if self.payload is not None or self.lost is not None:
             return await super().place(targets)
-        sizes, memories = self.form.sizes, self.memories
+        sizes, memories = self.descriptor.sizes, self.memories
         self.carried, self.adopted = [], False
         self._unread = [index for index, size in enumerate(sizes) if size]
         spare = [i for i in self._unread if targets[i] is None and memories[i] == pb.MEMORY_POOL]
         adopted = await self._adopt(spare) if spare and self._reply.exclusive else {}
         self._unread = [index for index in self._unread if index not in adopted]
-        return await self.space.complete(sizes, [adopted.get(i, t) for i, t in enumerate(targets)])
+        return await self.allocator.complete(
+            sizes, [adopted.get(i, t) for i, t in enumerate(targets)]
+        )
 
-    async def move(self, regions: Sequence[Region], arrival: Arrival | None = None) -> None:
+    async def move(self, regions: Sequence[Region], arrival: Progress | None = None) -> None:
         if self.payload is not None or self.lost is not None:
             return await super().move(regions)
-        sizes, memories = self.form.sizes, self.memories
+        sizes, memories = self.descriptor.sizes, self.memories
         groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
         for index in self._unread:
             groups[memories[index] == pb.MEMORY_GPU, regions[index].gpu is not None].append(index)
@@ -92,7 +101,7 @@ class Pull(Delivery):
             names = preference(min(memories[index] for index in parts), to_gpu=to_gpu)
             slices = [[(index, 0, sizes[index]) for index in parts]]
             if arrival is not None or self._reply.arriving:
-                slice_bytes = max(SLICE_BYTES, -(-self.form.nbytes // SLICES))
+                slice_bytes = max(SLICE_BYTES, -(-self.descriptor.nbytes // SLICES))
                 slices = list(batches(((index, sizes[index]) for index in parts), slice_bytes))
             for pieces in slices:
                 await self._read(names, pieces, select(regions, pieces), from_gpu or to_gpu)
@@ -103,7 +112,7 @@ class Pull(Delivery):
         name = preference(pb.MEMORY_POOL, to_gpu=False)[0]
         if not await self._link.works(name) or not self._link.manager(name).can_adopt:
             return {}
-        pieces = [(index, 0, self.form.sizes[index]) for index in parts]
+        pieces = [(index, 0, self.descriptor.sizes[index]) for index in parts]
         try:
             regions = await self._reader(name, pieces, fresh=False).adopt(pieces)
         except (TransportError, OSError) as error:
@@ -114,7 +123,7 @@ class Pull(Delivery):
         return dict(zip(parts, regions, strict=True))
 
     async def _read(
-        self, names: Sequence[str], pieces: list[Piece], targets: list[Region], with_gpu: bool
+        self, names: Sequence[str], pieces: list[Segment], targets: list[Region], with_gpu: bool
     ) -> None:
         link, failures = self._link, {}
         for name in names:
@@ -139,13 +148,13 @@ class Pull(Delivery):
             f"no transport can read from {link.label} ({detail or 'none suits this memory'})"
         )
 
-    def _reader(self, name: str, pieces: list[Piece], *, fresh: bool) -> Reader:
-        whole = sum(size for _, _, size in pieces) == self.form.nbytes
+    def _reader(self, name: str, pieces: list[Segment], *, fresh: bool) -> Reader:
+        whole = sum(size for _, _, size in pieces) == self.descriptor.nbytes
         offered = whole and not fresh and name == self._reply.transport
         first = self._reply.transport_options if offered else None
         return Reader(self._link, self._lease, name, first)
 
-    def _note_carried(self, name: str, pieces: list[Piece]) -> None:
+    def _note_carried(self, name: str, pieces: list[Segment]) -> None:
         self.carried = [*self.carried, (name, sum(size for _, _, size in pieces))]
 
     async def _note_failure(self, name: str, error: Exception) -> None:

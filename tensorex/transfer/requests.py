@@ -16,29 +16,29 @@ from tensorex.errors import (
     SessionLostError,
     TensorexError,
 )
-from tensorex.keys import Key, Slot, Step
-from tensorex.transfer.leases import Delivery, Doubt
+from tensorex.keys import Key, QueueId, Step
+from tensorex.transfer.leases import Doubt, Lease
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Filling, Landing
+from tensorex.values.destinations import Destination, RegionDestination
 from tensorex.values.payloads import error_in
 
 ONCE = 0  # the window of a request that ends with its first value
 
 
-class Feed(ABC):
+class Request(ABC):
     is_optional = False  # it is refused unless a value is there, and its failures are no one's
     on_recall: Callable[[int], None] | None = None  # passes it on to a receiver further on
     _is_landing = _is_recalled = False
 
-    def __init__(self, key: Key, step: Step, slot: Slot, window: int) -> None:
+    def __init__(self, key: Key, step: Step, slot: QueueId, window: int) -> None:
         self.key, self.step, self.slot, self.window = key, step, slot, window
-        self.arrived: dict[int, Delivery] = {}  # by sequence number, in order
+        self.arrived: dict[int, Lease] = {}  # by sequence number, in order
         self.source = slot[1]  # of the last arrival
         self.since = monotonic()
         self.error: TensorexError | None = None
         self.closed = False
-        self.listener: Callable[[Delivery | None], None] | None = None  # None: any other change
-        self.on_close: Callable[[Feed], None] | None = None
+        self.listener: Callable[[Lease | None], None] | None = None  # None: any other change
+        self.on_close: Callable[[Request], None] | None = None
         self._waker: asyncio.Future[None] | None = None
 
     @abstractmethod
@@ -46,7 +46,7 @@ class Feed(ABC):
         """Ask. Arrivals and errors may come before this returns."""
 
     @abstractmethod
-    def consume(self, delivery: Delivery) -> None:
+    def consume(self, delivery: Lease) -> None:
         """Acknowledge the oldest arrival. That closes a request for one."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Feed(ABC):
         if first is not None and first.kept and first.exposed:
             self.consume(first)
 
-    def _arrive(self, delivery: Delivery) -> None:
+    def _arrive(self, delivery: Lease) -> None:
         self.arrived[delivery.sequence] = delivery
         if self.listener is not None:
             self.listener(delivery)
@@ -146,13 +146,13 @@ class Feed(ABC):
         waker = self._waker = asyncio.get_running_loop().create_future()
         return waker
 
-    def take_now(self, landing: Landing | Filling) -> Any:
+    def take_now(self, destination: Destination | RegionDestination) -> Any:
         """Receive the next value if that needs no wait, or else return None."""
         for delivery in self.arrived.values():
-            if delivery.claimed and delivery.form.manifest and not self.is_congested:
+            if delivery.claimed and delivery.descriptor.manifest and not self.is_congested:
                 assert delivery.payload is not None
                 try:
-                    value = landing.land_now(delivery.payload, delivery.destination_gpu)
+                    value = destination.write_now(delivery.payload, delivery.destination_gpu)
                 except InvalidArgumentError:  # the long way raises it too
                     return None
                 if value is not None:
@@ -161,33 +161,33 @@ class Feed(ABC):
             break
         return None
 
-    async def take_once(self, landing: Landing | Filling) -> Any:
+    async def take_once(self, destination: Destination | RegionDestination) -> Any:
         self.start()
         try:
-            return await self.take(landing)
+            return await self.take(destination)
         finally:
             self.close()
 
-    async def take(self, landing: Landing | Filling) -> Any:
+    async def take(self, destination: Destination | RegionDestination) -> Any:
         """Receive the next value, or the one after if it is withdrawn. One caller at a time."""
-        gpu = await landing.prepare() if landing.needs_preparing else b""
+        gpu = await destination.prepare() if destination.needs_preparing else b""
         while True:
             if not self.arrived:
                 await self.changed()
                 continue
             if self.is_congested:
                 await self.turn()
-            if (value := self.take_now(landing)) is not None:
+            if (value := self.take_now(destination)) is not None:
                 return value
             if (delivery := next(iter(self.arrived.values()), None)) is None:
                 continue
-            if delivery.payload is not None and not delivery.form.manifest:
+            if delivery.payload is not None and not delivery.descriptor.manifest:
                 error = error_in(delivery.payload)
                 self.consume(delivery)
                 raise error
             self._is_landing = True
             try:
-                value = await self._land(landing, delivery, gpu)
+                value = await self._land(destination, delivery, gpu)
             except (LeaseLostError, SessionLostError):
                 if delivery.lost is None:
                     self.renew()
@@ -208,12 +208,14 @@ class Feed(ABC):
                     self._is_recalled = False
                     self.renew()
 
-    async def _land(self, landing: Landing | Filling, delivery: Delivery, gpu: bytes) -> Any:
+    async def _land(
+        self, destination: Destination | RegionDestination, delivery: Lease, gpu: bytes
+    ) -> Any:
         with Scope() as scope:
             delivery.on_lost = scope.fail
             try:
                 await delivery.open(gpu)
-                value = await landing.land(delivery)
+                value = await destination.land(delivery)
                 if self.is_congested:
                     await self.turn()
                 return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import repeat
 from typing import NamedTuple
 
-from tensorex.keys import Key, Step, slot_of
+from tensorex.keys import Key, Step, queue_of
 from tensorex.names import ANY_TASK
 from tensorex.quoting import quoted
 
@@ -32,7 +32,7 @@ class Route:
     ) -> None:
         self.verb, self.keys, self.step = verb, keys, step
         self.on_channel, self.publication = on_channel, publication
-        self.slots = list(map(slot_of, keys, repeat(step)))
+        self.slots = list(map(queue_of, keys, repeat(step)))
 
     @property
     def has_one_receiver(self) -> bool:

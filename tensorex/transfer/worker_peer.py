@@ -15,38 +15,38 @@ from tensorex.errors import (
     TensorexError,
     UnavailableError,
 )
-from tensorex.keys import Key, Slot, Step
+from tensorex.keys import Key, QueueId, Step
 from tensorex.names import ANY_TASK
 from tensorex.transfer.attendance import Attendant
-from tensorex.transfer.connection import Link
-from tensorex.transfer.leases import Delivery, Doubt
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.connection import Connection
+from tensorex.transfer.leases import Doubt, Lease
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.v1 import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from tensorex.transfer.peer import Remote
+    from tensorex.transfer.peer import Peer
 
 TELL_SECONDS = 1.0
 
 
-class RemoteFeed(Feed, Attendant):
+class RemoteRequest(Request, Attendant):
     def __init__(
         self,
-        remote: Remote,
+        remote: Peer,
         key: Key,
         step: Step,
-        slot: Slot,
+        slot: QueueId,
         window: int,
         query: pb.Query | None = None,
     ) -> None:
-        Feed.__init__(self, key, step, slot, window)
+        Request.__init__(self, key, step, slot, window)
         self._query = (
             b"" if query is None else pb.RecvTensorRequest(query=query).SerializeToString()
         )
         if query is not None and not query.HasField("if_present"):
             self.slot = (*slot[:5], -id(self))  # it takes no value, so it waits behind no one
         self._remote = remote
-        self.link: Link | None = None  # the one that the request was made on
+        self.link: Connection | None = None  # the one that the request was made on
         self.request_id = self._source_incarnation = self._consumed = 0
 
     def start(self) -> None:
@@ -68,7 +68,7 @@ class RemoteFeed(Feed, Attendant):
                 key = replace(key, incarnation=known)
             self.request_id = link.inbound.request(self, key, self.step, self.window, self._query)
 
-    def on_value(self, delivery: Delivery) -> None:
+    def on_value(self, delivery: Lease) -> None:
         assert self.link is not None
         self.source, self._source_incarnation = delivery.source, delivery.incarnation
         if self.window == ONCE:
@@ -107,7 +107,7 @@ class RemoteFeed(Feed, Attendant):
         self._void(_BROKEN)
         self.arrived[head.sequence], self.link = head, None
 
-    def consume(self, delivery: Delivery) -> None:
+    def consume(self, delivery: Lease) -> None:
         sequence = self._consumed = delivery.sequence
         del self.arrived[sequence]
         delivery.payload = delivery.on_lost = None

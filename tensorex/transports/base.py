@@ -12,7 +12,7 @@ from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import DecodeError, Message
 
 from tensorex.errors import NeedsStagingError, TransportError
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import Region
 from tensorex.memory.staging import BUFFER_BYTES
 from tensorex.quoting import quoted
@@ -23,16 +23,16 @@ M = TypeVar("M", bound=Message)
 
 
 @dataclass(frozen=True)
-class Site:
+class TransportContext:
     """What a transport may know of the worker or client that it serves."""
 
-    space: Space
+    allocator: Allocator
     listen_ip: str | None = None  # None for a client, which opens no port
     data_port: int = 0
     tls: Tls | None = None
 
 
-class Line(Protocol):
+class ControlChannel(Protocol):
     """A manager's way to its twin at the other end, over the authenticated control stream."""
 
     @property
@@ -58,8 +58,8 @@ class Transport(ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, context: TransportContext) -> None:
+        self.context = context
 
     async def start(self) -> None:  # noqa: B027
         """Raise TransportError, with the reason, if it cannot work on this machine."""
@@ -68,7 +68,7 @@ class Transport(ABC):
         """Release what `start` took. Every manager has been stopped."""
 
     @abstractmethod
-    def manager(self, line: Line) -> RemoteMemoryManager: ...
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager: ...
 
 
 class RemoteMemoryManager(ABC):
@@ -88,7 +88,7 @@ class RemoteMemoryManager(ABC):
     can_adopt: ClassVar[bool] = False
     gpu_only: ClassVar[bool] = False  # it stages on the GPU, and its first transfer is its trial
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: ControlChannel) -> None:
         self.line = line
 
     async def start(self) -> None:  # noqa: B027

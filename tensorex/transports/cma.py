@@ -12,9 +12,9 @@ from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.errors import TransportError
 from tensorex.memory.copies import in_batches
-from tensorex.memory.regions import Piece, Region
+from tensorex.memory.regions import Region, Segment
 from tensorex.transports.base import (
-    Line,
+    ControlChannel,
     PromptManager,
     RemoteMemoryManager,
     Transport,
@@ -35,7 +35,7 @@ _readv.argtypes = (ctypes.c_int, *_IOVECS, *_IOVECS, ctypes.c_ulong)
 class CmaTransport(Transport):
     name = "cma"
 
-    def manager(self, line: Line) -> RemoteMemoryManager:
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
         return CmaManager(line)
 
 
@@ -71,7 +71,7 @@ class CmaManager(PromptManager):
         if len(addresses) != len(targets):
             raise TransportError("the offer does not have an address for each piece")
 
-        def read(batch: list[Piece]) -> None:
+        def read(batch: list[Segment]) -> None:
             here, there = array("Q"), array("Q")  # as struct iovec
             for index, offset, size in batch:
                 here.extend((targets[index].address + offset, size))

@@ -10,14 +10,20 @@ from google.protobuf.any_pb2 import Any as Packed
 from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Region, total_size
 from tensorex.quantities import MIB
-from tensorex.transports.base import Line, RemoteMemoryManager, Transport, require_host, unpack
+from tensorex.transports.base import (
+    ControlChannel,
+    RemoteMemoryManager,
+    Transport,
+    require_host,
+    unpack,
+)
 from tensorex.v1.transport_pb2 import GrpcOptions
 
 
 class GrpcTransport(Transport):
     name = "grpc"
 
-    def manager(self, line: Line) -> RemoteMemoryManager:
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
         return GrpcManager(line)
 
 

@@ -14,11 +14,18 @@ from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.errors import LeaseLostError, NeedsStagingError, TransportError
 from tensorex.memory.copies import copy_on_host
-from tensorex.memory.regions import Keeper, Region
-from tensorex.memory.slabs import Block, Fate, SharedSlab, borrowed_block, on_death, shared_block
+from tensorex.memory.regions import Owner, Region
+from tensorex.memory.slabs import (
+    Block,
+    BlockStatus,
+    SharedSlab,
+    borrowed_block,
+    on_death,
+    shared_block,
+)
 from tensorex.threads import call_on
 from tensorex.transports.base import (
-    Line,
+    ControlChannel,
     PromptManager,
     RemoteMemoryManager,
     Transport,
@@ -35,14 +42,14 @@ from tensorex.v1.transport_pb2 import LocalDial, ShmBorrow, ShmForget, ShmMap, S
 class ShmTransport(Transport):
     name = "shm"
 
-    def manager(self, line: Line) -> RemoteMemoryManager:
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
         return ShmManager(line)
 
 
 class ShmManager(PromptManager):
     can_adopt = True
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: ControlChannel) -> None:
         super().__init__(line)
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
@@ -88,14 +95,14 @@ class ShmManager(PromptManager):
         if holds(notice, ShmReturn):
             returned = unpack(notice, ShmReturn)
             if block := self._loans.pop(returned.loan, None):
-                block.fate.was_inherited |= returned.retired
-                block.fate.loans -= 1
+                block.status.was_inherited |= returned.retired
+                block.status.loans -= 1
         elif holds(notice, ShmBorrow):
             borrow = unpack(notice, ShmBorrow)
             blocks = self._offered(borrow.ticket)
             for loan, index in zip(borrow.loans, borrow.blocks, strict=True):
                 self._loans[loan] = blocks[index]
-                blocks[index].fate.loans += 1
+                blocks[index].status.loans += 1
         elif holds(notice, ShmForget):
             self._mapped.pop(unpack(notice, ShmForget).slab, None)
         else:
@@ -133,7 +140,7 @@ class ShmManager(PromptManager):
         offer = unpack(options, ShmOptions)
         slabs = await self._map(offer)
         blocks = [
-            Region(slab.address, slab.nbytes, cast(Keeper, slab)).slice(block.offset, block.size)
+            Region(slab.address, slab.nbytes, cast(Owner, slab)).slice(block.offset, block.size)
             for slab, block in zip(slabs, offer.blocks, strict=True)
         ]
         await copy_on_host(_pieces(offer, blocks, [t.nbytes for t in targets]), targets)
@@ -201,5 +208,7 @@ def _pieces(offer: ShmOptions, blocks: Sequence[Region], sizes: Sequence[int]) -
     return [blocks[block].slice(offset, size) for block, offset, size in places]
 
 
-def _return_loan(loop: asyncio.AbstractEventLoop, line: Line, loan: int, fate: Fate) -> None:
-    call_on(loop, line.tell, ShmReturn(loan=loan, retired=fate.retired))
+def _return_loan(
+    loop: asyncio.AbstractEventLoop, line: ControlChannel, loan: int, status: BlockStatus
+) -> None:
+    call_on(loop, line.tell, ShmReturn(loan=loan, retired=status.retired))

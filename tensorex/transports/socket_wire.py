@@ -14,11 +14,11 @@ from tensorex.errors import ProtocolError
 from tensorex.limits import MAX_FRAME_BYTES
 from tensorex.memory.regions import Region
 from tensorex.quantities import KIB, MIB
-from tensorex.transports.wire import Cargo, Sink, Wire
+from tensorex.transports.wire import EagerData, Sink, Wire
 
 _HEADER = struct.Struct("<IIII")  # the frame's size, the cargo's, and two numbers for subclasses
 pack_header, _unpack, _HEADER_BYTES = _HEADER.pack, _HEADER.unpack_from, _HEADER.size
-MAX_CARGO_BYTES = 2 * MIB  # more would hold the loop too long, and threads would be faster
+MAX_EAGER_BYTES = 2 * MIB  # more would hold the loop too long, and threads would be faster
 READ_BYTES = 32 * KIB  # bounds the messages that are handled in one turn of the loop
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
@@ -86,7 +86,7 @@ class SocketWire(Wire):
         try:
             while self._backlog:
                 piece = self._backlog[0]
-                sent = self._put((piece[:MAX_CARGO_BYTES],))
+                sent = self._put((piece[:MAX_EAGER_BYTES],))
                 if sent < len(piece):
                     self._backlog[0] = piece[sent:]
                     return
@@ -140,8 +140,8 @@ class SocketWire(Wire):
             frame, at = data[at + _HEADER_BYTES : stop], stop
             if not (cargo or second):
                 sink.on_frame(frame, None)
-            elif cargo > MAX_CARGO_BYTES:
-                raise ProtocolError(f"a cargo of {cargo} bytes is over {MAX_CARGO_BYTES}")
+            elif cargo > MAX_EAGER_BYTES:
+                raise ProtocolError(f"a cargo of {cargo} bytes is over {MAX_EAGER_BYTES}")
             else:
                 at += self._unload(frame, cargo, first, second, memoryview(data)[at:])
         if at < end:
@@ -152,7 +152,7 @@ class SocketWire(Wire):
         """Handle a frame with a full header. Returns how much of `rest` belongs to it."""
         raise ProtocolError("this wire takes no cargo")
 
-    def _deliver(self, frame: bytes, cargo: Cargo | None) -> None:
+    def _deliver(self, frame: bytes, cargo: EagerData | None) -> None:
         if self._sink is not None:
             self._sink.on_frame(frame, cargo)
 

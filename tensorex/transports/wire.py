@@ -10,7 +10,7 @@ from tensorex.errors import ProtocolError
 from tensorex.memory.regions import Region
 
 
-class Cargo(NamedTuple):
+class EagerData(NamedTuple):
     """The regions that were pushed with a frame, at the offsets that `lay_out` gives them."""
 
     region: Region  # on the host; the wire does not reuse it while it is referenced
@@ -18,7 +18,7 @@ class Cargo(NamedTuple):
 
 
 class Sink(Protocol):
-    def on_frame(self, frame: bytes, cargo: Cargo | None) -> None: ...
+    def on_frame(self, frame: bytes, cargo: EagerData | None) -> None: ...
 
     def close(self) -> None:
         """The wire broke."""
@@ -32,7 +32,7 @@ class Wire(ABC):
 
     # False if `send` may read the cargo after it has returned. The receiver of lent memory must
     # then claim it, as after any one-sided read.
-    copies_cargo: ClassVar[bool] = True
+    copies_eager_data: ClassVar[bool] = True
     # True if a read fills a `recv`'s own target with no copy at all, which cargo cannot. Then only
     # the values of a channel, which travel ahead of their calls, are pushed to a receiver.
     prefers_reads: ClassVar[bool] = False

@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from tensorex.dtypes import dtype_named
 from tensorex.errors import InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_CONTAINERS, MAX_LEAVES, MAX_RANK
 from tensorex.memory.allocator import ALIGNMENT, SHARED_BLOCK_BYTES
@@ -26,16 +27,15 @@ from tensorex.values.checks import (
     check_value_size,
     count_tensor_leaves,
 )
-from tensorex.values.dtypes import dtype_named
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.scalars import decode_scalar, decode_scalars, encode_each
 from tensorex.values.shards import Placement
 from tensorex.values.specs import Spec, spec_of
 from tensorex.values.trees import (
     KEY_TYPES,
-    LONE,
     NOTHING,
     SCALAR,
+    SINGLE,
     TENSOR,
     Branch,
     Node,
@@ -49,7 +49,7 @@ _BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.No
 _KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
 
 
-class Contents:
+class Manifest:
     """An opened manifest. A part is one tensor, or a bundle of small ones."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Contents:
         self.nodes, self.specs, self.ties = nodes, specs, ties
         self.parts, self.offsets = parts, offsets
         self.fits = list(map(attrgetter("fit"), specs))
-        self.lone = specs[0] if nodes == LONE and specs[0].is_raw else None
+        self.single = specs[0] if nodes == SINGLE and specs[0].is_raw else None
 
     @cached_property
     def _is_loose(self) -> NDArray[np.bool_]:
@@ -110,14 +110,14 @@ class Contents:
         ).SerializeToString()
 
 
-class Form:
+class Descriptor:
     """A manifest and the sizes of its parts. Only the two ends open it."""
 
     def __init__(self, manifest: bytes, sizes: Sequence[int]) -> None:
         self.manifest, self.sizes, self.nbytes = manifest, sizes, sum(sizes)
 
     @cached_property
-    def contents(self) -> Contents:
+    def parsed(self) -> Manifest:
         """Raises ProtocolError unless the manifest is sound, and agrees with the sizes."""
         try:
             check_description_size(self.manifest, self.sizes, b"")
@@ -128,11 +128,11 @@ class Form:
 
     def read_scalars(self, scalars: bytes) -> list[Any]:
         """Raises ProtocolError unless they are sound, and as many as the tree has."""
-        count = self.contents.scalar_count
+        count = self.parsed.scalar_count
         return decode_scalars(scalars, count) if scalars or count else []
 
 
-def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Contents:
+def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Manifest:
     # Lengths come first, so that no Python object is made for what is beyond a limit.
     per_leaf = wire.distinct_specs, wire.specs, wire.ties, wire.placements
     check_counts(max(map(len, per_leaf)), len(wire.nodes) - MAX_LEAVES)
@@ -156,7 +156,7 @@ def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Contents:
     if len(placements) < len(wire.placements):
         raise InvalidArgumentError("a leaf has two placements")
     check_placements(placements, specs, ties)
-    return Contents(nodes, specs, ties, parts, offsets, placements)
+    return Manifest(nodes, specs, ties, parts, offsets, placements)
 
 
 def _look_up(what: str, distinct: list[T], numbers: list[int]) -> list[T]:

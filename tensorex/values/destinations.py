@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError, ProtocolError, ResourceExhaustedError
-from tensorex.memory.allocator import SMALL_BYTES, Space
+from tensorex.memory.allocator import SMALL_BYTES, Allocator
 from tensorex.memory.copies import INLINE_BYTES
 from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout, address_of
@@ -21,10 +21,10 @@ from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.slabs import mark_as_users
 from tensorex.quoting import quoted
 from tensorex.threads import waiters
-from tensorex.values.descriptors import Contents, Form
+from tensorex.values.descriptors import Descriptor, Manifest
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.frameworks.base import Framework
-from tensorex.values.leaves import LEAVES_PER_TURN, locate_lone, lone_region
+from tensorex.values.leaves import LEAVES_PER_TURN, locate_single, single_region
 from tensorex.values.outs import NOWHERE, Out
 from tensorex.values.payloads import Payload
 from tensorex.values.specs import Spec
@@ -35,9 +35,9 @@ from tensorex.values.trees import build
 class Source(Protocol):
     """A leased value."""
 
-    form: Form
+    descriptor: Descriptor
     scalars: bytes
-    space: Space
+    allocator: Allocator
 
     @property
     def destination_gpu(self) -> int | None: ...
@@ -47,7 +47,7 @@ class Source(Protocol):
     async def claim(self) -> None: ...
 
 
-class Filling:
+class RegionDestination:
     """In a landing's place, for a value whose parts have their regions already."""
 
     needs_preparing = False
@@ -58,22 +58,22 @@ class Filling:
     async def prepare(self) -> bytes:
         return b""
 
-    def land_now(self, payload: Payload, senders_gpu: int | None) -> None:
+    def write_now(self, payload: Payload, senders_gpu: int | None) -> None:
         return None
 
     async def land(self, source: Source) -> None:
-        if list(source.form.sizes) != [region.nbytes for region in self._regions]:
+        if list(source.descriptor.sizes) != [region.nbytes for region in self._regions]:
             raise ProtocolError("the chunk that came is not the one that was asked for")
         await source.fill(self._regions)
         await source.claim()
 
 
-class Spot(NamedTuple):
+class Target(NamedTuple):
     tensor: Any
     layout: Layout
 
 
-class Landing:
+class Destination:
     """The arguments of a `recv`, checked at the call."""
 
     _framework: Framework | None = None
@@ -95,8 +95,8 @@ class Landing:
             self._choose(framework, device)
         if self._gpu is not None:
             driver.load_if_imported()
-        self._lone = None if out is None or sharded else locate_lone(out, True)
-        self.out = None if out is None or self._lone else Out(out, sharded=sharded)
+        self._single = None if out is None or sharded else locate_single(out, True)
+        self.out = None if out is None or self._single else Out(out, sharded=sharded)
         self.needs_preparing = self.out is not None or self._gpu is not None
         if out is None:
             # The caller's thread knows them, and the loop's may not.
@@ -124,13 +124,13 @@ class Landing:
             gpus = self.out.gpus
         return (await driver.load(gpus)).uuids[gpus[0]] if gpus else b""
 
-    def land_now(self, payload: Payload, senders_gpu: int | None) -> Any:
+    def write_now(self, payload: Payload, senders_gpu: int | None) -> Any:
         """The short cut for one small tensor that stays on the host. None for anything else."""
-        spec, content = payload.form.contents.lone, payload.content
+        spec, content = payload.descriptor.parsed.single, payload.content
         if spec is None:
             return None
-        if self._lone is not None:
-            own, address, _ = self._lone
+        if self._single is not None:
+            own, address, _ = self._single
             if own is not spec and own.fit != spec.fit:
                 return None
             if content is None and (
@@ -153,14 +153,18 @@ class Landing:
 
     async def land(self, source: Source) -> Any:
         """Read a value and claim it. One that does not fit is refused first, with no write."""
-        contents, lone = source.form.contents, self._lone
-        scalars = source.form.read_scalars(source.scalars)
+        contents, single = source.descriptor.parsed, self._single
+        scalars = source.descriptor.read_scalars(source.scalars)
         if len(contents.specs) > LEAVES_PER_TURN:
             await asyncio.sleep(0)  # opening the manifest may have taken milliseconds
         if self._tree is None:
             return await self._land_anew(source, contents, scalars)
-        if lone is not None and contents.lone is not None and contents.lone.fit == lone[0].fit:
-            await source.fill([lone_region(*lone)])
+        if (
+            single is not None
+            and contents.single is not None
+            and contents.single.fit == single[0].fit
+        ):
+            await source.fill([single_region(*single)])
             await source.claim()
             return self._tree
         return await _land_in(self.out or Out(self._tree), source, contents, scalars)
@@ -174,7 +178,7 @@ class Landing:
             return FRAMEWORKS["cupy" if on_gpu else "numpy"]
         return framework
 
-    async def _land_anew(self, source: Source, contents: Contents, scalars: list[Any]) -> Any:
+    async def _land_anew(self, source: Source, contents: Manifest, scalars: list[Any]) -> Any:
         gpu, specs = self._gpu_for(source.destination_gpu), contents.specs
         raw = [spec for spec in dict.fromkeys(specs) if spec.is_raw]
         if raw and gpu is not None:
@@ -183,13 +187,13 @@ class Landing:
         for spec, framework in frameworks.items():
             await framework.load()
             framework.check(np.dtype(spec.dtype))
-        spots: dict[int, list[Spot]] = {}
+        spots: dict[int, list[Target]] = {}
         if raw and gpu is not None:
             allocate = partial(self._allocate, specs, frameworks, gpu)
             try:
                 spots = await waiters.run(allocate)
             except ResourceExhaustedError:
-                await source.space.devices.make_room()
+                await source.allocator.devices.make_room()
                 spots = await waiters.run(allocate)
         regions = await _read(source, contents, spots, keep=True)
         mark_as_users(regions)
@@ -210,7 +214,7 @@ class Landing:
 
     def _allocate(
         self, specs: Sequence[Spec], frameworks: dict[Spec, Framework], gpu: int
-    ) -> dict[int, list[Spot]]:
+    ) -> dict[int, list[Target]]:
         """From each framework's own allocator, which alone knows when kernels are done with it."""
         made: dict[Framework, list[Layout]] = defaultdict(list)
         spots = {}
@@ -219,13 +223,13 @@ class Landing:
                 stream = self._streams[framework].get(gpu)
                 tensor = framework.empty(spec.shape, np.dtype(spec.dtype), gpu, stream)
                 made[framework].append(layout := framework.describe(tensor))
-                spots[index] = [Spot(tensor, layout)]
+                spots[index] = [Target(tensor, layout)]
         for framework, layouts in made.items():
             framework.mark_new(layouts, self._streams[framework])
         return spots
 
 
-async def _land_in(out: Out, source: Source, contents: Contents, scalars: list[Any]) -> Any:
+async def _land_in(out: Out, source: Source, contents: Manifest, scalars: list[Any]) -> Any:
     fit, survey = await out.fit(contents), out.survey
     first, layouts = fit.first, survey.layouts
     special = {*contents.loose, *fit.more}
@@ -233,7 +237,7 @@ async def _land_in(out: Out, source: Source, contents: Contents, scalars: list[A
         special.update(index for index in contents.bundled if first[index] in layouts)
     spots = {
         index: [
-            Spot(survey.tree.tensors[leaf], survey.layout(leaf))
+            Target(survey.tree.tensors[leaf], survey.layout(leaf))
             for leaf in (first[index], *fit.more.get(index, ()))
         ]
         for index in special
@@ -258,16 +262,16 @@ async def _land_in(out: Out, source: Source, contents: Contents, scalars: list[A
 
 
 async def _read(
-    source: Source, contents: Contents, spots: dict[int, list[Spot]], *, keep: bool
+    source: Source, contents: Manifest, spots: dict[int, list[Target]], *, keep: bool
 ) -> list[Region]:
     """Fill and claim the parts, and see each tensor to its spots.
 
     If the caller is to `keep` the other parts, they may be the holder's own memory, handed over.
     """
-    space, sizes = source.space, source.form.sizes
+    allocator, sizes = source.allocator, source.descriptor.sizes
     targets: list[Region | None] = [None] * len(sizes)
     gpus: list[int | None] = [None] * len(sizes)
-    direct: dict[int, Spot] = {}
+    direct: dict[int, Target] = {}
     for index in contents.loose:
         if index in spots:
             part = contents.parts[index]
@@ -276,8 +280,10 @@ async def _read(
                 direct[index], targets[part] = spot, spot.layout.region()
     if not keep or spots:
         bare = [part for part, target in enumerate(targets) if target is None]
-        bulk = source.form.nbytes > SMALL_BYTES
-        made = await space.allocate([sizes[p] for p in bare], [gpus[p] for p in bare], bulk=bulk)
+        bulk = source.descriptor.nbytes > SMALL_BYTES
+        made = await allocator.allocate(
+            [sizes[p] for p in bare], [gpus[p] for p in bare], bulk=bulk
+        )
         for part, region in zip(bare, made, strict=True):
             targets[part] = region
     regions = await source.fill(targets)
@@ -292,9 +298,9 @@ async def _read(
                     origins.append(arrived.region())
                     destinations.append(layout.region())
                 else:
-                    await space.rearrange(arrived, layout)
+                    await allocator.rearrange(arrived, layout)
     if origins:
-        await space.copy(origins, destinations)
+        await allocator.copy(origins, destinations)
     return regions
 
 

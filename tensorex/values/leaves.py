@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.memory.layouts import ArrayKeeper, Layout, ObjectKeeper, address_of
+from tensorex.memory.layouts import ArrayOwner, Layout, ObjectOwner, address_of
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import block_at
 from tensorex.quantities import KIB
@@ -27,7 +27,7 @@ _ARRAY = np.ndarray
 NO_TENSOR = spec_of("", None, ())
 
 
-class Survey:
+class Leaves:
     """Columns with a row for each leaf.
 
     A **plain** leaf is small, packed, on the host and ready, and so needs only an address. It has
@@ -40,7 +40,7 @@ class Survey:
         self.specs: list[Spec] = []
         self.addresses: list[int] = []
         self.layouts: dict[int, Layout] = {}  # of the tensors that are not plain
-        self._keepers: list[object] = []
+        self._owners: list[object] = []
         leaves = tree.tensors
         if len(leaves) <= LEAVES_PER_TURN or _use_streams(leaves):
             self._describe(len(leaves))
@@ -55,10 +55,10 @@ class Survey:
             await asyncio.sleep(0)
 
     def layout(self, index: int) -> Layout:
-        spec, keeper = self.specs[index], ObjectKeeper(self)
+        spec, owner = self.specs[index], ObjectOwner(self)
         assert spec.dtype is not None
         found = self.layouts.get(index)
-        return found or Layout(self.addresses[index], spec.dtype, spec.shape, None, keeper)
+        return found or Layout(self.addresses[index], spec.dtype, spec.shape, None, owner)
 
     def bounds(self, index: int) -> tuple[int, int]:
         start, layout = self.addresses[index], self.layouts.get(index)
@@ -129,10 +129,10 @@ class Survey:
     def _keep(self, index: int, layout: Layout) -> None:
         spec = self.specs[index]
         if _is_plain(spec, layout):
-            self._keepers.append(layout.keeper)
+            self._owners.append(layout.owner)
             return
         if layout.gpu is None and layout.strides is None:
-            layout.keeper = block_at(layout.address, spec.nbytes) or layout.keeper
+            layout.owner = block_at(layout.address, spec.nbytes) or layout.owner
         self.layouts[index] = layout
 
     def _check_writable(self, index: int, layout: Layout) -> None:
@@ -144,7 +144,7 @@ class Survey:
             )
 
 
-def locate_lone(value: Any, writing: bool) -> tuple[Spec, int, Any] | None:
+def locate_single(value: Any, writing: bool) -> tuple[Spec, int, Any] | None:
     """The short cut for a value that is one packed tensor on the host, with no stream to follow.
 
     Gives its spec, its address, and what `lone_region` needs. Anything amiss is left to a survey.
@@ -168,9 +168,9 @@ def locate_lone(value: Any, writing: bool) -> tuple[Spec, int, Any] | None:
     return (spec, address, value) if spec.is_raw else None
 
 
-def lone_region(spec: Spec, address: int, owner: Any) -> Region:
-    keeper = owner.keeper if isinstance(owner, Layout) else ArrayKeeper(owner)
-    return Region(address, spec.nbytes, block_at(address, spec.nbytes) or keeper)
+def single_region(spec: Spec, address: int, owner: Any) -> Region:
+    owner = owner.owner if isinstance(owner, Layout) else ArrayOwner(owner)
+    return Region(address, spec.nbytes, block_at(address, spec.nbytes) or owner)
 
 
 def _is_plain(spec: Spec, layout: Layout) -> bool:

@@ -12,9 +12,9 @@ import numpy as np
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.quoting import quoted
-from tensorex.values.descriptors import Contents
+from tensorex.values.descriptors import Manifest
 from tensorex.values.frameworks import framework_of
-from tensorex.values.leaves import LEAVES_PER_TURN, NO_TENSOR, Survey
+from tensorex.values.leaves import LEAVES_PER_TURN, NO_TENSOR, Leaves
 from tensorex.values.shards import unwrap_shards
 from tensorex.values.trees import DEAD, SCALAR, TENSOR, Flat, Path, build, format_path, walk
 
@@ -39,7 +39,7 @@ class Out:
     def __init__(self, tree: Any, *, sharded: bool = False) -> None:
         self._tree, self._flat = tree, Flat(tree)
         self.placements = unwrap_shards(self._flat, "out") if sharded else {}
-        self.survey = Survey(self._flat, "out", writing=True)
+        self.survey = Leaves(self._flat, "out", writing=True)
         self._apart: bool | None = None
 
     @property
@@ -65,7 +65,7 @@ class Out:
         order = np.argsort(starts)
         return bool((ends[order[:-1]] <= starts[order[1:]]).all())
 
-    async def fit(self, sent: Contents) -> Fit:
+    async def fit(self, sent: Manifest) -> Fit:
         await self.prepare()
         alike = sent.nodes == tuple(self._flat.nodes) and sent.fits == self._fits
         if alike and not sent.ties and () not in sent.fits:
@@ -77,7 +77,7 @@ class Out:
             self._check_apart([leaf for leaf in filled if leaf != NOWHERE])
         return fit
 
-    async def _fit_by_path(self, sent: Contents) -> Fit:
+    async def _fit_by_path(self, sent: Manifest) -> Fit:
         first = [NOWHERE] * len(sent.specs)
         fit, seen = Fit(first), set[Hashable]()
         # In both trees a tensor is its number, and a scalar is in a `_Scalar`.
@@ -98,7 +98,7 @@ class Out:
         return fit
 
     def _match(
-        self, theirs: Any, mine: Any, path: Path, sent: Contents, fit: Fit
+        self, theirs: Any, mine: Any, path: Path, sent: Manifest, fit: Fit
     ) -> Iterator[tuple[int, int]]:
         is_tensor = isinstance(mine, int) and self.survey.specs[mine] is not NO_TENSOR
         if isinstance(theirs, int) and (spec := sent.specs[theirs]).dtype is not None:
@@ -154,7 +154,7 @@ class Out:
             reaching.append((end, leaf))
 
     def merge(
-        self, sent: Contents, fit: Fit, tensors: Mapping[int, Any], scalars: list[Any]
+        self, sent: Manifest, fit: Fit, tensors: Mapping[int, Any], scalars: list[Any]
     ) -> Any:
         """`out` itself with the value's scalars put in, or a like tree where it cannot be changed.
 

@@ -10,26 +10,26 @@ from google.protobuf.message import DecodeError
 
 from tensorex.errors import ProtocolError, TensorexError, error_named
 from tensorex.memory.layouts import region_of
-from tensorex.memory.regions import Piece, Region, carve
+from tensorex.memory.regions import Region, Segment, carve
 from tensorex.quantities import MIB
 from tensorex.v1.worker_pb2 import Status
-from tensorex.values.descriptors import Form
+from tensorex.values.descriptors import Descriptor
 
-NOTICE = Form(b"", ())
+NOTICE = Descriptor(b"", ())
 SLICE_BYTES = 32 * MIB  # the least that is read at a time of a value that is being passed on
 SLICES = 4  # each ends with idle threads and a round trip, so there are few
 
 
-class Arrival:
+class Progress:
     """How far a daemon has read a value that it already offers, so that the two hops overlap."""
 
-    def __init__(self, form: Form) -> None:
-        self._filled = [0] * len(form.sizes)
+    def __init__(self, descriptor: Descriptor) -> None:
+        self._filled = [0] * len(descriptor.sizes)
         self._changed = asyncio.Event()
         self._error: TensorexError | None = None
         self.is_complete = False
 
-    def advance(self, pieces: Iterable[Piece]) -> None:
+    def advance(self, pieces: Iterable[Segment]) -> None:
         for part, offset, size in pieces:
             self._filled[part] = offset + size
         self._changed.set()
@@ -38,7 +38,7 @@ class Arrival:
         self._error, self.is_complete = error, error is None
         self._changed.set()
 
-    async def until(self, pieces: Iterable[Piece] | None = None) -> None:
+    async def until(self, pieces: Iterable[Segment] | None = None) -> None:
         """Wait for some pieces, or for the whole value and its source's word that it is right."""
         wanted = None if pieces is None else list(pieces)
         while not self.is_complete:
@@ -56,12 +56,12 @@ class Payload:
     exclusive = False  # nobody else wants the memory, so a receiver may keep it
     given = False  # and its sender counts on that
     lent = False  # its sender may take the memory back
-    arrival: Arrival | None = None
+    arrival: Progress | None = None
     content: bytes | None = None
     _regions: list[Region] | None = None
 
-    def __init__(self, form: Form, scalars: bytes, parts: bytes | list[Region]) -> None:
-        self.form, self.scalars = form, scalars
+    def __init__(self, descriptor: Descriptor, scalars: bytes, parts: bytes | list[Region]) -> None:
+        self.descriptor, self.scalars = descriptor, scalars
         if isinstance(parts, bytes):
             self.content = parts
         else:
@@ -71,7 +71,7 @@ class Payload:
     def regions(self) -> list[Region]:
         if self._regions is None:
             whole = region_of(np.frombuffer(self.content or b"", np.uint8))
-            self._regions = carve(whole, self.form.sizes)
+            self._regions = carve(whole, self.descriptor.sizes)
         return self._regions
 
 

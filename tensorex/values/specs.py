@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from tensorex.dtypes import DType, dtype_name, is_string
 from tensorex.errors import InvalidArgumentError
 from tensorex.limits import MAX_RANK
 from tensorex.quoting import quoted
-from tensorex.values.dtypes import DType, dtype_name, is_string
 
 
 class Spec:

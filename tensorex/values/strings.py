@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorex.dtypes import DType
 from tensorex.errors import ProtocolError
-from tensorex.values.dtypes import DType
 
 T = TypeVar("T")
 TEXT_CODEC = "utf-8", "surrogatepass"

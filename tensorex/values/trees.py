@@ -40,7 +40,7 @@ class Branch(NamedTuple):
 
 Node: TypeAlias = int | Branch
 TENSOR, SCALAR, NOTHING = range(3)
-LONE: Final = (TENSOR,)
+SINGLE: Final = (TENSOR,)
 KEY_TYPES = {str, int}
 _CONTAINERS = (list, tuple, Mapping)
 _tensor_types: set[type] = {np.ndarray}  # those met so far that are no container or scalar

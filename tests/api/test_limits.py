@@ -53,7 +53,7 @@ async def test_values_at_the_limits_arrive(through):
 
 async def test_the_largest_description_arrives():
     async with nodes("workers", "a", "b") as (a, b):
-        probe = take_apart({"k" * 2**24: ONE}).form
+        probe = take_apart({"k" * 2**24: ONE}).descriptor
         room = limits.MAX_DESCRIPTION_BYTES - (len(probe.manifest) - 2**24) - 8
         with pytest.raises(tx.InvalidArgumentError, match="limit of 64 MiB"):
             await a.send("x", {"k" * (room + 1): ONE}, to="b")
@@ -139,14 +139,14 @@ async def test_the_number_of_workers_in_a_call(through):
 async def test_what_is_shared_is_encoded_once():
     tracemalloc.start()
     try:
-        form = take_apart(["x" * 2**20] * 200).form
+        descriptor = take_apart(["x" * 2**20] * 200).descriptor
         with pytest.raises(tx.InvalidArgumentError, match="limit of 64 MiB"):
             key = "k" * 2**20
             take_apart([{key: None, index: None} for index in range(500)])
         assert tracemalloc.get_traced_memory()[1] < 2 * limits.MAX_DESCRIPTION_BYTES
     finally:
         tracemalloc.stop()
-    assert form.nbytes == 2**20
+    assert descriptor.nbytes == 2**20
 
 
 def test_keys_that_would_arrive_equal_are_refused():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorex as tx
-from tensorex_server.exchange.local_requests import LocalFeed
+from tensorex_server.exchange.local_requests import LocalRequest
 from tests.harness import BULK, Program, assert_same, nodes, noise, until_stat, within, workers
 
 pytestmark = pytest.mark.anyio
@@ -196,12 +196,12 @@ async def test_senders_that_are_all_slow_to_answer_are_still_heard(monkeypatch):
         if feed._table.waiters(feed.slot):
             stop(feed, parting)
 
-    start, stop = LocalFeed.start, LocalFeed._stop
+    start, stop = LocalRequest.start, LocalRequest._stop
     async with workers("hub", "w:0", "w:1", "w:2") as (hub, *tasks):
         for task in tasks:
             await task.send("x", task.name, to="hub")
-        monkeypatch.setattr(LocalFeed, "start", start_late)
-        monkeypatch.setattr(LocalFeed, "_stop", leave_if_joined)
+        monkeypatch.setattr(LocalRequest, "start", start_late)
+        monkeypatch.setattr(LocalRequest, "_stop", leave_if_joined)
         assert {await hub.recv("x", src="w:*") for _ in tasks} == {"w", "w:1", "w:2"}
 
 

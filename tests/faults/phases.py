@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.net.endpoint import Endpoint
 from tensorex.transfer.acks import Settlements
-from tensorex.transfer.connection import Link
+from tensorex.transfer.connection import Connection
 from tensorex.transfer.inbound import Inbound
 from tensorex.transfer.offers import Export
 from tensorex.transfer.outbound import Outbound
@@ -20,8 +20,8 @@ from tensorex.transports import cma, shm
 from tensorex.transports.cuda_ipc.importer import Importer
 from tensorex.transports.inline import GrpcManager
 from tensorex.transports.rdma.reads import ReadQueue
-from tensorex.transports.tcp.data_connection import Lane
-from tensorex.values.payloads import Arrival
+from tensorex.transports.tcp.data_connection import DataConnection
+from tensorex.values.payloads import Progress
 from tensorex_client.client import Client
 from tensorex_server.rpc.served_requests import Grant
 
@@ -67,7 +67,7 @@ def _halves(regions):
 
 def in_mid_payload(strike):
     """In the reader, once it has some of the bytes. Each transport has its own such moment."""
-    copy, in_batches, fetch = shm.copy_on_host, cma.in_batches, Lane.fetch
+    copy, in_batches, fetch = shm.copy_on_host, cma.in_batches, DataConnection.fetch
 
     async def copy_in_halves(sources, targets):
         for some in zip(_halves(sources), _halves(targets), strict=True):
@@ -91,7 +91,11 @@ def in_mid_payload(strike):
 
         fetch(lane, ticket, SimpleNamespace(cut=cut), *span)
 
-    shm.copy_on_host, cma.in_batches, Lane.fetch = copy_in_halves, read_in_halves, fetch_in_halves
+    shm.copy_on_host, cma.in_batches, DataConnection.fetch = (
+        copy_in_halves,
+        read_in_halves,
+        fetch_in_halves,
+    )
     after(GrpcManager, "tensor_from_transport_options")(strike)  # one window of several
     after(ReadQueue, "_post")(strike)  # the READs are under way
     # These move no bytes a part at a time: the holder's memory is mapped, and not yet taken.
@@ -102,7 +106,7 @@ def in_mid_payload(strike):
 def in_overlap(strike):
     """In a daemon that is reading a large value, and has already offered some of it onward."""
     slices = count(1)
-    before(Arrival, "advance", lambda *_: next(slices) == 2)(strike)
+    before(Progress, "advance", lambda *_: next(slices) == 2)(strike)
 
 
 class Phase(NamedTuple):
@@ -119,7 +123,7 @@ _READING = {
     "claimed": after(Pull, "claim"),
 }
 _CONNECTING = {"connecting": Phase(before(Endpoint, "hello"))}
-_TRIAL = before(Link, "_try")
+_TRIAL = before(Connection, "_try")
 _ACKNOWLEDGED = Phase(before(Grant, "acknowledge"))
 
 
@@ -138,7 +142,7 @@ def _as_holder(reader, prefix=""):
 
 def _as_source(reader):
     def is_bulk(outbound, lease, payload, *_):
-        return payload.form.nbytes > SMALL_BYTES
+        return payload.descriptor.nbytes > SMALL_BYTES
 
     return {
         **_CONNECTING,

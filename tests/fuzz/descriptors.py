@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import tensorex as tx
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.v1 import tensor_pb2 as pb
 from tensorex.values.packing import take_apart
 
@@ -72,11 +72,13 @@ def sound_halves():
 
 
 async def describe(value):
-    outgoing, space = take_apart(value, sharded=True), Space(0)
-    payload = await outgoing.pack(space, snapshot=True)
+    outgoing, allocator = take_apart(value, sharded=True), Allocator(0)
+    payload = await outgoing.pack(allocator, snapshot=True)
     content = b"".join(region.view() for region in payload.regions)
-    space.close()
-    return Described(payload.form.manifest, list(payload.form.sizes), payload.scalars, content)
+    allocator.close()
+    return Described(
+        payload.descriptor.manifest, list(payload.descriptor.sizes), payload.scalars, content
+    )
 
 
 def damage_bytes(data, dice):

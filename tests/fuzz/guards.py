@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.layouts import region_of
 
 GUARD, WIDTH = 0xA5, 256
 
 
-class GuardedSpace(Space):
+class GuardedSpace(Allocator):
     def __init__(self):
         super().__init__(0)
         self.buffers, self.has_allocated = [], False

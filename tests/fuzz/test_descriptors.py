@@ -11,6 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tensorex as tx
+from tensorex.dtypes import dtype_name, dtype_named
 from tensorex.errors import ProtocolError
 from tensorex.limits import MAX_CHUNK_BYTES
 from tensorex.names import DeviceName
@@ -18,11 +19,10 @@ from tensorex.net.addresses import Address
 from tensorex.quantities import parse_size
 from tensorex.sharding.boxes import Box, Chunk, decode_boxes, encode_boxes
 from tensorex.sharding.plans import Assembly, Published
-from tensorex.transfer.leases import Delivery
+from tensorex.transfer.leases import Lease
 from tensorex.v1.worker_pb2 import Boxes
-from tensorex.values.descriptors import Form
-from tensorex.values.destinations import Landing
-from tensorex.values.dtypes import dtype_name, dtype_named
+from tensorex.values.descriptors import Descriptor
+from tensorex.values.destinations import Destination
 from tensorex.values.payloads import Payload
 from tensorex.values.scalars import decode_scalars, encode_scalars
 from tensorex.values.strings import decode_strings, encode_strings
@@ -48,7 +48,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60 * SCALE)]
 
 
 def landing(out=None, sharded=False):
-    return Landing(out, None, "numpy", None, True, sharded)
+    return Destination(out, None, "numpy", None, True, sharded)
 
 
 def assert_only_sent_bytes(value, content):
@@ -58,54 +58,54 @@ def assert_only_sent_bytes(value, content):
             assert GUARD not in leaf.tobytes()
 
 
-async def land(said, space, out=None):
-    delivery = Delivery()
-    delivery.form, delivery.space = Form(said.manifest, said.sizes), space
+async def land(said, allocator, out=None):
+    delivery = Lease()
+    delivery.descriptor, delivery.allocator = Descriptor(said.manifest, said.sizes), allocator
     delivery.scalars = said.scalars
-    if delivery.form.nbytes == len(said.content):
-        regions = space.regions_with(said.content, said.sizes)
-        delivery.payload = Payload(delivery.form, said.scalars, regions)
+    if delivery.descriptor.nbytes == len(said.content):
+        regions = allocator.regions_with(said.content, said.sizes)
+        delivery.payload = Payload(delivery.descriptor, said.scalars, regions)
     return await landing(out).land(delivery)
 
 
 def is_sound(said):
     with suppress(ProtocolError):
-        Form(said.manifest, said.sizes).read_scalars(said.scalars)
+        Descriptor(said.manifest, said.sizes).read_scalars(said.scalars)
         return True
     return False
 
 
 async def try_to_land(said, usual):
     """Anew, in an `out` made for what came, and in one made for the `usual` value."""
-    space = GuardedSpace()
+    allocator = GuardedSpace()
     if not is_sound(said):
-        for out in (None, space.like(usual)):
+        for out in (None, allocator.like(usual)):
             with pytest.raises(ProtocolError):
-                await land(said, space, out)
-        assert not space.has_allocated
+                await land(said, allocator, out)
+        assert not allocator.has_allocated
         return
     if sum(said.sizes) > len(said.content):  # sound, but too large to try
         return
     try:
-        value = await land(said, space)
+        value = await land(said, allocator)
     except ProtocolError as error:  # only text is checked after it has come
         assert "string" in str(error)
     else:
         assert_only_sent_bytes(value, said.content)
-        assert_same(await land(said, space, space.like(value)), value)
-        small = Payload(Form(said.manifest, said.sizes), said.scalars, said.content)
-        if small.form.contents.lone is not None:
-            for out in (None, space.like(value)):
-                assert_same(landing(out).land_now(small, None), value)
+        assert_same(await land(said, allocator, allocator.like(value)), value)
+        small = Payload(Descriptor(said.manifest, said.sizes), said.scalars, said.content)
+        if small.descriptor.parsed.single is not None:
+            for out in (None, allocator.like(value)):
+                assert_same(landing(out).write_now(small, None), value)
     with suppress(tx.InvalidArgumentError):  # it need not fit
-        await land(said, space, space.like(usual))
-    space.assert_intact()
+        await land(said, allocator, allocator.like(usual))
+    allocator.assert_intact()
 
 
 @pytest.mark.parametrize("value", sound_values(), ids=range(len(sound_values())))
 async def test_what_is_damaged_here_is_sound_at_first(value):
-    said, space = await describe(value), GuardedSpace()
-    assert_same(await land(said, space), value)
+    said, allocator = await describe(value), GuardedSpace()
+    assert_same(await land(said, allocator), value)
     await try_to_land(said, value)
 
 
@@ -123,12 +123,12 @@ async def test_raw_bytes_as_a_value(manifest, sizes, scalars):
     await try_to_land(Described(manifest, sizes, scalars, b""), ramp(4))
 
 
-async def copy_boxes(source, target, space):
-    chunk = await Chunk.of(source, space)
-    await chunk.pack(space)
-    landed = await Chunk.of(target, space)
-    await space.copy(chunk.regions, landed.regions)
-    await landed.unpack(space)
+async def copy_boxes(source, target, allocator):
+    chunk = await Chunk.of(source, allocator)
+    await chunk.pack(allocator)
+    landed = await Chunk.of(target, allocator)
+    await allocator.copy(chunk.regions, landed.regions)
+    await landed.unpack(allocator)
 
 
 class Assembled:
@@ -136,31 +136,33 @@ class Assembled:
 
     destination_gpu = None
 
-    def __init__(self, halves, space, out):
-        self.space = space
-        self._held = [space.regions_with(each.content, each.sizes) for each in halves]
-        sources = [Published("a", Form(each.manifest, each.sizes), each.scalars) for each in halves]
+    def __init__(self, halves, allocator, out):
+        self.allocator = allocator
+        self._held = [allocator.regions_with(each.content, each.sizes) for each in halves]
+        sources = [
+            Published("a", Descriptor(each.manifest, each.sizes), each.scalars) for each in halves
+        ]
         self._plan = Assembly(sources, out)
-        self.form, self.scalars = self._plan.form, self._plan.scalars
+        self.descriptor, self.scalars = self._plan.descriptor, self._plan.scalars
 
     async def fill(self, targets):
-        regions = await self.space.complete(self.form.sizes, targets)
+        regions = await self.allocator.complete(self.descriptor.sizes, targets)
         for held, chunks in zip(self._held, self._plan.chunks, strict=True):
             for moves in chunks:
                 asked = decode_boxes(encode_boxes(move.source for move in moves))
                 targets = [move.target.within(regions) for move in moves]
-                await copy_boxes([box.within(held) for box in asked], targets, self.space)
+                await copy_boxes([box.within(held) for box in asked], targets, self.allocator)
         return regions
 
     async def claim(self):
         pass
 
 
-async def fetch(halves, space, sharded):
-    block = tx.Shard(space.array((2, 4), "i2"), offset=(1, 1), global_shape=(4, 6))
-    asked = landing({"w": block, "bias": space.array([3], "f4")} if sharded else None, True)
+async def fetch(halves, allocator, sharded):
+    block = tx.Shard(allocator.array((2, 4), "i2"), offset=(1, 1), global_shape=(4, 6))
+    asked = landing({"w": block, "bias": allocator.array([3], "f4")} if sharded else None, True)
     await asked.prepare()
-    value = await asked.land(Assembled(halves, space, asked.out))
+    value = await asked.land(Assembled(halves, allocator, asked.out))
     return value | {"w": block.local} if sharded and isinstance(value, dict) else value
 
 
@@ -172,20 +174,20 @@ async def test_damaged_publications(dice, sharded):
     got = await fetch(sound, GuardedSpace(), sharded)
     assert_same(got["w"], whole[1:3, 1:5] if sharded else whole)
     for _ in range(MUTANTS):
-        halves, space = dice.sample(sound, 2), GuardedSpace()
+        halves, allocator = dice.sample(sound, 2), GuardedSpace()
         bad = halves[0] = damage(halves[0], dice)
         if not is_sound(bad):
             with pytest.raises(ProtocolError, match="at a, "):
-                Assembly([Published("a", Form(bad.manifest, bad.sizes), bad.scalars)], None)
+                Assembly([Published("a", Descriptor(bad.manifest, bad.sizes), bad.scalars)], None)
         elif sum(bad.sizes) == len(bad.content):
             try:
-                value = await fetch(halves, space, sharded)
+                value = await fetch(halves, allocator, sharded)
             except tx.InvalidArgumentError as error:  # the sources disagree, or leave a gap
                 assert not isinstance(error, ProtocolError) or "string" in str(error)
             else:
                 if not sharded:  # where a source says DEAD, `out` stays as it was
                     assert_only_sent_bytes(value, bad.content)
-            space.assert_intact()
+            allocator.assert_intact()
 
 
 @cases(30)
@@ -200,18 +202,18 @@ async def test_damaged_boxes(dice, raw):
     sound = encode_boxes(boxes)
     mutants = [damage_message(Boxes.FromString(sound), dice) for _ in range(MUTANTS)]
     for data in (sound, raw, damage_bytes(sound, dice), *(m.SerializeToString() for m in mutants)):
-        space = GuardedSpace()
-        regions = space.regions_with(content, sizes)
+        allocator = GuardedSpace()
+        regions = allocator.regions_with(content, sizes)
         try:
             layouts = [box.within(regions) for box in decode_boxes(data)]
         except ProtocolError:
             assert data is not sound
             continue
-        chunk = await Chunk.of(layouts, space)
-        await chunk.pack(space)
+        chunk = await Chunk.of(layouts, allocator)
+        await chunk.pack(allocator)
         read = b"".join(region.view() for region in chunk.regions)
         assert GUARD not in read and len(read) <= MAX_CHUNK_BYTES
-        space.assert_intact()
+        allocator.assert_intact()
 
 
 @cases(60)

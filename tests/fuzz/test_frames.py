@@ -35,7 +35,12 @@ SMALL, LARGE = np.arange(4, dtype=np.int32), noise(70_000)
 KEYS = [raw.key(*ends, name) for ends in ("ac", "ca", "aa", ("a", "c:*")) for name in "xy"]
 # None of these is an address, so that no case makes the worker dial.
 TEXTS = ["", "c", "x", "\x1b[2J", "shm", "cma", "tcp", "grpc", "rdma", "AbortedError", *KEYS, *KEYS]
-BLOBS = [b"", b"\xff", bytes(16), *(take_apart(each).form.manifest for each in (SMALL, LARGE))]
+BLOBS = [
+    b"",
+    b"\xff",
+    bytes(16),
+    *(take_apart(each).descriptor.manifest for each in (SMALL, LARGE)),
+]
 NUMBERS = [0, 0, 1, 1, 1, 2, 3, 16, 4096, LARGE.nbytes, 2**31 - 1]
 OPTIONS = list(transport_pb2.DESCRIPTOR.message_types_by_name.values())
 

@@ -24,7 +24,7 @@ from tensorex.transports.rdma.device.spans import Span, from_options, pair_up
 from tensorex.transports.rdma.device.verbs import Move, Window
 from tensorex.transports.rdma.wire import rings, wire
 from tensorex.transports.rdma.wire.rings import BATCH, CELLS, Kind
-from tensorex.transports.rdma.wire.tensor_buffers import MAX_CARGO_BYTES, MOST
+from tensorex.transports.rdma.wire.tensor_buffers import MAX_EAGER_BYTES, MOST
 from tensorex.v1.rdma_pb2 import RdmaAddress, RdmaNotice, RdmaOptions, RdmaWant, RdmaWireEnd
 
 fuzz = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -39,7 +39,7 @@ def unsigned(bits, *likely):
     return st.sampled_from([*likely, 0, 1, top - VALUE, top]) | st.integers(0, top)
 
 
-spans = st.tuples(unsigned(64, 4096), unsigned(64, VALUE, 4096, MAX_CARGO_BYTES + 1), unsigned(32))
+spans = st.tuples(unsigned(64, 4096), unsigned(64, VALUE, 4096, MAX_EAGER_BYTES + 1), unsigned(32))
 
 
 @st.composite
@@ -129,20 +129,20 @@ class Peer:
         self.held, self.delivered, self.broken, self.cell = 0, [], False, 0
         self.failure = None
         self.ring = np.zeros(RING, np.uint8)
-        kit = SimpleNamespace(
-            space=SimpleNamespace(pool=self),
+        rdma = SimpleNamespace(
+            allocator=SimpleNamespace(pool=self),
             counters=Counters(),
             exposed=SimpleNamespace(device=None, registered=self.registered, handle=str),
             sources=self.sources,
         )
-        self.wire = wire.RdmaWire(kit)
+        self.wire = wire.RdmaWire(rdma)
         end = RdmaWireEnd(ring_address=PEER_RING.address, ring_key=7, ring_bytes=RING, cargo=cargo)
         outgoing = wire.Ring(region_of(np.zeros(RING, np.uint8)), Span(0, RING, 0))
         self.wire.connect(region_of(self.ring), outgoing, end, end)
         self.wire.start(self)
 
     async def allocate(self, nbytes):
-        assert nbytes <= MAX_CARGO_BYTES
+        assert nbytes <= MAX_EAGER_BYTES
         return SimpleNamespace(region=lambda: Region(mmap.PAGESIZE, nbytes, None))
 
     @asynccontextmanager
@@ -230,7 +230,7 @@ wild = st.one_of(
     st.builds(lambda kind, count: ("word", kind << 28 | count), st.integers(0, 15), counts),
     st.tuples(st.just("message"), st.sampled_from(list(Kind)), st.binary(max_size=12)),
     st.tuples(st.just("cargo"), counts),
-    st.builds(want, unsigned(64, VALUE, MAX_CARGO_BYTES), unsigned(32, MOST)),
+    st.builds(want, unsigned(64, VALUE, MAX_EAGER_BYTES), unsigned(32, MOST)),
     offers().map(lambda offer: ("notice", RdmaNotice(posted=offer))),
 )
 
@@ -243,7 +243,7 @@ def test_a_wire_breaks_or_stays_within_what_each_end_named(converse, before, odd
     steps = [FRAME, *before, *odd, *after, FRAME]
     peer = converse(steps)
     assert peer.delivered[0] == (b"frame", None)
-    assert all(0 < cargo.region.nbytes <= MAX_CARGO_BYTES for _, cargo in peer.delivered if cargo)
+    assert all(0 < cargo.region.nbytes <= MAX_EAGER_BYTES for _, cargo in peer.delivered if cargo)
     named = [PEER_RING]
     for notice in (step[1].posted for step in steps if step[0] == "notice"):
         named += map(Span, notice.addresses, notice.sizes, notice.keys)
@@ -280,9 +280,9 @@ FRAGMENT = "word", Kind.FRAGMENT.word(BATCH * CELL)
         ([want(VALUE), ("cargo", 0)], "wrote 0 bytes"),
         ([want(1024), ("cargo", 1025)], "wrote 1025 bytes to a buffer of 1024"),
         ([("message", Kind.COPIED_CARGO, b"")], "cargo of 0 bytes"),
-        ([want(MAX_CARGO_BYTES + 1)], "wants a tensor buffer of"),
+        ([want(MAX_EAGER_BYTES + 1)], "wants a tensor buffer of"),
         ([want(VALUE), want(VALUE, MOST + 1)], "was not posted"),
-        ([posted(MAX_CARGO_BYTES + 1)], "posted a tensor buffer of"),
+        ([posted(MAX_EAGER_BYTES + 1)], "posted a tensor buffer of"),
         ([posted(VALUE)] * (MOST + 1), f"more than {MOST} tensor buffers"),
         ([("notice", RdmaNotice())], "no known kind"),
         ([("message", Kind.NOTICE, b"\xff")], "malformed notice"),

@@ -8,7 +8,7 @@ from tensorex.errors import ProtocolError
 from tensorex.memory.layouts import region_of
 from tensorex.sharding.boxes import Box, decode_boxes, encode_boxes
 from tensorex.v1 import tensor_pb2 as pb
-from tensorex.values.descriptors import Form
+from tensorex.values.descriptors import Descriptor
 from tensorex.values.scalars import encode_scalars
 from tensorex.values.strings import decode_strings
 
@@ -34,10 +34,10 @@ def tied(leaves):
     return root(size=leaves) | {"ties": [0] * (leaves - 1) + [1]}
 
 
-def form(sizes=(16,), **changes):
+def descriptor(sizes=(16,), **changes):
     """A list of two pairs of floats in one part, but for the changes."""
     sound = {"nodes": [0], "specs": [0, 0], "parts": [0, 0], "offsets": [0, 8]} | root() | spec()
-    return Form(pb.Manifest(**sound | changes).SerializeToString(), sizes)
+    return Descriptor(pb.Manifest(**sound | changes).SerializeToString(), sizes)
 
 
 APART = {"parts": [0, 1], "offsets": [0, 0]}
@@ -85,27 +85,29 @@ MALFORMED = [
 @pytest.mark.parametrize(("cause", "changes"), MALFORMED, ids=[cause for cause, _ in MALFORMED])
 def test_a_malformed_manifest(cause, changes):
     with pytest.raises(ProtocolError, match=cause):
-        form(**changes).read_scalars(b"")
+        descriptor(**changes).read_scalars(b"")
 
 
 def test_manifests_at_the_limits_are_sound():
     largest = spec("uint8", [HALF]) | APART | {"sizes": [HALF] * 2}
     highest = spec(shape=[2] + [1] * (limits.MAX_RANK - 1))
     for changes in (placed(), largest, highest, chain(limits.MAX_DEPTH), tied(limits.MAX_LEAVES)):
-        assert len(form(**changes).contents.specs) == 2
+        assert len(descriptor(**changes).parsed.specs) == 2
 
 
 def test_too_many_containers_and_too_long_a_manifest():
     nodes = [{"kind": "LIST", "size": limits.MAX_CONTAINERS}, {"kind": "LIST", "flat": True}]
     with pytest.raises(ProtocolError, match="limit of 1048576 dicts"):
-        form(distinct_nodes=nodes, nodes=[0] + [1] * limits.MAX_CONTAINERS).read_scalars(b"")
+        descriptor(distinct_nodes=nodes, nodes=[0] + [1] * limits.MAX_CONTAINERS).read_scalars(b"")
     with pytest.raises(ProtocolError, match="limit of 64 MiB"):
-        Form(bytes(limits.MAX_DESCRIPTION_BYTES + 1), []).read_scalars(b"")
+        Descriptor(bytes(limits.MAX_DESCRIPTION_BYTES + 1), []).read_scalars(b"")
 
 
 def test_malformed_scalars():
-    lone = Form(pb.Manifest(distinct_nodes=[{"kind": "SCALAR"}], nodes=[0]).SerializeToString(), [])
-    assert lone.read_scalars(encode_scalars([7])) == [7]
+    single = Descriptor(
+        pb.Manifest(distinct_nodes=[{"kind": "SCALAR"}], nodes=[0]).SerializeToString(), []
+    )
+    assert single.read_scalars(encode_scalars([7])) == [7]
     mistakes = [
         (b"", "1 scalars, but 0"),
         (encode_scalars([1, 2]), "1 scalars, but 2"),
@@ -115,7 +117,7 @@ def test_malformed_scalars():
     ]
     for data, cause in mistakes:
         with pytest.raises(ProtocolError, match=cause):
-            lone.read_scalars(data)
+            single.read_scalars(data)
 
 
 def test_malformed_strings():

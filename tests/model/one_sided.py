@@ -9,8 +9,8 @@ from tensorex.v1.transport_pb2 import TcpOptions
 class OneSided(Transport):
     name = "shm"
 
-    def __init__(self, site, offers):
-        super().__init__(site)
+    def __init__(self, context, offers):
+        super().__init__(context)
         self._offers = offers
 
     def manager(self, line):

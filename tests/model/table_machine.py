@@ -6,7 +6,7 @@ from collections import defaultdict
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from tensorex.errors import AbortedError, NotFoundError
-from tensorex.keys import shared_slot
+from tensorex.keys import shared_queue
 from tensorex.names import WorkerName
 from tensorex.protocol.table import Entry, Table
 from tests.model.choices import one_of
@@ -15,7 +15,7 @@ SOURCE, FIRST, SECOND = WorkerName("a", 0, "0"), WorkerName("b", 0, "0"), Worker
 OWN, OTHER, LATER = [
     (step, SOURCE, to, "x", 0, 0) for step, to in [(1, FIRST), (1, SECOND), (2, FIRST)]
 ]
-SHARED = shared_slot(OWN)
+SHARED = shared_queue(OWN)
 SLOTS = [OWN, OTHER, LATER]
 RECEIVED = type(None)
 WHICH = [0, 1, 2, -1, -2]

@@ -114,7 +114,7 @@ def simulation():
         for module in [each for name, each in sys.modules.items() if name.startswith("tensorex")]:
             for name in replacements.keys() & vars(module).keys():
                 patch.setattr(module, name, replacements[name])
-        patch.setitem(TRANSPORTS, "shm", lambda site: OneSided(site, World.current.offers))
+        patch.setitem(TRANSPORTS, "shm", lambda context: OneSided(context, World.current.offers))
         patch.setattr(Threads, "post", lambda _, job: asyncio.get_running_loop().call_soon(job))
         patch.setattr(logging.getLogger("tensorex"), "handlers", [_Crashes()])
         patch.setattr(logging.getLogger("tensorex"), "propagate", False)

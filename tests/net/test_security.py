@@ -202,7 +202,7 @@ async def test_another_users_process_gets_no_shared_memory(monkeypatch):
 
 
 async def test_an_invitation_passes_over_strangers_and_other_users(monkeypatch):
-    class Line:
+    class ControlChannel:
         async def ask(self, dial):
             wrong = LocalDial(name=dial.name, secret=bytes(16))
             self.callers = [invitations.accept_invitation(each) for each in (wrong, dial, dial)]
@@ -210,7 +210,7 @@ async def test_an_invitation_passes_over_strangers_and_other_users(monkeypatch):
             monkeypatch.setattr(os, "geteuid", lambda: next(users))
 
     own = os.geteuid()
-    with await invitations.invite(line := Line()) as sock:
+    with await invitations.invite(line := ControlChannel()) as sock:
         monkeypatch.undo()
         sock.send(b"!")
         with line.callers[0], line.callers[1], line.callers[2] as admitted:

@@ -161,7 +161,7 @@ class SimulatedCuda:
 
     def array_over(self, layout):
         elements = self._elements(layout)
-        return Array(self, layout.gpu, layout.address, elements, layout.dtype, layout.keeper)
+        return Array(self, layout.gpu, layout.address, elements, layout.dtype, layout.owner)
 
     def driver_version(self):
         return "0.0"

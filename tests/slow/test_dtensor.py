@@ -88,9 +88,9 @@ def run_rank(node, rank):
     # With no tree around it, and straight from a collective that may still be running.
     moved = value["rows"].redistribute(line, [Replicate()], async_op=True)
     node.publish("lone", moved, version=1)
-    lone = distribute_tensor(torch.zeros(SHAPES["rows"]), line, [Shard(1)])
-    assert node.fetch("lone", src=SOURCES, out=lone)[1] is lone
-    assert_equal(lone.full_tensor(), full["rows"])
+    single = distribute_tensor(torch.zeros(SHAPES["rows"]), line, [Shard(1)])
+    assert node.fetch("lone", src=SOURCES, out=single)[1] is single
+    assert_equal(single.full_tensor(), full["rows"])
 
     partial = {"sums": [DTensor.from_local(torch.ones(3), line, [Partial()])]}
     with pytest.raises(tx.InvalidArgumentError, match=r"value\['sums'\]\[0\].*Partial"):

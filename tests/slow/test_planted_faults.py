@@ -9,12 +9,12 @@ import pytest
 from tensorex.protocol.table import Table
 from tensorex.transfer.acks import Settlements
 from tensorex.transfer.remote_leases import Pull
-from tensorex.transfer.requests import Feed
-from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex.transfer.requests import Request
+from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex_server.exchange.core import Exchange
 from tensorex_server.exchange.outbox import Outbox
 from tensorex_server.rpc.served_requests import Grants
-from tensorex_server.versions.store import Shelf
+from tensorex_server.versions.store import VersionStore
 from tensorex_server.worker import Worker
 from tests.model.runs import check
 from tests.model.table_machine import TableMachine
@@ -35,7 +35,7 @@ IN_THE_WORKERS = {
         "a released value goes to the back": IN_THE_TABLE["a released value goes to the back"],
         "settlements are not sent again": (Settlements.resend, "in self._unconfirmed", "in ()"),
         "a claim always succeeds": (Pull.claim, "if not self.claimed", "if False"),
-        "a broken request is not made again": (RemoteFeed.on_link_lost, "self.renew()", "pass"),
+        "a broken request is not made again": (RemoteRequest.on_link_lost, "self.renew()", "pass"),
         "leases outlive their connection": (Grants._orphan, "grant.link is link", "False"),
         "a failed lend is not withdrawn": (Worker._lend, "self._outbox.withdraw(held)", "pass"),
         "doubt is kept quiet": (Outbox.is_in_doubt, "return any(", "return False and any("),
@@ -43,15 +43,15 @@ IN_THE_WORKERS = {
     },
     "channel": {
         "a failed recv consumes its value": (
-            Feed.take,
+            Request.take,
             "except BaseException:",
             "except BaseException:\n            delivery.lost or self.consume(delivery)",
         ),
         "a ttl is ignored": (Table.expire, "waiter.recall(entry.sequence)", "pass"),
     },
     "versions": {
-        "a version stays pinned": (Shelf._pin, "held.callback(unpin)", "pass"),
-        "the oldest version is fetched": (Shelf._look_up, "reversed(kept", "iter(kept"),
+        "a version stays pinned": (VersionStore._pin, "held.callback(unpin)", "pass"),
+        "the oldest version is fetched": (VersionStore._look_up, "reversed(kept", "iter(kept"),
     },
 }
 

@@ -13,7 +13,7 @@ from tensorex.memory.layouts import address_of
 from tensorex.transfer.remote_leases import Pull
 from tensorex.transports.tcp import splice
 from tensorex.values.packing import take_apart
-from tensorex.values.payloads import SLICE_BYTES, Arrival
+from tensorex.values.payloads import SLICE_BYTES, Progress
 from tests.harness import assert_same, eventually, noise, until_stat, workers
 
 pytestmark = pytest.mark.anyio
@@ -34,8 +34,8 @@ def test_an_arrays_address_is_read_from_where_numpy_keeps_it():
 
 
 def test_small_leaves_are_bundled_with_no_padding():
-    form = take_apart([noise(size, 0, "u1") for size in (3, 4096, 100_000, 6, 8)]).form
-    assert list(form.sizes) == [100_000, 3 + 4096 + 6 + 8]
+    descriptor = take_apart([noise(size, 0, "u1") for size in (3, 4096, 100_000, 6, 8)]).descriptor
+    assert list(descriptor.sizes) == [100_000, 3 + 4096 + 6 + 8]
 
 
 @pytest.mark.parametrize("mode", ["copy", "lend"])
@@ -112,8 +112,8 @@ async def test_each_hop_begins_before_the_one_before_it_has_ended(monkeypatch):
         if arrival is not None and not arrivals[arrival]:
             await eventually(lambda: out[0])  # the first hop ends only once the last has begun
 
-    arrivals, original, original_move = {}, Arrival.advance, Pull.move
-    monkeypatch.setattr(Arrival, "advance", advance)
+    arrivals, original, original_move = {}, Progress.advance, Pull.move
+    monkeypatch.setattr(Progress, "advance", advance)
     monkeypatch.setattr(Pull, "move", move)
     sent, out = noise(LARGE) | 1, np.zeros(LARGE, np.uint8)
     async with workers("a", "b", transports=["tcp"]) as (a, b):
@@ -130,11 +130,11 @@ async def test_a_send_that_fails_while_it_is_being_passed_on_is_not_delivered(mo
         original(arrival, pieces)
         sending.cancel()
 
-    original = Arrival.advance
+    original = Progress.advance
     async with workers("a", "b") as (a, b), tx.connect(a.address) as client:
         receiving = asyncio.create_task(b.recv("x", src="a"))
         await until_stat(a, "waiters", 1)
-        monkeypatch.setattr(Arrival, "advance", advance)
+        monkeypatch.setattr(Progress, "advance", advance)
         sending = asyncio.create_task(client.send("x", noise(LARGE), to="b"))
         await asyncio.wait([sending])
         assert sending.cancelled()

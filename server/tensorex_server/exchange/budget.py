@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tensorex.keys import Slot
+from tensorex.keys import QueueId
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.names import WorkerName
 
@@ -40,17 +40,17 @@ class _Account:
         return self.values, self.memory, self.device_memory
 
 
-_Line: TypeAlias = OrderedDict[asyncio.Future[None], tuple[Cost, Sequence[Slot]]]
+_Line: TypeAlias = OrderedDict[asyncio.Future[None], tuple[Cost, Sequence[QueueId]]]
 
 
-class Room:
+class Budget:
     """Each value is charged to the whole, and to the receiver of each of its slots."""
 
     def __init__(
         self,
         limits: Footprint,
-        is_wanted: Callable[[Slot], bool],
-        has_rivals: Callable[[Slot, bool], bool],
+        is_wanted: Callable[[QueueId], bool],
+        has_rivals: Callable[[QueueId, bool], bool],
     ) -> None:
         self._limits, self._is_wanted, self._has_rivals = (
             (MAX_VALUES, *limits),
@@ -67,7 +67,7 @@ class Room:
     def fits(self, cost: Cost) -> bool:
         return all(n <= free for n, free in zip(cost, self._free()[1:], strict=True))
 
-    def try_take(self, cost: Cost, slots: Sequence[Slot]) -> bool:
+    def try_take(self, cost: Cost, slots: Sequence[QueueId]) -> bool:
         used = self.used
         is_easy = used.values < self._easy_values and used.memory + cost[0] <= self._easy_memory
         if self._lines or cost[1] or not is_easy:
@@ -77,7 +77,7 @@ class Room:
         self._charge(cost, slots)
         return True
 
-    async def take(self, cost: Cost, slots: Sequence[Slot]) -> None:
+    async def take(self, cost: Cost, slots: Sequence[QueueId]) -> None:
         granted = asyncio.get_running_loop().create_future()
         line = self._lines.setdefault(receivers := _receivers(slots), OrderedDict())
         line[granted] = cost, slots
@@ -92,7 +92,7 @@ class Room:
             self.reconsider()
             raise
 
-    def give(self, cost: Cost, slots: Sequence[Slot] = ()) -> None:
+    def give(self, cost: Cost, slots: Sequence[QueueId] = ()) -> None:
         for slot in slots:
             self.discharge(cost, slot)
         used = self.used
@@ -102,7 +102,7 @@ class Room:
         if self._lines:
             self.reconsider()
 
-    def discharge(self, cost: Cost, slot: Slot) -> None:
+    def discharge(self, cost: Cost, slot: QueueId) -> None:
         """One receiver is done with a value."""
         account = self._accounts[slot[2]]
         if account.values == 1:
@@ -123,7 +123,7 @@ class Room:
             self._will_grant = True
             asyncio.get_running_loop().call_soon(self._grant)
 
-    def _charge(self, cost: Cost, slots: Sequence[Slot]) -> None:
+    def _charge(self, cost: Cost, slots: Sequence[QueueId]) -> None:
         used = self.used
         used.values += 1
         used.memory += cost[0]
@@ -162,14 +162,14 @@ class Room:
     def _has_room(self, cost: Cost) -> bool:
         return self.used.values < self._limits[0] and self.fits(cost)
 
-    def _is_entitled(self, cost: Cost, slots: Sequence[Slot], is_behind: bool) -> bool:
+    def _is_entitled(self, cost: Cost, slots: Sequence[QueueId], is_behind: bool) -> bool:
         """Whether a value may have what room there is, if it `is_behind` others that wait."""
         if slots and all(self._is_urgent(cost, slot) for slot in slots):
             return True
         may_go = not is_behind or sum(cost) <= SMALL_BYTES
         return may_go and all(self._is_within_share(cost, slot) for slot in slots)
 
-    def _is_urgent(self, cost: Cost, slot: Slot) -> bool:
+    def _is_urgent(self, cost: Cost, slot: QueueId) -> bool:
         """Whether its consumer has nothing to go on with, and so is not the one that stalls."""
         account = self._accounts.get(slot[2])
         if account is None or self._is_wanted(slot):
@@ -179,7 +179,7 @@ class Room:
         # A small value may be the word that a receiver needs before it makes room.
         return sum(cost) <= SMALL_BYTES or self.fits((2 * cost[0], 2 * cost[1]))
 
-    def _is_within_share(self, cost: Cost, slot: Slot) -> bool:
+    def _is_within_share(self, cost: Cost, slot: QueueId) -> bool:
         account = self._accounts.get(slot[2])
         if account is None:
             return True
@@ -190,5 +190,5 @@ class Room:
         return is_within or not self._has_rivals(slot, slot[3] in account.names)
 
 
-def _receivers(slots: Sequence[Slot]) -> tuple[WorkerName, ...]:
+def _receivers(slots: Sequence[QueueId]) -> tuple[WorkerName, ...]:
     return tuple([slot[2] for slot in slots])

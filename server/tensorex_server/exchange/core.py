@@ -17,21 +17,21 @@ from tensorex.errors import (
     ResourceExhaustedError,
     SessionLostError,
 )
-from tensorex.keys import ANY_INCARNATION, Key, Slot, Step, slot_of, step_from_wire
+from tensorex.keys import ANY_INCARNATION, Key, QueueId, Step, queue_of, step_from_wire
 from tensorex.limits import MAX_WAITERS
 from tensorex.names import ANY_TASK, WorkerName
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
 from tensorex.stats import add_waiters
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.transfer.routes import Route
-from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Filling
+from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.budget import Footprint
-from tensorex_server.exchange.local_requests import LocalFeed
-from tensorex_server.exchange.outbox import Consignment, Outbox
+from tensorex_server.exchange.local_requests import LocalRequest
+from tensorex_server.exchange.outbox import HeldValue, Outbox
 from tensorex_server.exchange.peers import Peers
 from tensorex_server.exchange.receipts import received
 from tensorex_server.exchange.relays import Relays
@@ -40,7 +40,7 @@ from tensorex_server.exchange.wildcards import AnyFeed, Wildcards
 from tensorex_server.tensorflow.inbox import Inbox, TensorFlowFeed
 from tensorex_server.versions.answers import Answer, AnswerFeed
 from tensorex_server.versions.chunks import ChunkCache, ChunkReader
-from tensorex_server.versions.store import Shelf
+from tensorex_server.versions.store import VersionStore
 
 ABORT_SECONDS = 2.0  # how long an abort waits to hear that its peers have it
 
@@ -60,18 +60,18 @@ class Exchange:
         self.from_peers: Counter[str] = Counter()
         self.from_clients: Counter[str] = Counter()
         self.relays = Relays(endpoint, limits)
-        self.shelf = Shelf(name, self.outbox, endpoint.space)
+        self.shelf = VersionStore(name, self.outbox, endpoint.allocator)
         self.wildcards = Wildcards(endpoint, self.outbox.table, self.peers)
         self._chunks = ChunkReader(self.peers)
         self._cache = ChunkCache(endpoint, self._chunks, limits.memory)
         self._inbox = Inbox(endpoint, limits.memory, self.from_peers)
-        self._feeds: dict[Feed, None] = {}
+        self._feeds: dict[Request, None] = {}
 
     def _attend(self, name: WorkerName) -> AbstractContextManager[None]:
         remote = self.peers.other(name)
         return nullcontext() if remote is None else remote.attend()
 
-    def _has_rivals(self, slot: Slot, is_piling_up: bool) -> bool:
+    def _has_rivals(self, slot: QueueId, is_piling_up: bool) -> bool:
         """Whether there is another worker, or another name is asked for while this one piles up."""
         others = (feed.slot for feed in self._feeds if feed.slot[1] == self.name)
         return self.peers.knows_other_than(slot[2]) or (
@@ -108,7 +108,7 @@ class Exchange:
         payload: Payload,
         cost: tuple[int, int],
         ttl: float | None,
-    ) -> list[Consignment]:
+    ) -> list[HeldValue]:
         if route.publication is None:
             return self.outbox.hold(sender, route, payload, cost, ttl)
         self.shelf.add(route.keys[0].name, route.publication, payload, cost)
@@ -119,20 +119,20 @@ class Exchange:
             await received(self.outbox.pending(sender, step), self.peers)
 
     def feed(
-        self, key: Key, step: Step, slot: Slot, window: int, query: pb.Query | None = None
-    ) -> Feed:
+        self, key: Key, step: Step, slot: QueueId, window: int, query: pb.Query | None = None
+    ) -> Request:
         """A request to this worker's table, or to its source's. The caller starts it."""
         if len(self._feeds) >= MAX_WAITERS:
             raise ResourceExhaustedError(f"{MAX_WAITERS} receives are already waiting here")
         source, is_for_us = slot[1], slot[2] == self.name
-        feed: Feed
+        feed: Request
         if query is not None and (answer := self._answer_to(key, query)):
             feed = AnswerFeed(self.endpoint, key, answer)
         elif source == self.name or not is_for_us:
             self._check_source(key)
             if slot[2].task == ANY_TASK:
                 raise InvalidArgumentError("a receiver must give its own name, not a wildcard")
-            feed = LocalFeed(self.outbox.table, self.endpoint, key, step, slot, window)
+            feed = LocalRequest(self.outbox.table, self.endpoint, key, step, slot, window)
             if query is not None:
                 feed.is_optional = True
             self.outbox.room.reconsider()
@@ -144,7 +144,7 @@ class Exchange:
             self.peers.check_step(source, None if window or query is not None else step)
             feed = TensorFlowFeed(self._inbox, self.peers.tensorflow[source], key, step)
         else:
-            feed = RemoteFeed(self.peers[source], key, step, slot, window, query)
+            feed = RemoteRequest(self.peers[source], key, step, slot, window, query)
         self.steps.enrol(feed.step, feed)
         self._feeds[feed], feed.on_close = None, self._forget
         return feed
@@ -162,10 +162,10 @@ class Exchange:
             return partial(self.shelf.read, query.read, reader, self.peers.locate)
         return partial(self._cache.get, key, query.read, may_load=reader == self.name)
 
-    async def read_chunk(self, key: Key, read: pb.Read, filling: Filling) -> None:
+    async def read_chunk(self, key: Key, read: pb.Read, filling: RegionDestination) -> None:
         """For this worker's own caller, straight into whose tensors the bytes go."""
         if key.src.worker == self.name:
-            await self.feed(key, None, slot_of(key, None), ONCE, pb.Query(read=read)).take_once(
+            await self.feed(key, None, queue_of(key, None), ONCE, pb.Query(read=read)).take_once(
                 filling
             )
         else:
@@ -174,12 +174,12 @@ class Exchange:
     def await_value(self, key: Key, step: Step) -> asyncio.Future[None]:
         self._check_source(key)
         there: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        stop = self.outbox.table.observe(slot_of(key, step), partial(resolve, there, None))
+        stop = self.outbox.table.observe(queue_of(key, step), partial(resolve, there, None))
         there.add_done_callback(lambda _: stop())
         self.outbox.room.reconsider()
         return there
 
-    def _forget(self, feed: Feed) -> None:
+    def _forget(self, feed: Request) -> None:
         del self._feeds[feed]
         self.steps.dismiss(feed.step, feed)
         self.outbox.room.reconsider()  # it may have been the last rival
@@ -248,8 +248,8 @@ class Exchange:
             cached_bytes=self._cache.nbytes,
             bytes_received=self.from_peers,
             client_bytes_received=self.from_clients,
-            pool_bytes=self.endpoint.space.pool.nbytes,
-            device_pool_bytes=self.endpoint.space.devices.pool_bytes,
+            pool_bytes=self.endpoint.allocator.pool.nbytes,
+            device_pool_bytes=self.endpoint.allocator.devices.pool_bytes,
         )
         stats.buffered_bytes += self._inbox.nbytes
         stats.leases += self._inbox.table.leases

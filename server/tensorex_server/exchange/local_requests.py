@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
-from tensorex.keys import Key, Slot, Step
+from tensorex.keys import Key, QueueId, Step
 from tensorex.names import WorkerName
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import Table
-from tensorex.transfer.leases import Delivery, Doubt
-from tensorex.transfer.requests import Feed
+from tensorex.transfer.leases import Doubt, Lease
+from tensorex.transfer.requests import Request
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload, notice
-from tensorex_server.exchange.outbox import Consignment
+from tensorex_server.exchange.outbox import HeldValue
 
 _RELEASED = LeaseLostError("the lease has ended")
 
@@ -20,12 +20,12 @@ def _expired(holder: WorkerName) -> Payload:
     return notice(NotFoundError(f"the value expired at {holder}: its ttl ran out before this call"))
 
 
-class LocalDelivery(Delivery):
-    def __init__(self, entry: Consignment, endpoint: Endpoint) -> None:
+class LocalDelivery(Lease):
+    def __init__(self, entry: HeldValue, endpoint: Endpoint) -> None:
         payload = self.payload = entry.payload or _expired(endpoint.worker)
-        self.entry, self.sequence, self.form = entry, entry.sequence, payload.form
+        self.entry, self.sequence, self.descriptor = entry, entry.sequence, payload.descriptor
         self.scalars, self.destination_gpu = payload.scalars, entry.key.dst.gpu
-        self.space, self.incarnation = endpoint.space, endpoint.incarnation
+        self.allocator, self.incarnation = endpoint.allocator, endpoint.incarnation
         self.source, self.is_work = endpoint.worker, entry.slot is not entry.home
         if payload.arrival is not None:
             self.claimed = payload.arrival.is_complete
@@ -40,14 +40,14 @@ class LocalDelivery(Delivery):
         return doubt
 
 
-class LocalFeed(Feed):
+class LocalRequest(Request):
     def __init__(
         self,
-        table: Table[Consignment],
+        table: Table[HeldValue],
         endpoint: Endpoint,
         key: Key,
         step: Step,
-        slot: Slot,
+        slot: QueueId,
         window: int,
     ) -> None:
         super().__init__(key, step, slot, window)
@@ -59,14 +59,14 @@ class LocalFeed(Feed):
         if self.is_optional and not self.arrived:
             self.fail(NotFoundError("no value is there"))
 
-    def grant(self, entry: Consignment) -> None:
+    def grant(self, entry: HeldValue) -> None:
         self._arrive(LocalDelivery(entry, self._endpoint))
 
-    def revoke(self, entry: Consignment, error: TensorexError) -> None:
+    def revoke(self, entry: HeldValue, error: TensorexError) -> None:
         if entry.sequence in self.arrived:
             self._revoke(entry.sequence, error)
 
-    def consume(self, delivery: Delivery) -> None:
+    def consume(self, delivery: Lease) -> None:
         assert isinstance(delivery, LocalDelivery)
         del self.arrived[delivery.sequence]
         delivery.payload = delivery.on_lost = None

@@ -14,7 +14,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 from tensorex.errors import TensorexError
-from tensorex.keys import Key, Slot, Step, shared_slot, slot_of, step_to_wire
+from tensorex.keys import Key, QueueId, Step, queue_of, shared_queue, step_to_wire
 from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.quoting import quoted
 from tensorex.v1 import worker_pb2 as pb
@@ -46,7 +46,7 @@ async def _ask(exchange: Exchange, key: Key, step: Step) -> str:
     remote = exchange.peers.other(key.src.worker)
     if remote is None:
         held = (each.slot for each in exchange.outbox.table if not each.is_notice)
-        hints = compare(slot_of(key, step), set(islice(held, MOST_SEARCHED)))
+        hints = compare(queue_of(key, step), set(islice(held, MOST_SEARCHED)))
         if versions := exchange.shelf.versions_of(key.name):
             hints.append(f"{exchange.name} has published it for `fetch`, last as {versions[-1]}")
         return "; ".join(hints)
@@ -65,13 +65,13 @@ def _why_absent(source: WorkerName, absence: str, connected: Sequence[WorkerName
     return f"{source} is not connected: {absence}" + "".join(f"; did you mean {n}?" for n in alike)
 
 
-def compare(asked: Slot, held: set[Slot]) -> list[str]:
+def compare(asked: QueueId, held: set[QueueId]) -> list[str]:
     """A phrase for each field in which alone some held values differ from the one asked for."""
     step, source, receiver, name = asked[:4]
-    ours = {receiver, shared_slot(asked)[2]}
+    ours = {receiver, shared_queue(asked)[2]}
     held = {(*each[:2], receiver, *each[3:]) if each[2] in ours else each for each in held}
 
-    def differing_in(start: int, stop: int) -> list[Slot]:
+    def differing_in(start: int, stop: int) -> list[QueueId]:
         rest = asked[:start] + asked[stop:]
         return [each for each in held if each[:start] + each[stop:] == rest and each != asked]
 

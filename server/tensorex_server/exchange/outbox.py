@@ -12,16 +12,16 @@ from functools import partial
 
 from tensorex.concurrency import Scope, resolve
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
-from tensorex.keys import Key, Slot, Step, step_to_wire
+from tensorex.keys import Key, QueueId, Step, step_to_wire
 from tensorex.names import WorkerName
 from tensorex.protocol.table import Entry, Opening, Table
 from tensorex.quantities import KIB, format_size
 from tensorex.transfer.leases import Doubt
 from tensorex.transfer.routes import Route
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Form
+from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload
-from tensorex_server.exchange.budget import Cost, Footprint, Room
+from tensorex_server.exchange.budget import Budget, Cost, Footprint
 
 log = logging.getLogger("tensorex")
 
@@ -31,28 +31,28 @@ WARN_SECONDS = 10.0
 RECALL_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value was not used
 
 
-def cost_of(form: Form, scalars: bytes, on_gpus: int) -> Cost:
-    overhead = len(form.manifest) + len(scalars) - FREE_MANIFEST_BYTES
-    return form.nbytes - on_gpus + max(0, overhead), on_gpus
+def cost_of(descriptor: Descriptor, scalars: bytes, on_gpus: int) -> Cost:
+    overhead = len(descriptor.manifest) + len(scalars) - FREE_MANIFEST_BYTES
+    return descriptor.nbytes - on_gpus + max(0, overhead), on_gpus
 
 
-def _charged(route: Route) -> Sequence[Slot]:
+def _charged(route: Route) -> Sequence[QueueId]:
     """A published version is for no one receiver."""
     return route.slots if route.publication is None else ()
 
 
-class Consignment(Entry):
+class HeldValue(Entry):
     """A value's way to one receiver."""
 
     is_over = False
     outcome: TensorexError | None = None  # None if it was received
     doubts: tuple[Doubt, ...] = ()  # one for each receiver that lost it while it had the bytes
 
-    def __init__(self, slot: Slot, key: Key, payload: Payload, parcel: Parcel | None) -> None:
+    def __init__(self, slot: QueueId, key: Key, payload: Payload, parcel: Parcel | None) -> None:
         super().__init__(slot)
         self.key, self.parcel = key, parcel
         self.payload: Payload | None = payload
-        self.watchers: tuple[Callable[[Consignment], None], ...] = ()
+        self.watchers: tuple[Callable[[HeldValue], None], ...] = ()
 
     def end(self, outcome: TensorexError | None) -> None:
         self.is_over, self.outcome, self.payload = True, outcome, None
@@ -85,18 +85,18 @@ class Outbox:
         self,
         limits: Footprint,
         attend: Callable[[WorkerName], AbstractContextManager[None]],
-        has_rivals: Callable[[Slot, bool], bool],
+        has_rivals: Callable[[QueueId, bool], bool],
     ) -> None:
-        self.table: Table[Consignment] = Table()
+        self.table: Table[HeldValue] = Table()
         self._attend = attend
         self.limits = limits
-        self.room = Room(limits, self.table.is_wanted, has_rivals)
+        self.room = Budget(limits, self.table.is_wanted, has_rivals)
         self.kept = Footprint()  # published versions, which no receiver will free
         self._reserving: dict[Scope, Cost] = {}
         self._warned = 0.0
         self._changed = asyncio.Event()
         # Channels whose client is cut off, each with what ends it before a successor's begins.
-        self.lapsing: dict[Slot, Callable[[], None]] = {}
+        self.lapsing: dict[QueueId, Callable[[], None]] = {}
 
     def check_fits(self, cost: Cost, kept: Sequence[int] = (0, 0)) -> None:
         """Raise if a value can never fit beside some published versions."""
@@ -169,18 +169,16 @@ class Outbox:
         payload: Payload,
         cost: Cost,
         ttl: float | None,
-    ) -> list[Consignment]:
+    ) -> list[HeldValue]:
         """Put a value, whose room has been reserved, in the table."""
         parcel, consignments = Parcel(self, sender, cost, len(route.keys), time.monotonic()), []
         for index, slot in enumerate(route.slots):
-            consignments.append(
-                consignment := Consignment(slot, route.keys[index], payload, parcel)
-            )
+            consignments.append(consignment := HeldValue(slot, route.keys[index], payload, parcel))
             self.table.put(consignment)
         self.limit_life(consignments, ttl)
         return consignments
 
-    def limit_life(self, consignments: list[Consignment], ttl: float | None) -> None:
+    def limit_life(self, consignments: list[HeldValue], ttl: float | None) -> None:
         if ttl is None:
             return
         parcel = next((each.parcel for each in consignments if each.parcel is not None), None)
@@ -189,25 +187,25 @@ class Outbox:
                 ttl, self._expire, consignments, time.monotonic() + ttl
             )
 
-    def open_channel(self, slot: Slot) -> Opening:
+    def open_channel(self, slot: QueueId) -> Opening:
         if end_predecessor := self.lapsing.pop(slot, None):
             end_predecessor()
         return self.table.open_channel(slot)
 
-    def close_channel(self, slot: Slot, key: Key, opening: Opening, notice: Payload) -> None:
-        self.table.close_channel(Consignment(slot, key, notice, None), opening)
+    def close_channel(self, slot: QueueId, key: Key, opening: Opening, notice: Payload) -> None:
+        self.table.close_channel(HeldValue(slot, key, notice, None), opening)
 
-    def _expire(self, consignments: list[Consignment], deadline: float) -> None:
+    def _expire(self, consignments: list[HeldValue], deadline: float) -> None:
         if (left := deadline - time.monotonic()) > 0:  # uvloop's timers count whole milliseconds
             return self.limit_life(consignments, left + 0.001)
         for consignment in consignments:
             self.table.expire(consignment)
 
-    def withdraw(self, consignments: list[Consignment], why: TensorexError | None = None) -> None:
+    def withdraw(self, consignments: list[HeldValue], why: TensorexError | None = None) -> None:
         for consignment in consignments:
             self.table.withdraw(consignment, why or AbortedError("its send was withdrawn"))
 
-    async def is_in_doubt(self, withdrawn: list[Consignment]) -> bool:
+    async def is_in_doubt(self, withdrawn: list[HeldValue]) -> bool:
         """Whether some receiver may have a value all the same."""
         doubts = [doubt for each in withdrawn for doubt in each.doubts]
         doubts += [each.is_over and each.outcome is None for each in withdrawn]
@@ -215,7 +213,7 @@ class Outbox:
             await asyncio.wait(asked, timeout=RECALL_SECONDS)
         return any(d if isinstance(d, bool) else not d.done() or d.result() for d in doubts)
 
-    def pending(self, sender: Hashable, step: Step) -> list[Consignment]:
+    def pending(self, sender: Hashable, step: Step) -> list[HeldValue]:
         held = self.table if step is None else self.table.in_step(step)
         return [each for each in held if each.parcel is not None and each.parcel.sender == sender]
 
@@ -241,16 +239,16 @@ class Outbox:
                 stats.values.add(
                     key=str(replace(each.key, incarnation=incarnation)),
                     step=step_to_wire(each.slot[0]),
-                    nbytes=each.payload.form.nbytes,
+                    nbytes=each.payload.descriptor.nbytes,
                     age=time.monotonic() - each.parcel.since,
                     leased=each.is_leased,
                 )
 
 
-def log_drops(dropped: Sequence[Consignment]) -> None:
+def log_drops(dropped: Sequence[HeldValue]) -> None:
     for each in dropped[:MAX_DROPS_LOGGED]:
         assert each.payload is not None
-        size, step = format_size(each.payload.form.nbytes), each.slot[0]
+        size, step = format_size(each.payload.descriptor.nbytes), each.slot[0]
         name, receiver = each.key.name, each.key.dst.worker
         log.warning("dropping %r for %s (step %r, %s), undelivered", name, receiver, step, size)
     if len(dropped) > MAX_DROPS_LOGGED:

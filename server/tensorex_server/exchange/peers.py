@@ -18,7 +18,7 @@ from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.net.addresses import Address, TensorFlowAddress
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
-from tensorex.transfer.peer import Remote
+from tensorex.transfer.peer import Peer
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_server.tensorflow.peer import TensorFlowPeer
 
@@ -32,23 +32,23 @@ class Peers:
         self, endpoint: Endpoint, own: WorkerName, serve: Callable[[Session], Awaitable[None]]
     ) -> None:
         self._endpoint, self._own, self._serve = endpoint, own, serve
-        self._remotes: dict[WorkerName, Remote] = {}
+        self._remotes: dict[WorkerName, Peer] = {}
         self.tensorflow: dict[WorkerName, TensorFlowPeer] = {}  # those of them that are tf://
 
-    def __iter__(self) -> Iterator[Remote]:
+    def __iter__(self) -> Iterator[Peer]:
         return iter(list(self._remotes.values()))
 
-    def __getitem__(self, name: WorkerName) -> Remote:
+    def __getitem__(self, name: WorkerName) -> Peer:
         """A worker that is not yet known may still call in, so every name has a Remote."""
         if name not in self._remotes:
             if len(self._remotes) >= MAX_IDLE_PEERS:
                 idle = [known for known, remote in self._remotes.items() if remote.idle]
                 for known in idle[: -MAX_IDLE_PEERS // 2]:
                     del self._remotes[known]
-            self._remotes[name] = Remote(self._endpoint, str(name), self._serve)
+            self._remotes[name] = Peer(self._endpoint, str(name), self._serve)
         return self._remotes[name]
 
-    def other(self, name: WorkerName) -> Remote | None:
+    def other(self, name: WorkerName) -> Peer | None:
         """None for this worker itself, and for "any task", which cannot be lost."""
         found = self._remotes.get(name)
         return found or (None if name == self._own or name.task == ANY_TASK else self[name])
@@ -90,7 +90,7 @@ class Peers:
                 "int for `step`: no channels, no `fetch` and no other steps"
             )
 
-    async def admit(self, hello: pb.Hello, caller_ip: str | None = None) -> Remote:
+    async def admit(self, hello: pb.Hello, caller_ip: str | None = None) -> Peer:
         """The Remote for a worker that said hello, unless a live one has its name."""
         name = DeviceName.parse(hello.name).worker
         if hello.expects and DeviceName.parse(hello.expects).worker != self._own:

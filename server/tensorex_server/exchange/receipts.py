@@ -10,7 +10,7 @@ from tensorex.concurrency import reject, resolve, run_all
 from tensorex.errors import TensorexError
 from tensorex.names import WorkerName
 from tensorex.transfer.attendance import Attendant
-from tensorex_server.exchange.outbox import Consignment
+from tensorex_server.exchange.outbox import HeldValue
 from tensorex_server.exchange.peers import Peers
 
 
@@ -21,7 +21,7 @@ class _Watch(Attendant):
         self._left = count
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def __call__(self, ended: Consignment) -> None:
+    def __call__(self, ended: HeldValue) -> None:
         self._left -= 1
         if ended.outcome is not None:
             self.fail(ended.outcome.reworded(f"{ended.key.name!r} was dropped: {ended.outcome}"))
@@ -32,17 +32,17 @@ class _Watch(Attendant):
         reject(self.over, error)
 
 
-def received(consignments: list[Consignment], peers: Peers) -> Awaitable[None]:
+def received(consignments: list[HeldValue], peers: Peers) -> Awaitable[None]:
     """Raises if one is dropped, or its receiver is lost."""
     if len(consignments) == 1:
         return _follow(consignments, peers)
-    by_receiver: dict[WorkerName, list[Consignment]] = defaultdict(list)
+    by_receiver: dict[WorkerName, list[HeldValue]] = defaultdict(list)
     for consignment in consignments:
         by_receiver[consignment.key.dst.worker].append(consignment)
     return run_all(_follow(some, peers) for some in by_receiver.values())
 
 
-async def _follow(consignments: list[Consignment], peers: Peers) -> None:
+async def _follow(consignments: list[HeldValue], peers: Peers) -> None:
     watch, remote = _Watch(len(consignments)), peers.other(consignments[0].key.dst.worker)
     for each in consignments:
         if each.is_over:

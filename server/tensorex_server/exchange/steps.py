@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tensorex.concurrency import Scope
 from tensorex.errors import AbortedError
 from tensorex.keys import Step, step_from_wire
-from tensorex.transfer.requests import Feed
+from tensorex.transfer.requests import Request
 from tensorex.v1 import worker_pb2 as pb
 
 MAX_ABORTS = 16_384
@@ -24,18 +24,18 @@ class Steps:
     def __init__(self) -> None:
         self.aborts: OrderedDict[Step, pb.Abort] = OrderedDict()
         self._seen: OrderedDict[int, None] = OrderedDict()
-        self._calls: dict[Step, dict[Scope | Feed, None]] = {}
+        self._calls: dict[Step, dict[Scope | Request, None]] = {}
 
     def check(self, step: Step) -> None:
         if step in self.aborts:
             raise abort_error(self.aborts[step])
 
-    def enrol(self, step: Step, call: Scope | Feed) -> None:
+    def enrol(self, step: Step, call: Scope | Request) -> None:
         """Until `dismiss`, fail it if the step is aborted or cleaned up."""
         self.check(step)
         self._calls.setdefault(step, {})[call] = None
 
-    def dismiss(self, step: Step, call: Scope | Feed) -> None:
+    def dismiss(self, step: Step, call: Scope | Request) -> None:
         calls = self._calls[step]
         del calls[call]
         if not calls:

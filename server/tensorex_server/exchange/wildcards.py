@@ -15,16 +15,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from tensorex.keys import Key, Slot, Step, slot_of, step_to_wire
+from tensorex.keys import Key, QueueId, Step, queue_of, step_to_wire
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import Table
-from tensorex.transfer.leases import Delivery
-from tensorex.transfer.requests import ONCE, Feed
-from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex.transfer.leases import Lease
+from tensorex.transfer.requests import ONCE, Request
+from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_server.exchange.local_requests import LocalFeed
-from tensorex_server.exchange.outbox import Consignment
+from tensorex_server.exchange.local_requests import LocalRequest
+from tensorex_server.exchange.outbox import HeldValue
 from tensorex_server.exchange.peers import Peers
 
 MAX_IDLE_LINES = 1024
@@ -34,13 +34,13 @@ IF_PRESENT = pb.Query(if_present=pb.Nothing())
 
 
 class Wildcards:
-    def __init__(self, endpoint: Endpoint, table: Table[Consignment], peers: Peers) -> None:
+    def __init__(self, endpoint: Endpoint, table: Table[HeldValue], peers: Peers) -> None:
         self.endpoint, self.table, self.peers = endpoint, table, peers
-        self._lines: OrderedDict[Slot, _Line] = OrderedDict()  # least recently used first
+        self._lines: OrderedDict[QueueId, _Line] = OrderedDict()  # least recently used first
         self.turns = 0
         self.patience = LEAST_PATIENCE
 
-    def line(self, key: Key, step: Step, slot: Slot) -> _Line:
+    def line(self, key: Key, step: Step, slot: QueueId) -> _Line:
         line = self._lines.pop(slot, None)
         if len(self._lines) >= MAX_IDLE_LINES:
             oldest = next((each for each, its in self._lines.items() if not its.calls), None)
@@ -84,7 +84,7 @@ class _Line:
         loop = asyncio.get_running_loop()
         if remote is None:
             hear = partial(loop.call_soon, self._on_answer, name, pb.Message())
-            self._watched[name] = self.home.table.observe(slot_of(key, self._step), hear)
+            self._watched[name] = self.home.table.observe(queue_of(key, self._step), hear)
         elif remote.links:
             session = remote.links[0].session
             request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(self._step))
@@ -109,14 +109,14 @@ class _Line:
                 self._asked.add(name)
                 self.waiting.popleft().try_source(name, self._feed_from(name))
 
-    def _feed_from(self, name: WorkerName) -> Feed:
+    def _feed_from(self, name: WorkerName) -> Request:
         home, key = self.home, self._key_of(name)
-        slot, remote = slot_of(key, self._step), home.peers.other(name)
-        feed: Feed
+        slot, remote = queue_of(key, self._step), home.peers.other(name)
+        feed: Request
         if remote is None:
-            feed = LocalFeed(home.table, home.endpoint, key, self._step, slot, ONCE)
+            feed = LocalRequest(home.table, home.endpoint, key, self._step, slot, ONCE)
         else:
-            feed = RemoteFeed(remote, key, self._step, slot, ONCE, IF_PRESENT)
+            feed = RemoteRequest(remote, key, self._step, slot, ONCE, IF_PRESENT)
         feed.is_optional = True
         return feed
 
@@ -138,13 +138,13 @@ class _Line:
         return replace(self._key, src=DeviceName(name), incarnation=0)
 
 
-class AnyFeed(Feed):
+class AnyFeed(Request):
     """Whatever befalls the task that it is trying only sends it on to the next."""
 
-    def __init__(self, home: Wildcards, key: Key, step: Step, slot: Slot) -> None:
+    def __init__(self, home: Wildcards, key: Key, step: Step, slot: QueueId) -> None:
         super().__init__(key, step, slot, ONCE)
         self._home = home
-        self._child: Feed | None = None
+        self._child: Request | None = None
         self._patience: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
@@ -153,7 +153,7 @@ class AnyFeed(Feed):
         self._line.waiting.append(self)
         self._line.serve()
 
-    def try_source(self, name: WorkerName, child: Feed) -> None:
+    def try_source(self, name: WorkerName, child: Request) -> None:
         self._child, self.source, self._has_seen_value = child, name, False
         child.arrived, child.listener = self.arrived, self._on_child
         self._asked = time.monotonic()
@@ -172,7 +172,7 @@ class AnyFeed(Feed):
         else:
             self._be_patient()
 
-    def _on_child(self, delivery: Delivery | None) -> None:
+    def _on_child(self, delivery: Lease | None) -> None:
         if delivery is not None:
             assert self._patience is not None
             self._patience.cancel()
@@ -183,7 +183,7 @@ class AnyFeed(Feed):
         elif not self.arrived:
             self.renew()
 
-    def consume(self, delivery: Delivery) -> None:
+    def consume(self, delivery: Lease) -> None:
         assert self._child is not None
         self._child.consume(delivery)
         self._has_seen_value = False

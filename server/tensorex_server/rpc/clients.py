@@ -17,19 +17,19 @@ from tensorex.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from tensorex.keys import Key, Slot, slot_of, step_from_wire
+from tensorex.keys import Key, QueueId, queue_of, step_from_wire
 from tensorex.limits import MAX_WORKERS_PER_CALL
 from tensorex.net.session import Reply
 from tensorex.protocol.table import Opening
 from tensorex.quantities import check_seconds
-from tensorex.transfer.connection import Link
-from tensorex.transfer.peer import Remote
+from tensorex.transfer.connection import Connection
+from tensorex.transfer.peer import Peer
 from tensorex.transfer.remote_leases import Pull
 from tensorex.transfer.routes import Publication, Route
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.payloads import Arrival, Payload, notice
+from tensorex.values.payloads import Payload, Progress, notice
 from tensorex_server.exchange.core import Exchange
-from tensorex_server.exchange.outbox import Consignment, cost_of
+from tensorex_server.exchange.outbox import HeldValue, cost_of
 from tensorex_server.exchange.receipts import received
 from tensorex_server.exchange.relays import is_worth_overlapping
 from tensorex_server.rpc.served_requests import GRACE_SECONDS
@@ -45,20 +45,20 @@ class _Send:
     lend: bool
     is_published: bool = False  # which cannot be withdrawn
     buffering: asyncio.Task[None] | None = None  # until all of it is here
-    consignments: list[Consignment] = field(default_factory=list)
+    consignments: list[HeldValue] = field(default_factory=list)
     # The receivers that were up when a `lend` began, which may be lost before it asks for news.
-    met: dict[Remote, int] = field(default_factory=dict)
+    met: dict[Peer, int] = field(default_factory=dict)
 
 
 class ClientState:
     def __init__(self, exchange: Exchange, incarnation: int) -> None:
         self._exchange, self._outbox, self._incarnation = exchange, exchange.outbox, incarnation
         self._sends: dict[int, _Send] = {}
-        self._channels: dict[Slot, tuple[Key, Opening]] = {}
+        self._channels: dict[QueueId, tuple[Key, Opening]] = {}
         self._grace: asyncio.TimerHandle | None = None
-        self.link: Link | None = None
+        self.link: Connection | None = None
 
-    def attach(self, link: Link) -> None:
+    def attach(self, link: Connection) -> None:
         if self.link is not None:
             self.link.session.close()
         if self._grace is not None:
@@ -87,12 +87,12 @@ class ClientState:
             self._outbox.lapsing.pop(slot, None)
             self._close_channel(slot, _CLIENT_LOST)
 
-    def _close_channel(self, slot: Slot, end: Payload) -> None:
+    def _close_channel(self, slot: QueueId, end: Payload) -> None:
         self._outbox.close_channel(slot, *self._channels.pop(slot), end)
 
     def open_channel(self, key: Key) -> None:
         self._exchange.peers.check_step(key.dst.worker, None)
-        if (slot := slot_of(key, None)) not in self._channels:
+        if (slot := queue_of(key, None)) not in self._channels:
             self._channels[slot] = key, self._outbox.open_channel(slot)
 
     def send(self, request_id: int, request: pb.Send, pull: Pull) -> asyncio.Task[None] | None:
@@ -108,8 +108,8 @@ class ClientState:
         if request.lend:
             remotes = (self._exchange.peers.other(slot[2]) for slot in route.slots)
             send.met = {each: each.incarnation for each in remotes if each and each.links}
-        payload, cost = pull.payload, cost_of(pull.form, pull.scalars, 0)
-        if payload is not None and not payload.form.manifest:
+        payload, cost = pull.payload, cost_of(pull.descriptor, pull.scalars, 0)
+        if payload is not None and not payload.descriptor.manifest:
             for slot in route.slots:
                 self._close_channel(slot, payload)
         elif (
@@ -134,14 +134,20 @@ class ClientState:
             route.publication = Publication(request.version, max(1, request.keep))
         if len(set(route.slots)) < len(route.slots):
             raise ProtocolError("a send names one key twice")
-        if pull.form.manifest:
-            _ = pull.form.contents
-        elif pull.payload is None or pull.form.sizes or not request.on_channel:
+        if pull.descriptor.manifest:
+            _ = pull.descriptor.parsed
+        elif pull.payload is None or pull.descriptor.sizes or not request.on_channel:
             raise ProtocolError("a send has no manifest, and ends no channel")
         return route
 
     async def _buffer(
-        self, link: Link, route: Route, ttl: float | None, pull: Pull, uuid: bytes, send: _Send
+        self,
+        link: Connection,
+        route: Route,
+        ttl: float | None,
+        pull: Pull,
+        uuid: bytes,
+        send: _Send,
     ) -> None:
         with self._exchange.steps.guard(route.step):
             gpu = await self._exchange.relays.gpu_for(pull, uuid)
@@ -160,15 +166,15 @@ class ClientState:
         self, route: Route, ttl: float | None, pull: Pull, gpu: int | None, send: _Send
     ) -> None:
         outbox = self._outbox
-        cost = cost_of(pull.form, pull.scalars, 0 if gpu is None else pull.gpu_bytes)
+        cost = cost_of(pull.descriptor, pull.scalars, 0 if gpu is None else pull.gpu_bytes)
         await self._exchange.reserve(route, cost)
         arrival = None
         try:
             regions = await pull.place(await pull.buffers_on(gpu))
-            payload = Payload(pull.form, pull.scalars, regions)
+            payload = Payload(pull.descriptor, pull.scalars, regions)
             payload.exclusive, payload.given = route.has_one_receiver, pull.adopted
             if is_worth_overlapping(pull) and self._will_be_copied_on(route):
-                arrival = payload.arrival = Arrival(pull.form)
+                arrival = payload.arrival = Progress(pull.descriptor)
                 send.consignments = outbox.hold(self._incarnation, route, payload, cost, None)
             await pull.move(regions, arrival)
             await pull.claim()

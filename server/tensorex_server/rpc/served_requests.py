@@ -14,16 +14,16 @@ from tensorex.errors import (
     SessionLostError,
     TensorexError,
 )
-from tensorex.keys import Key, Step, slot_of, step_from_wire
+from tensorex.keys import Key, Step, queue_of, step_from_wire
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.session import Reply, error_body
 from tensorex.protocol.messages import ACK, CARGO, CLAIMED, CONTENT, REQUEST, VALUE
 from tensorex.quantities import MIB
-from tensorex.transfer.connection import Link
-from tensorex.transfer.leases import Delivery, Doubt
+from tensorex.transfer.connection import Connection
+from tensorex.transfer.leases import Doubt, Lease
 from tensorex.transfer.outbound import ANNOUNCEMENT
 from tensorex.transfer.peer import REDIAL_SECONDS
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
 from tensorex.values.payloads import Payload
@@ -44,16 +44,18 @@ def parse_request(request: pb.RecvTensorRequest) -> tuple[Key, Step]:
 
 
 class Grant:
-    def __init__(self, exchange: Exchange, link: Link, request_id: int, feed: Feed) -> None:
+    def __init__(
+        self, exchange: Exchange, link: Connection, request_id: int, feed: Request
+    ) -> None:
         self._exchange, self.link, self._request_id, self.feed = exchange, link, request_id, feed
         self._sent: dict[int, int] = {}  # by sequence number, the bytes that were pushed
         self._fetches: dict[int, tuple[asyncio.Task[None], asyncio.Future[Reply]]] = {}
         self._pushed_bytes = 0
         self._withdrawn: dict[int, tuple[WorkerName, int]] = {}  # whose acknowledgement may come
-        self._held_back: deque[Delivery] | None = None
+        self._held_back: deque[Lease] | None = None
         feed.listener, feed.on_recall = self._on_change, self._recall
 
-    def _on_change(self, delivery: Delivery | None) -> None:
+    def _on_change(self, delivery: Lease | None) -> None:
         if delivery is None:
             if self.feed.error is not None:
                 refuse(self.link, self._request_id, self.feed.error)
@@ -70,7 +72,7 @@ class Grant:
             if self.feed.arrived.get(delivery.sequence) is delivery:
                 self._send(delivery)
 
-    def _send(self, delivery: Delivery) -> None:
+    def _send(self, delivery: Lease) -> None:
         outbound, sequence, payload = self.link.outbound, delivery.sequence, delivery.payload
         presented = ANNOUNCEMENT
         if payload is not None:
@@ -78,11 +80,13 @@ class Grant:
             presented = outbound.present(lease, payload, delivery, self.feed.window == ONCE)
         flags, reply = presented[:2]
         number = outbound.describe(
-            delivery.form, delivery.source, delivery.incarnation, delivery.destination_gpu
+            delivery.descriptor, delivery.source, delivery.incarnation, delivery.destination_gpu
         )
         body = b"" if reply is None else reply.SerializeToString()
         outbound.post(VALUE, number, self._request_id, sequence, body, presented)
-        pushed = self._sent[sequence] = delivery.form.nbytes if flags & (CONTENT | CARGO) else 0
+        pushed = self._sent[sequence] = (
+            delivery.descriptor.nbytes if flags & (CONTENT | CARGO) else 0
+        )
         self._pushed_bytes += pushed
         delivery.exposed = bool(flags & CLAIMED)
         delivery.on_lost = partial(self._on_lost, delivery)
@@ -97,7 +101,7 @@ class Grant:
             self._fetches[sequence] = self._exchange.endpoint.tasks.spawn(relaying), reply
         return asyncio.shield(self._fetches[sequence][1])
 
-    async def _relay(self, delivery: Delivery, gpu: bytes, reply: asyncio.Future[Reply]) -> None:
+    async def _relay(self, delivery: Lease, gpu: bytes, reply: asyncio.Future[Reply]) -> None:
         lease = self._request_id, delivery.sequence
 
         async def offer(payload: Payload) -> None:
@@ -116,7 +120,7 @@ class Grant:
             )
             raise
 
-    def _on_lost(self, delivery: Delivery, error: TensorexError) -> Doubt:
+    def _on_lost(self, delivery: Lease, error: TensorexError) -> Doubt:
         self._end_lease(delivery.sequence)
         session = self.link.session
         if session.closed:
@@ -152,7 +156,7 @@ class Grant:
         self._end_lease(sequence)
         if (delivery := feed.arrived.get(sequence)) is not None:
             if self.link.is_to_peer:
-                self._exchange.endpoint.bytes_sent += delivery.form.nbytes
+                self._exchange.endpoint.bytes_sent += delivery.descriptor.nbytes
             feed.consume(delivery)
         elif origin := origin or self._withdrawn.get(sequence):
             self._exchange.acknowledge(*origin, sequence)
@@ -185,7 +189,7 @@ def _doubt_of(exposed: bool, _: TensorexError) -> bool:
     return exposed
 
 
-def refuse(link: Link, request_id: int, error: TensorexError) -> None:
+def refuse(link: Connection, request_id: int, error: TensorexError) -> None:
     link.session.tell(revoked={"request_id": request_id} | error_body(error))
 
 
@@ -196,7 +200,7 @@ class Grants:
         self._exchange = exchange
         self._grants: dict[tuple[int, int], Grant] = {}
 
-    def serve(self, link: Link) -> None:
+    def serve(self, link: Connection) -> None:
         session, receiver, grants = link.session, link.session.peer.incarnation, self._grants
         accepts = b""
 
@@ -213,7 +217,7 @@ class Grants:
                 key, step = parse_request(request)
                 window = min(request.window, MAX_WINDOW)
                 query = request.query if request.HasField("query") else None
-                feed = self._exchange.feed(key, step, slot_of(key, step), window, query)
+                feed = self._exchange.feed(key, step, queue_of(key, step), window, query)
             except TensorexError as error:
                 return refuse(link, request_id, error)
             grants[receiver, request_id] = Grant(self._exchange, link, request_id, feed)
@@ -247,7 +251,7 @@ class Grants:
             del self._grants[name]
             grant.close(pb.PARTING_LEAVES)
 
-    def settle(self, link: Link, settle: pb.Settle) -> None:
+    def settle(self, link: Connection, settle: pb.Settle) -> None:
         name, receipt = (link.session.peer.incarnation, settle.request_id), settle.receipt
         if not settle.done:
             grant = self._grants.get(name)
@@ -262,7 +266,7 @@ class Grants:
             else:
                 self._exchange.acknowledge(*origin, receipt.sequence)
 
-    def _orphan(self, link: Link) -> None:
+    def _orphan(self, link: Connection) -> None:
         orphans = [name for name, grant in self._grants.items() if grant.link is link]
         for name in orphans:
             self._grants[name].feed.listener = None

@@ -18,9 +18,9 @@ from tensorex.net.dialing import hello_in
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Reply, Session, Stream, error_body, read_from
 from tensorex.protocol.messages import SEND
-from tensorex.transfer.connection import Link
-from tensorex.transfer.peer import Remote
-from tensorex.transports.wire import Cargo
+from tensorex.transfer.connection import Connection
+from tensorex.transfer.peer import Peer
+from tensorex.transports.wire import EagerData
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_server.exchange.budget import Footprint
 from tensorex_server.exchange.core import Exchange
@@ -38,7 +38,7 @@ class Sessions:
         self.exchange = Exchange(endpoint, name, limits, self._serve_dialed)
         self._grants = Grants(self.exchange)
         self._clients: OrderedDict[int, ClientState] = OrderedDict()
-        self.links: dict[Link, asyncio.Future[None]] = {}  # each with the news of its end
+        self.links: dict[Connection, asyncio.Future[None]] = {}  # each with the news of its end
         self.closing = False
 
     @property
@@ -72,11 +72,11 @@ class Sessions:
     async def _serve_dialed(self, session: Session) -> None:
         await self._serve(session, await self.exchange.peers.admit(session.peer))
 
-    async def _serve(self, session: Session, remote: Remote | None) -> None:
+    async def _serve(self, session: Session, remote: Peer | None) -> None:
         if self._endpoint.stopped:
             return
         exchange = self.exchange
-        link = Link(
+        link = Connection(
             self._endpoint, session, exchange.from_peers if remote else exchange.from_clients
         )
         self._grants.serve(link)
@@ -99,7 +99,7 @@ class Sessions:
     async def _near_misses(self, request: pb.RecvTensorRequest) -> Reply:
         return {"hint": await near_misses(self.exchange, *parse_request(request))}
 
-    def _welcome_peer(self, link: Link, remote: Remote) -> None:
+    def _welcome_peer(self, link: Connection, remote: Peer) -> None:
         if link.session.dialed_ip is None:
             # A peer dials only when it has no link, so what it dialled before is dead.
             for stale in [each for each in remote.links if each.session.dialed_ip is None]:
@@ -111,7 +111,7 @@ class Sessions:
         remote.adopt(link)
         self.exchange.wildcards.welcome(DeviceName.parse(remote.name).worker)
 
-    def _welcome_client(self, link: Link) -> None:
+    def _welcome_client(self, link: Connection) -> None:
         exchange, incarnation = self.exchange, link.session.peer.incarnation
         client = self._clients.pop(incarnation, None) or ClientState(exchange, incarnation)
         absent = [known for known, each in self._clients.items() if each.link is None]
@@ -127,7 +127,7 @@ class Sessions:
             call_id: int,
             body: bytes,
             content: bytes,
-            cargo: Cargo | None,
+            cargo: EagerData | None,
         ) -> None:
             def send(request: pb.Send) -> asyncio.Task[None] | None:
                 if self.closing:

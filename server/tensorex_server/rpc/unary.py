@@ -25,18 +25,18 @@ from tensorex.errors import (
     TensorexError,
     TransportError,
 )
-from tensorex.keys import slot_of
+from tensorex.keys import queue_of
 from tensorex.quantities import GIB, format_size
-from tensorex.transfer.leases import Delivery
+from tensorex.transfer.leases import Lease
 from tensorex.transfer.offers import gather, outline
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.transports.base import pack
 from tensorex.transports.wire import Wire
 from tensorex.v1 import tensor_pb2
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import GrpcOptions
 from tensorex.values.payloads import Payload, error_in
-from tensorex.values.trees import LONE, NOTHING
+from tensorex.values.trees import NOTHING, SINGLE
 from tensorex_server.exchange.core import Exchange
 from tensorex_server.rpc.served_requests import parse_request
 
@@ -130,7 +130,7 @@ class UnaryDoor:
     async def _run(self, request: pb.RecvTensorRequest, pending: _Request) -> None:
         key, step = parse_request(request)
         try:
-            feed = self._exchange.feed(key, step, slot_of(key, step), ONCE)
+            feed = self._exchange.feed(key, step, queue_of(key, step), ONCE)
             feed.start()
             try:
                 await self._answer(feed, request, pending)
@@ -143,7 +143,9 @@ class UnaryDoor:
             if self._open.get(request.request_id) is pending:
                 del self._open[request.request_id]
 
-    async def _answer(self, feed: Feed, request: pb.RecvTensorRequest, pending: _Request) -> None:
+    async def _answer(
+        self, feed: Request, request: pb.RecvTensorRequest, pending: _Request
+    ) -> None:
         while not pending.reply.done():
             if not feed.arrived:
                 await feed.changed()
@@ -159,12 +161,12 @@ class UnaryDoor:
                     delivery.on_lost = lambda _: pending.reply.done()
 
     async def _lease(
-        self, delivery: Delivery, request: pb.RecvTensorRequest, pending: _Request
+        self, delivery: Lease, request: pb.RecvTensorRequest, pending: _Request
     ) -> bool:
         """Reply, and say whether the caller then finished in time."""
         payload = delivery.payload
         assert payload is not None
-        if not payload.form.manifest:
+        if not payload.descriptor.manifest:
             reject(pending.reply, error_in(payload))
             return True
         if payload.arrival is not None:
@@ -180,8 +182,8 @@ class UnaryDoor:
         self, stack: AsyncExitStack, request: pb.RecvTensorRequest, payload: Payload
     ) -> pb.RecvTensorResponse:
         reply = describe(payload, outline(payload))
-        reply.manifest = payload.form.manifest
-        reply.sizes.extend(payload.form.sizes)
+        reply.manifest = payload.descriptor.manifest
+        reply.sizes.extend(payload.descriptor.sizes)
         if request.HasField("transport_options"):
             await self._offer(stack, request.transport_options, payload, reply)
         else:
@@ -213,9 +215,9 @@ class UnaryDoor:
             if any(region.gpu is not None for region in regions):  # it cannot ask for windows
                 on_gpu, regions = (
                     regions,
-                    await endpoint.space.allocate([r.nbytes for r in regions]),
+                    await endpoint.allocator.allocate([r.nbytes for r in regions]),
                 )
-                await endpoint.space.copy(on_gpu, regions)
+                await endpoint.allocator.copy(on_gpu, regions)
             offer = manager.transport_options_from_tensor(regions)
             reply.transport_options.CopyFrom(pack(await stack.enter_async_context(offer)))
         except TransportError as error:
@@ -223,9 +225,9 @@ class UnaryDoor:
         reply.transport = "tcp"
 
     async def _content(self, payload: Payload, remedy: str) -> bytes:
-        if (nbytes := payload.form.nbytes) > MAX_REPLY_BYTES:
+        if (nbytes := payload.descriptor.nbytes) > MAX_REPLY_BYTES:
             raise ResourceExhaustedError(f"{format_size(nbytes)} is too much for a reply: {remedy}")
-        return await gather(payload, self._exchange.endpoint.space)
+        return await gather(payload, self._exchange.endpoint.allocator)
 
     async def _embed(self, payload: Payload, reply: pb.RecvTensorResponse) -> None:
         content = await self._content(payload, "ask with a TcpDial")
@@ -237,18 +239,20 @@ class UnaryDoor:
             reply.transport_options.Pack(GrpcOptions(content=content))
 
 
-def _interrupt(scope: Scope, delivery: Delivery, error: TensorexError) -> bool:
+def _interrupt(scope: Scope, delivery: Lease, error: TensorexError) -> bool:
     scope.fail(error)
     return delivery.exposed
 
 
 def describe(payload: Payload, reply: pb.RecvTensorResponse) -> pb.RecvTensorResponse:
     """Set TensorFlow's fields. It has a `tensor` if the value is one that TensorFlow would know."""
-    form, reply.send_start_micros = payload.form, time.time_ns() // 1000
-    if form.contents.nodes == (NOTHING,):
+    descriptor, reply.send_start_micros = payload.descriptor, time.time_ns() // 1000
+    if descriptor.parsed.nodes == (NOTHING,):
         reply.is_dead, reply.tensor.dtype = True, tensor_pb2.DT_FLOAT32
         reply.tensor.tensor_shape.dim.add(size=0)
-    elif form.contents.nodes == LONE and (spec := form.contents.specs[0]).dtype is not None:
+    elif (
+        descriptor.parsed.nodes == SINGLE and (spec := descriptor.parsed.specs[0]).dtype is not None
+    ):
         name = f"DT_{spec.dtype_name.upper()}" if spec.is_raw else "DT_STRING"
         if name in tensor_pb2.DataType.DESCRIPTOR.values_by_name:
             reply.tensor.CopyFrom(tensor_pb2.TensorProto(dtype=name))

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 
 from tensorex.errors import InvalidArgumentError, ResourceExhaustedError, TensorexError
-from tensorex.keys import Key, Slot, Step, step_to_wire
+from tensorex.keys import Key, QueueId, Step, step_to_wire
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import Table
 from tensorex.quantities import format_size
@@ -19,8 +19,8 @@ from tensorex.transfer.attendance import Attendant
 from tensorex.transfer.requests import ONCE
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload, notice
-from tensorex_server.exchange.local_requests import LocalDelivery, LocalFeed
-from tensorex_server.exchange.outbox import Consignment, log_drops
+from tensorex_server.exchange.local_requests import LocalDelivery, LocalRequest
+from tensorex_server.exchange.outbox import HeldValue, log_drops
 from tensorex_server.tensorflow.peer import TensorFlowPeer
 from tensorex_server.tensorflow.tensors import payload_in
 
@@ -30,13 +30,13 @@ MAX_PULLS = 4096  # under way, or waiting for their `recv`
 class Inbox:
     def __init__(self, endpoint: Endpoint, memory: int, received: Counter[str]) -> None:
         self.endpoint, self._memory, self._received = endpoint, memory, received
-        self.table: Table[Consignment] = Table()
+        self.table: Table[HeldValue] = Table()
         self.nbytes = 0
-        self.lines: dict[Slot, dict[TensorFlowFeed, None]] = {}
-        self._pulls: dict[Slot, asyncio.Task[None]] = {}
-        self._held: dict[Consignment, tuple[int, float]] = {}  # each with its size and its time
+        self.lines: dict[QueueId, dict[TensorFlowFeed, None]] = {}
+        self._pulls: dict[QueueId, asyncio.Task[None]] = {}
+        self._held: dict[HeldValue, tuple[int, float]] = {}  # each with its size and its time
 
-    def pull(self, peer: TensorFlowPeer, key: Key, slot: Slot) -> None:
+    def pull(self, peer: TensorFlowPeer, key: Key, slot: QueueId) -> None:
         """Ask for the key's next value, unless it is here or on its way."""
         if slot in self._pulls or not self.table.is_wanted(slot):
             return
@@ -51,7 +51,7 @@ class Inbox:
             )
         self._pulls[slot] = self.endpoint.tasks.spawn(self._run(peer, key, slot))
 
-    async def _run(self, peer: TensorFlowPeer, key: Key, slot: Slot) -> None:
+    async def _run(self, peer: TensorFlowPeer, key: Key, slot: QueueId) -> None:
         assert isinstance(slot[0], int)
         try:
             reply = await peer.recv_tensor(key, slot[0])
@@ -67,15 +67,15 @@ class Inbox:
             payload = notice(error.reworded(f"the tensor from {peer} was dropped: {error}"))
         self._hold(slot, key, payload)
 
-    def _hold(self, slot: Slot, key: Key, payload: Payload) -> None:
-        entry = Consignment(slot, key, payload, None)
+    def _hold(self, slot: QueueId, key: Key, payload: Payload) -> None:
+        entry = HeldValue(slot, key, payload, None)
         entry.watchers = (self._forget,)
-        self._held[entry] = payload.form.nbytes, time.monotonic()
-        self.nbytes += payload.form.nbytes
-        self._received["grpc"] += payload.form.nbytes
+        self._held[entry] = payload.descriptor.nbytes, time.monotonic()
+        self.nbytes += payload.descriptor.nbytes
+        self._received["grpc"] += payload.descriptor.nbytes
         self.table.put(entry)
 
-    def _forget(self, entry: Consignment) -> None:
+    def _forget(self, entry: HeldValue) -> None:
         self.nbytes -= self._held.pop(entry)[0]
 
     def drop_step(self, step: Step, error: TensorexError) -> None:
@@ -99,7 +99,7 @@ class Inbox:
             )
 
 
-class TensorFlowFeed(LocalFeed, Attendant):
+class TensorFlowFeed(LocalRequest, Attendant):
     """It depends on the server only while it has no value."""
 
     _is_waiting = False
@@ -116,7 +116,7 @@ class TensorFlowFeed(LocalFeed, Attendant):
         self._wait()
         super().start()
 
-    def grant(self, entry: Consignment) -> None:
+    def grant(self, entry: HeldValue) -> None:
         self._stop_waiting()
         try:
             self._peer.check_incarnation(self.key, entry.key.incarnation)
@@ -126,7 +126,7 @@ class TensorFlowFeed(LocalFeed, Attendant):
         delivery.source, delivery.incarnation = self.source, entry.key.incarnation
         self._arrive(delivery)
 
-    def revoke(self, entry: Consignment, error: TensorexError) -> None:
+    def revoke(self, entry: HeldValue, error: TensorexError) -> None:
         self._wait()
         super().revoke(entry, error)
 

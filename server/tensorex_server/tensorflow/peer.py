@@ -19,7 +19,7 @@ from tensorex.forks import guard_endpoint
 from tensorex.keys import ANY_INCARNATION, Key
 from tensorex.net.addresses import Address
 from tensorex.quoting import quoted
-from tensorex.transfer.peer import LONGEST_PAUSE, PAUSE_WHILE_WANTED, Remote
+from tensorex.transfer.peer import LONGEST_PAUSE, PAUSE_WHILE_WANTED, Peer
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.tensorflow_pb2 import GetStatusResponse
 from tensorex_server.tensorflow import SERVICE
@@ -50,7 +50,7 @@ _ERRORS: dict[grpc.StatusCode, type[TensorexError]] = {
 } | {grpc.StatusCode.UNIMPLEMENTED: errors.FailedPreconditionError}
 
 
-class TensorFlowPeer(Remote):
+class TensorFlowPeer(Peer):
     """It never has a link. Calls attend it as they do any other, bound to its first device."""
 
     _channel: grpc.aio.Channel | None = None

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 
+from tensorex.dtypes import dtype_named
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_RANK
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.v1 import tensor_pb2
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Contents, Form
-from tensorex.values.dtypes import dtype_named
+from tensorex.values.descriptors import Descriptor, Manifest
 from tensorex.values.packing import take_apart
 from tensorex.values.payloads import Payload
 from tensorex.values.specs import check_shape, spec_of
 from tensorex.values.strings import encode_lengths, encode_text, split_strings
-from tensorex.values.trees import DEAD, LONE, SCALAR
+from tensorex.values.trees import DEAD, SCALAR, SINGLE
 
 _DTYPE_NAMES = {
     number: name.removeprefix("DT_").lower()
@@ -26,13 +26,13 @@ _DTYPE_NAMES = {
 
 def check_is_text(payload: Payload) -> None:
     """Of the values that are no tensor of a DataType, only a str or bytes can be made into one."""
-    contents = payload.form.contents
-    if contents.nodes == LONE:
+    contents = payload.descriptor.parsed
+    if contents.nodes == SINGLE:
         if contents.specs[0].dtype is None:
             return
         what = f"has no dtype {contents.specs[0].dtype_name}: convert the tensor"
     elif contents.nodes == (SCALAR,):
-        (scalar,) = payload.form.read_scalars(payload.scalars)
+        (scalar,) = payload.descriptor.read_scalars(payload.scalars)
         if isinstance(scalar, str | bytes):
             return
         what = f"cannot take a Python {type(scalar).__name__}: send a NumPy scalar"
@@ -43,7 +43,7 @@ def check_is_text(payload: Payload) -> None:
 
 def text_as_tensor(payload: Payload, content: bytes) -> tensor_pb2.TensorProto:
     """A long str or bytes is the `content`, and a short one a scalar."""
-    for scalar in payload.form.read_scalars(payload.scalars):
+    for scalar in payload.descriptor.read_scalars(payload.scalars):
         content = encode_text(scalar) if isinstance(scalar, str) else scalar
     return tensor_pb2.TensorProto(
         dtype=tensor_pb2.DT_STRING, tensor_content=encode_lengths([content]) + content
@@ -53,7 +53,7 @@ def text_as_tensor(payload: Payload, content: bytes) -> tensor_pb2.TensorProto:
 def payload_in(reply: pb.RecvTensorResponse) -> Payload:
     """Raises InvalidArgumentError unless the dtype, the shape and the bytes agree."""
     if reply.is_dead:
-        return Payload(take_apart(DEAD).form, b"", b"")
+        return Payload(take_apart(DEAD).descriptor, b"", b"")
     tensor = reply.tensor
     shape = tuple(dim.size for dim in tensor.tensor_shape.dim[: MAX_RANK + 1])
     check_shape(shape, 1)
@@ -68,10 +68,10 @@ def payload_in(reply: pb.RecvTensorResponse) -> Payload:
         spec = spec_of("numpy", dtype_named(_DTYPE_NAMES[tensor.dtype]), shape)
     else:
         raise ProtocolError(f"its DataType, {tensor.dtype}, is not one that tensorex knows")
-    form = Form(Contents(LONE, [spec], (), [0], [0]).serialise(), (len(content),))
-    _ = form.contents
-    small = Payload(form, b"", content)
-    return small if form.nbytes <= SMALL_BYTES else Payload(form, b"", small.regions)
+    descriptor = Descriptor(Manifest(SINGLE, [spec], (), [0], [0]).serialise(), (len(content),))
+    _ = descriptor.parsed
+    small = Payload(descriptor, b"", content)
+    return small if descriptor.nbytes <= SMALL_BYTES else Payload(descriptor, b"", small.regions)
 
 
 def _width(strings: list[bytes]) -> int:

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from typing import TypeAlias
 
 from tensorex.errors import LeaseLostError, TensorexError
-from tensorex.keys import Key, slot_of
+from tensorex.keys import Key, queue_of
 from tensorex.net.endpoint import Endpoint
-from tensorex.transfer.leases import Delivery
-from tensorex.transfer.requests import ONCE, Feed
+from tensorex.transfer.leases import Lease
+from tensorex.transfer.requests import ONCE, Request
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload
 
@@ -19,9 +19,9 @@ from tensorex.values.payloads import Payload
 Answer: TypeAlias = Callable[[ExitStack], Awaitable[Payload]]
 
 
-class AnswerFeed(Feed):
+class AnswerFeed(Request):
     def __init__(self, endpoint: Endpoint, key: Key, answer: Answer) -> None:
-        super().__init__(key, None, slot_of(key, None), ONCE)
+        super().__init__(key, None, queue_of(key, None), ONCE)
         self._endpoint, self._answer, self._held = endpoint, answer, ExitStack()
 
     def start(self) -> None:
@@ -35,14 +35,18 @@ class AnswerFeed(Feed):
         except Exception as error:
             self.fail(error if isinstance(error, TensorexError) else TensorexError(repr(error)))
             raise
-        delivery = Delivery()
-        delivery.payload, delivery.form, delivery.scalars = payload, payload.form, payload.scalars
+        delivery = Lease()
+        delivery.payload, delivery.descriptor, delivery.scalars = (
+            payload,
+            payload.descriptor,
+            payload.scalars,
+        )
         # No table gives out so low a number, so a late acknowledgement of it consumes nothing.
-        delivery.sequence, delivery.space = 1, self._endpoint.space
+        delivery.sequence, delivery.allocator = 1, self._endpoint.allocator
         delivery.source, delivery.incarnation = self._endpoint.worker, self._endpoint.incarnation
         self._arrive(delivery)
 
-    def consume(self, delivery: Delivery) -> None:
+    def consume(self, delivery: Lease) -> None:
         self.arrived.clear()
         delivery.payload = delivery.on_lost = None
         self.close()

@@ -10,18 +10,18 @@ from collections.abc import Hashable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from tensorex.concurrency import Budget
+from tensorex.concurrency import CapacityLimiter
 from tensorex.errors import NotFoundError, RedirectError, TensorexError, UnavailableError
-from tensorex.keys import Key, slot_of
+from tensorex.keys import Key, queue_of
 from tensorex.names import DeviceName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
 from tensorex.sharding.boxes import chunk_sizes, decode_boxes
-from tensorex.transfer.peer import Remote
+from tensorex.transfer.peer import Peer
 from tensorex.transfer.requests import ONCE
-from tensorex.transfer.worker_peer import RemoteFeed
+from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Filling
+from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.peers import Peers
 from tensorex_server.versions.store import chunk_payload
@@ -38,7 +38,7 @@ class ChunkReader:
         self._peers = peers
         self._shunned: dict[str, float] = {}
 
-    async def read(self, key: Key, read: pb.Read, filling: Filling) -> None:
+    async def read(self, key: Key, read: pb.Read, filling: RegionDestination) -> None:
         """Ask the publisher, and then any relay that it names, until one of them serves it."""
         while True:
             now = time.monotonic()
@@ -63,9 +63,9 @@ class ChunkReader:
 
 
 async def _take(
-    remote: Remote, key: Key, read: pb.Read, filling: Filling, *, is_relay: bool = False
+    remote: Peer, key: Key, read: pb.Read, filling: RegionDestination, *, is_relay: bool = False
 ) -> None:
-    feed = RemoteFeed(remote, key, None, slot_of(key, None), ONCE, pb.Query(read=read))
+    feed = RemoteRequest(remote, key, None, queue_of(key, None), ONCE, pb.Query(read=read))
     feed.start()
     with closing(feed):
         if is_relay and not remote.links:
@@ -88,7 +88,7 @@ class ChunkCache:
 
     def __init__(self, endpoint: Endpoint, reader: ChunkReader, limit: int) -> None:
         self._endpoint, self._reader = endpoint, reader
-        self._room = Budget(limit)
+        self._room = CapacityLimiter(limit)
         self._chunks: dict[Hashable, _Cached] = {}
         self._idle: OrderedDict[Hashable, _Cached] = OrderedDict()  # least recently used first
         self._wanted = 0  # room that loads are waiting for
@@ -130,9 +130,9 @@ class ChunkCache:
         finally:
             self._wanted -= room
         cached.room = room
-        regions = await self._endpoint.space.allocate(sizes)
+        regions = await self._endpoint.allocator.allocate(sizes)
         own = pb.Read(serial=read.serial, boxes=read.boxes, will_serve=True)
-        await self._reader.read(key, own, Filling(regions))
+        await self._reader.read(key, own, RegionDestination(regions))
         return chunk_payload(regions)
 
     def _drop_other_versions(self, version: tuple[Hashable, int]) -> None:

@@ -9,23 +9,25 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from tensorex.errors import InvalidArgumentError, NotFoundError
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import Region
 from tensorex.names import WorkerName
 from tensorex.sharding.boxes import Chunk, decode_boxes
 from tensorex.transfer.routes import Publication
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Form
+from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.budget import Footprint
 from tensorex_server.exchange.outbox import Outbox
 from tensorex_server.versions.fanout import Fanout
 
-_EDITION = Form(b"an Edition, in place of scalars", ())
+_EDITION = Descriptor(b"an Edition, in place of scalars", ())
 
 
 def chunk_payload(chunk_regions: list[Region]) -> Payload:
-    return Payload(Form(b"a chunk", [each.nbytes for each in chunk_regions]), b"", chunk_regions)
+    return Payload(
+        Descriptor(b"a chunk", [each.nbytes for each in chunk_regions]), b"", chunk_regions
+    )
 
 
 @dataclass(eq=False)
@@ -41,9 +43,9 @@ class _Edition:
     is_kept: bool = True
 
 
-class Shelf:
-    def __init__(self, own: WorkerName, outbox: Outbox, space: Space) -> None:
-        self._own, self._outbox, self._space = own, outbox, space
+class VersionStore:
+    def __init__(self, own: WorkerName, outbox: Outbox, allocator: Allocator) -> None:
+        self._own, self._outbox, self._allocator = own, outbox, allocator
         self._kept: dict[str, dict[int, _Edition]] = {}  # oldest first
         self._editions: dict[int, _Edition] = {}  # those that are kept or pinned
         self._changed = asyncio.Event()
@@ -109,8 +111,11 @@ class Shelf:
             self._pin(each, held)
         if query.pin == query.PIN_IT:
             self._pin(edition, held)
-            answer.manifest, answer.scalars = edition.payload.form.manifest, edition.payload.scalars
-            answer.sizes.extend(edition.payload.form.sizes)
+            answer.manifest, answer.scalars = (
+                edition.payload.descriptor.manifest,
+                edition.payload.scalars,
+            )
+            answer.sizes.extend(edition.payload.descriptor.sizes)
         return Payload(_EDITION, answer.SerializeToString(), b"")
 
     async def read(
@@ -126,13 +131,13 @@ class Shelf:
         if reader != self._own:
             edition.fanout.direct(read, str(reader), locate)
         self._pin(edition, held)
-        chunk = await Chunk.of(boxes, self._space)
-        await chunk.pack(self._space)
+        chunk = await Chunk.of(boxes, self._allocator)
+        await chunk.pack(self._allocator)
         return chunk_payload(chunk.regions)
 
     def describe(self, stats: pb.Stats) -> None:
         for each in self._editions.values():
-            nbytes = each.payload.form.nbytes
+            nbytes = each.payload.descriptor.nbytes
             stats.versions.add(name=each.name, version=each.version, nbytes=nbytes, pins=each.pins)
 
     def _pinned(self, serial: int) -> _Edition:

@@ -14,10 +14,10 @@ from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from tensorex.dtypes import DType
 from tensorex.errors import FailedPreconditionError, ResourceExhaustedError, TensorexError
 from tensorex.memory.layouts import Layout
 from tensorex.memory.slabs import on_death
-from tensorex.values.dtypes import DType
 
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _PORTABLE = _LAZY_PEER_ACCESS = 1
@@ -261,7 +261,7 @@ class Cuda:
         assert layout.gpu is not None
         cuda = self._cupy.cuda
         with self._on(layout.gpu):
-            memory = cuda.UnownedMemory(layout.address, layout.nbytes, layout.keeper, layout.gpu)
+            memory = cuda.UnownedMemory(layout.address, layout.nbytes, layout.owner, layout.gpu)
             return self._cupy.ndarray(layout.shape, layout.dtype, cuda.MemoryPointer(memory, 0))
 
     def driver_version(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
-from tensorex.concurrency import Budget
+from tensorex.concurrency import CapacityLimiter
 from tensorex.errors import ResourceExhaustedError, TensorexError
 from tensorex.memory.copies import MAX_JOB_BYTES
 from tensorex.memory.fences import reading
@@ -17,7 +17,7 @@ from tensorex.memory.gpu.driver import cuda, load, own_stream, release_later, re
 from tensorex.memory.layouts import Layout
 from tensorex.memory.pool import Pool, round_up
 from tensorex.memory.ready_events import wait_until_ready
-from tensorex.memory.regions import Piece, Region, batches, total_size
+from tensorex.memory.regions import Region, Segment, batches, total_size
 from tensorex.memory.slabs import Block, Slab, on_death
 from tensorex.memory.staging import StagingBlock
 from tensorex.quantities import GIB, KIB, MIB
@@ -42,7 +42,7 @@ def _new_slab(gpu: int, nbytes: int) -> Slab:
 class Devices:
     def __init__(self) -> None:
         self._pools: dict[tuple[int, bool], Pool] = {}
-        self._buffers = Budget(BUFFERS)
+        self._buffers = CapacityLimiter(BUFFERS)
         self._pinned: dict[Block, int | None] = {}  # None if it was refused
         self._pinning = threading.Lock()
 
@@ -84,11 +84,11 @@ class Devices:
         await load()
         await wait_until_ready(regions)
 
-        ends = sources[0].keeper, targets[0].keeper
+        ends = sources[0].owner, targets[0].owner
         # Staging buffers are pinned when a GPU first fills or drains one. No other host memory is.
         staging = next((block for block in ends if isinstance(block, StagingBlock)), None)
 
-        def move(batch: list[Piece]) -> None:
+        def move(batch: list[Segment]) -> None:
             if staging is not None and total_size(targets) > SMALL_COPY_BYTES:
                 self._pin(gpu, staging)
             moves = [(targets[i].address + at, sources[i].address + at, n) for i, at, n in batch]

@@ -12,7 +12,7 @@ from typing import Any
 from tensorex.errors import FailedPreconditionError, NeedsStagingError
 from tensorex.memory.gpu.cuda import DeviceAllocation, Event
 from tensorex.memory.gpu.driver import cuda
-from tensorex.memory.ready_events import Marker
+from tensorex.memory.ready_events import ReadyEvent
 from tensorex.memory.regions import Region
 from tensorex.threads import waiters
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcOptions
@@ -77,7 +77,7 @@ class Exporter:
 
     @staticmethod
     @contextmanager
-    def behind(gate: _Gate, markers: Sequence[Marker]) -> Iterator[bytes]:
+    def behind(gate: _Gate, markers: Sequence[ReadyEvent]) -> Iterator[bytes]:
         """The handle of an event that is done once all the markers are."""
         for marker in markers:
             cuda().wait(gate.event.gpu, gate.stream, marker.handle)

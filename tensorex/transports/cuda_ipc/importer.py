@@ -15,7 +15,7 @@ from tensorex.memory.gpu.driver import cuda, find, release_later, released
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import on_death
 from tensorex.threads import waiters
-from tensorex.transports.base import Line, unpack
+from tensorex.transports.base import ControlChannel, unpack
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions
 
 CENSUS_SECONDS = 1.0
@@ -51,7 +51,7 @@ def _open(gpus: Sequence[int], wanted: CudaIpcOptions.Allocation) -> _Mapping:
 
 
 class Importer:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: ControlChannel) -> None:
         self._line = line
         self._mappings: dict[int, _Mapping] = {}  # by the peer's id for the allocation
         self._events: dict[bytes, Event] = {}

@@ -10,12 +10,12 @@ from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
 
 from tensorex.errors import LeaseLostError, NeedsStagingError, TransportError
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.gpu import devices
 from tensorex.memory.gpu.driver import cuda, is_installed, load
 from tensorex.memory.ready_events import pending, wait_until_ready
 from tensorex.memory.regions import Region
-from tensorex.transports.base import Line, RemoteMemoryManager, Transport, holds, unpack
+from tensorex.transports.base import ControlChannel, RemoteMemoryManager, Transport, holds, unpack
 from tensorex.transports.cuda_ipc.exporter import Exporter
 from tensorex.transports.cuda_ipc.importer import Importer
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions, CudaIpcPlace
@@ -41,17 +41,17 @@ class CudaIpcTransport(Transport):
                 "CuPy is not installed: it comes with the extra `cuda12` or `cuda13`"
             )
 
-    def manager(self, line: Line) -> RemoteMemoryManager:
-        return CudaIpcManager(line, self.site.space)
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
+        return CudaIpcManager(line, self.context.allocator)
 
 
 class CudaIpcManager(RemoteMemoryManager):
     window_bytes = devices.BUFFER_BYTES
     gpu_only = True
 
-    def __init__(self, line: Line, space: Space) -> None:
+    def __init__(self, line: ControlChannel, allocator: Allocator) -> None:
         super().__init__(line)
-        self._space = space
+        self._allocator = allocator
         self._exporter, self._importer = Exporter(), Importer(line)
         self._in_one_process = False
 
@@ -103,8 +103,8 @@ class CudaIpcManager(RemoteMemoryManager):
         offer = unpack(options, CudaIpcOptions)
         await load()
         if not offer.ticket:
-            await self._space.copy(await self._importer.sources(offer, targets), targets)
+            await self._allocator.copy(await self._importer.sources(offer, targets), targets)
         elif offer.ticket in _own_offers:
-            await self._space.copy(_own_offers[offer.ticket], targets)
+            await self._allocator.copy(_own_offers[offer.ticket], targets)
         else:
             raise LeaseLostError("the offer was withdrawn")

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from tensorex.errors import TransportError
 from tensorex.forks import guard_socket
-from tensorex.transports.base import Line
+from tensorex.transports.base import ControlChannel
 from tensorex.v1.transport_pb2 import LocalDial
 
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
@@ -36,7 +36,7 @@ def _path(dial: LocalDial) -> str:
     return f"\0tensorex-{dial.name.hex()}"
 
 
-async def invite(line: Line, *, wire: bool = False) -> socket.socket:
+async def invite(line: ControlChannel, *, wire: bool = False) -> socket.socket:
     """Have the twin connect to this end."""
     dial = LocalDial(name=secrets.token_bytes(16), secret=secrets.token_bytes(16), wire=wire)
     with _new_socket() as listener:

@@ -15,10 +15,10 @@ from tensorex.memory.allocator import ALIGNMENT, padded
 from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.slabs import SharedSlab
 from tensorex.quantities import KIB, MIB
-from tensorex.transports.base import Line
+from tensorex.transports.base import ControlChannel
 from tensorex.transports.local.invitations import accept_invitation, invite
-from tensorex.transports.socket_wire import MAX_CARGO_BYTES, SocketWire, pack_header
-from tensorex.transports.wire import Cargo, Wire
+from tensorex.transports.socket_wire import MAX_EAGER_BYTES, SocketWire, pack_header
+from tensorex.transports.wire import EagerData, Wire
 from tensorex.v1.transport_pb2 import LocalDial
 
 HOLD_BYTES = 16 * MIB
@@ -26,7 +26,7 @@ PAGE_BYTES = 64 * KIB
 PAGES = HOLD_BYTES // PAGE_BYTES
 
 
-async def open_wire(line: Line, *, with_hold: bool) -> Wire:
+async def open_wire(line: ControlChannel, *, with_hold: bool) -> Wire:
     with await invite(line, wire=True) as courier:
         descriptors = socket.recv_fds(courier, 1, 2)[1]
     for descriptor in descriptors:
@@ -41,7 +41,7 @@ async def open_wire(line: Line, *, with_hold: bool) -> Wire:
     return SharedWire(sock, SharedSlab(secrets.randbits(64), descriptors[1]), half=0)
 
 
-def answer_wire(line: Line, dial: LocalDial, *, with_hold: bool) -> None:
+def answer_wire(line: ControlChannel, dial: LocalDial, *, with_hold: bool) -> None:
     slab = SharedSlab.create(2 * HOLD_BYTES) if with_hold else None
     with accept_invitation(dial) as courier:
         mine, theirs = socket.socketpair()
@@ -87,7 +87,7 @@ class SharedWire(SocketWire):
     def takes(self, regions: Sequence[Region]) -> bool:
         nbytes = padded([region.nbytes for region in regions])
         return (
-            nbytes <= MAX_CARGO_BYTES
+            nbytes <= MAX_EAGER_BYTES
             and all(region.gpu is None for region in regions)
             and bytes(-(-nbytes // PAGE_BYTES)) in self._used
         )
@@ -120,7 +120,7 @@ class SharedWire(SocketWire):
         if cargo:
             berth = _Berth(self._slab, first, self._emptied)
             self._deliver(
-                frame, Cargo(Region(self._inward + first * PAGE_BYTES, cargo, berth), False)
+                frame, EagerData(Region(self._inward + first * PAGE_BYTES, cargo, berth), False)
             )
         else:
             self._deliver(frame, None)

@@ -16,7 +16,14 @@ from tensorex.errors import TransportError
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import Region
 from tensorex.quantities import KIB
-from tensorex.transports.base import Line, RemoteMemoryManager, Site, Transport, holds, unpack
+from tensorex.transports.base import (
+    ControlChannel,
+    RemoteMemoryManager,
+    Transport,
+    TransportContext,
+    holds,
+    unpack,
+)
 from tensorex.transports.rdma.device.counters import Counters
 from tensorex.transports.rdma.device.devices import open_devices
 from tensorex.transports.rdma.device.queue_pair import QueuePair
@@ -29,7 +36,7 @@ from tensorex.transports.rdma.reads import ReadQueue
 from tensorex.transports.rdma.registration.host import expose_host, register_host
 from tensorex.transports.rdma.registration.quotas import process_quotas
 from tensorex.transports.rdma.registration.registry import Registry
-from tensorex.transports.rdma.wire.context import Kit
+from tensorex.transports.rdma.wire.context import RdmaContext
 from tensorex.transports.rdma.wire.handshake import Handshake
 from tensorex.transports.wire import Wire
 from tensorex.v1.rdma_pb2 import RdmaAccept, RdmaConnect, RdmaOptions
@@ -49,12 +56,12 @@ class Route(NamedTuple):
 class RdmaTransport(Transport):
     name = "rdma"
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
         self.counters = Counters()
         self.registries: list[Registry] = []  # one for each device
         self.window_bytes = 0
-        self.kit: Kit | None = None
+        self.rdma: RdmaContext | None = None
         self._gpus: GpuDirect | None = None
 
     async def start(self) -> None:
@@ -62,11 +69,11 @@ class RdmaTransport(Transport):
         library()  # the commonest reason to be unavailable is reported first
         quotas = process_quotas()
         self.window_bytes = quotas.piece_bytes
-        devices = open_devices(settings, self.site.listen_ip)
+        devices = open_devices(settings, self.context.listen_ip)
         self.registries = [Registry(each, register_host, quotas, self.counters) for each in devices]
-        self._gpus = GpuDirect(devices, quotas, self.counters, self.site.space)
-        self.kit = Kit(
-            space=self.site.space,
+        self._gpus = GpuDirect(devices, quotas, self.counters, self.context.allocator)
+        self.rdma = RdmaContext(
+            allocator=self.context.allocator,
             counters=self.counters,
             exposed=Registry(devices[DEFAULT_DEVICE], expose_host, quotas, self.counters),
             sources=partial(self.registered, writing=False, local=True),
@@ -77,13 +84,13 @@ class RdmaTransport(Transport):
     async def stop(self) -> None:
         if self._gpus is not None:
             await self._gpus.close()
-        if self.kit is not None:
-            self.kit.exposed.close()
+        if self.rdma is not None:
+            self.rdma.exposed.close()
         for registry in self.registries:
             registry.close()
             registry.device.close()
 
-    def manager(self, line: Line) -> RemoteMemoryManager:
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
         return RdmaManager(line, self)
 
     @asynccontextmanager
@@ -110,15 +117,15 @@ class RdmaTransport(Transport):
 
 
 class RdmaManager(RemoteMemoryManager):
-    def __init__(self, line: Line, transport: RdmaTransport) -> None:
+    def __init__(self, line: ControlChannel, transport: RdmaTransport) -> None:
         super().__init__(line)
         self._registries, self._counters = transport.registries, transport.counters
         self._registered = transport.registered
         self.window_bytes = self._own_window_bytes = transport.window_bytes
         self._reading: dict[Route, ReadQueue] = {}
         self._serving: dict[Route, QueuePair] = {}
-        assert transport.kit is not None
-        self._handshake = Handshake(line, transport.kit)
+        assert transport.rdma is not None
+        self._handshake = Handshake(line, transport.rdma)
         self._connecting = asyncio.Lock()
         self._stopped = False
 

@@ -44,7 +44,7 @@ class Run:
             yield select(span, batch)
 
 
-class Lane:
+class DataConnection:
     def __init__(self, sock: socket.socket, patience: int) -> None:
         sock.setblocking(True)
         tune(sock)
@@ -104,7 +104,7 @@ class Lane:
         self._sock.close()
 
 
-class _TlsLane(Lane):
+class _TlsDataConnection(DataConnection):
     """OpenSSL takes one buffer at a time, and none by reference."""
 
     def _fill(self, views: list[memoryview]) -> None:
@@ -119,8 +119,10 @@ class _TlsLane(Lane):
             self._sock.sendall(region.view())
 
 
-def lane_on(sock: socket.socket, patience: int) -> Lane:
-    return (_TlsLane if isinstance(sock, ssl.SSLSocket) else Lane)(sock, patience)
+def data_connection_on(sock: socket.socket, patience: int) -> DataConnection:
+    return (_TlsDataConnection if isinstance(sock, ssl.SSLSocket) else DataConnection)(
+        sock, patience
+    )
 
 
 def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:

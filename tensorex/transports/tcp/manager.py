@@ -21,20 +21,20 @@ from tensorex.memory.regions import Region
 from tensorex.quantities import MIB
 from tensorex.threads import call_on, waiters
 from tensorex.transports.base import (
-    Line,
+    ControlChannel,
     PromptManager,
     RemoteMemoryManager,
-    Site,
     Transport,
+    TransportContext,
     require_host,
     unpack,
 )
 from tensorex.transports.tcp.data_connection import (
     HOLDER_PATIENCE,
     READER_PATIENCE,
-    Lane,
+    DataConnection,
     Run,
-    lane_on,
+    data_connection_on,
 )
 from tensorex.transports.tcp.listener import SECRET_BYTES, Listener, dial, fingerprint
 from tensorex.transports.tcp.sockets import receive
@@ -51,27 +51,31 @@ class TcpTransport(Transport):
     _listener: Listener | None = None
 
     async def start(self) -> None:
-        if self.site.listen_ip is not None:
-            self._listener = Listener(self.site.listen_ip, self.site.data_port, self.site.tls)
+        if self.context.listen_ip is not None:
+            self._listener = Listener(
+                self.context.listen_ip, self.context.data_port, self.context.tls
+            )
 
     async def stop(self) -> None:
         if self._listener is not None:
             await self._listener.close()
 
-    def manager(self, line: Line) -> RemoteMemoryManager:
-        return TcpManager(line, self._listener, self.site)
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
+        return TcpManager(line, self._listener, self.context)
 
 
 class TcpManager(PromptManager):
     """Whichever end dialled the control stream dials the lanes too, for both directions."""
 
-    def __init__(self, line: Line, listener: Listener | None, site: Site) -> None:
+    def __init__(
+        self, line: ControlChannel, listener: Listener | None, context: TransportContext
+    ) -> None:
         super().__init__(line)
-        self._listener, self._pool, self._tls = listener, site.space.pool, site.tls
+        self._listener, self._pool, self._tls = listener, context.allocator.pool, context.tls
         self._expected: set[bytes] = set()
         self._offers: dict[int, Run] = {}
-        self._idle: list[Lane] = []
-        self._busy: set[Lane] = set()
+        self._idle: list[DataConnection] = []
+        self._busy: set[DataConnection] = set()
         self._turns = asyncio.Semaphore(LANES)
         self._stopped = False
 
@@ -114,7 +118,7 @@ class TcpManager(PromptManager):
         self.line.accept_wire(wire_on(sock, self._pool))
 
     def _serve(self, sock: socket.socket) -> None:
-        lane, loop = lane_on(sock, HOLDER_PATIENCE), asyncio.get_running_loop()
+        lane, loop = data_connection_on(sock, HOLDER_PATIENCE), asyncio.get_running_loop()
         self._busy.add(lane)
 
         def serve() -> None:
@@ -142,10 +146,12 @@ class TcpManager(PromptManager):
         await run_all(fetch() for _ in range(min(LANES, len(starts))))
 
     @asynccontextmanager
-    async def _lane(self) -> AsyncIterator[Lane]:
+    async def _lane(self) -> AsyncIterator[DataConnection]:
         async with self._turns:
             lane = (
-                self._idle.pop() if self._idle else lane_on(await self._connect(), READER_PATIENCE)
+                self._idle.pop()
+                if self._idle
+                else data_connection_on(await self._connect(), READER_PATIENCE)
             )
             self._busy.add(lane)
             if self._stopped:
@@ -160,7 +166,7 @@ class TcpManager(PromptManager):
                 raise
             finally:
                 self._busy.discard(lane)
-                (self._idle.append if reusable else Lane.close)(lane)
+                (self._idle.append if reusable else DataConnection.close)(lane)
 
     async def _connect(self, *, wire: bool = False) -> socket.socket:
         secret = secrets.token_bytes(SECRET_BYTES)

@@ -12,9 +12,9 @@ from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.allocator import ALIGNMENT, padded
 from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
-from tensorex.transports.socket_wire import MAX_CARGO_BYTES, READ_BYTES, SocketWire, pack_header
+from tensorex.transports.socket_wire import MAX_EAGER_BYTES, READ_BYTES, SocketWire, pack_header
 from tensorex.transports.tcp.sockets import tune
-from tensorex.transports.wire import Cargo, Wire
+from tensorex.transports.wire import EagerData, Wire
 
 CHECK_SECONDS = 1.0
 MAX_SILENT_CHECKS = 6
@@ -47,7 +47,7 @@ class TcpWire(SocketWire):
         return (
             len(regions) <= _MAX_REGIONS
             and all(region.gpu is None for region in regions)
-            and padded([region.nbytes for region in regions]) <= MAX_CARGO_BYTES
+            and padded([region.nbytes for region in regions]) <= MAX_EAGER_BYTES
         )
 
     def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
@@ -84,7 +84,7 @@ class TcpWire(SocketWire):
         frame, region = self._arriving
         if self._filled == region.nbytes:
             self._arriving = None
-            self._deliver(frame, Cargo(region, keepable=True))
+            self._deliver(frame, EagerData(region, keepable=True))
 
     def close(self) -> None:
         super().close()

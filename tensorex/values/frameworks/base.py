@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorex.dtypes import DType
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.cuda import Event
 from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import Layout
 from tensorex.threads import waiters
-from tensorex.values.dtypes import DType
 
 
 class Framework(ABC):

@@ -3,10 +3,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tensorex.dtypes import DType, is_numpys_alone
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.driver import cuda, loaded
-from tensorex.memory.layouts import Layout, ObjectKeeper
-from tensorex.values.dtypes import DType, is_numpys_alone
+from tensorex.memory.layouts import Layout, ObjectOwner
 from tensorex.values.frameworks.base import Framework, mark_streams
 
 
@@ -17,10 +17,8 @@ class CuPy(Framework):
 
     def describe(self, tensor: Any) -> Layout:
         strides = None if tensor.flags.c_contiguous or not tensor.size else tensor.strides
-        keeper = ObjectKeeper(tensor)
-        return Layout(
-            tensor.data.ptr, tensor.dtype, tensor.shape, strides, keeper, tensor.device.id
-        )
+        owner = ObjectOwner(tensor)
+        return Layout(tensor.data.ptr, tensor.dtype, tensor.shape, strides, owner, tensor.device.id)
 
     def mark(self, layouts: Sequence[Layout]) -> None:
         mark_streams(layouts, cuda().current_stream)

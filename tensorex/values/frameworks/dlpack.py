@@ -6,11 +6,11 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+from tensorex.dtypes import DType, dtype_named
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.gpu.driver import cuda
-from tensorex.memory.layouts import Layout, ObjectKeeper, strides_unless_packed
-from tensorex.values.dtypes import DType, dtype_named
+from tensorex.memory.layouts import Layout, ObjectOwner, strides_unless_packed
 from tensorex.values.frameworks.base import mark_streams
 from tensorex.values.frameworks.numpy import NumPy
 
@@ -121,7 +121,7 @@ def read_capsule(capsule: object, gpu: int | None = None) -> Layout:
         strides = strides_unless_packed(shape, steps, dtype.itemsize)
     address = tensor.data + tensor.byte_offset
     # The capsule is never marked as used, so its own destructor releases the tensor.
-    return Layout(address, dtype, shape, strides, ObjectKeeper(capsule), gpu, writable)
+    return Layout(address, dtype, shape, strides, ObjectOwner(capsule), gpu, writable)
 
 
 def _dtype(tensor: _Tensor) -> DType:

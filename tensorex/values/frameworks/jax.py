@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorex.dtypes import DType, is_numpys_alone
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.memory.layouts import Layout
-from tensorex.values.dtypes import DType, is_numpys_alone
 from tensorex.values.frameworks.base import Framework
 from tensorex.values.frameworks.dlpack import DLPack, raise_if_exhausted
 from tensorex.values.frameworks.numpy import NumPy

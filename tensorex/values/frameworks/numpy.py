@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.memory.layouts import ArrayKeeper, Layout, address_of
+from tensorex.memory.layouts import ArrayOwner, Layout, address_of
 from tensorex.values.frameworks.base import Framework
 
 
@@ -32,7 +32,7 @@ class NumPy(Framework):
             tensor.dtype,
             tensor.shape,
             None if flags.c_contiguous else tensor.strides,
-            ArrayKeeper(tensor),
+            ArrayOwner(tensor),
             None,
             flags.writeable,
         )

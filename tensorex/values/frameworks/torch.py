@@ -8,18 +8,18 @@ from typing import Any, cast
 
 from numpy.typing import NDArray
 
+from tensorex.dtypes import DType, is_extended, parse_dtype
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Allocation
-from tensorex.values.dtypes import DType, is_extended, parse_dtype
 from tensorex.values.frameworks.base import Framework
 
 _numpy_dtype = lru_cache(maxsize=64)(parse_dtype)
 
 
 @dataclass(slots=True, eq=False)
-class TorchKeeper:
+class TorchOwner:
     tensor: Any
 
     def allocation(self) -> Allocation | None:
@@ -36,7 +36,7 @@ class TorchKeeper:
 
 
 @dataclass(slots=True, eq=False)
-class _Marker:
+class _TorchEvent:
     """PyTorch's own event, so that marking a pinned host tensor needs no CuPy."""
 
     event: Any
@@ -70,9 +70,7 @@ class Torch(Framework):
         packed = plain.is_contiguous()
         strides = None if packed else tuple(step * dtype.itemsize for step in plain.stride())
         gpu = None if plain.is_cpu else plain.get_device()
-        return Layout(
-            address, dtype, tuple(plain.shape), strides, TorchKeeper(plain), gpu, not lazy
-        )
+        return Layout(address, dtype, tuple(plain.shape), strides, TorchOwner(plain), gpu, not lazy)
 
     def uses_streams(self) -> bool:
         return bool(self.module.cuda.is_initialized())
@@ -87,10 +85,10 @@ class Torch(Framework):
         for layout in layouts:
             gpu = layout.gpu
             # A pinned host tensor may be the target of a copy that is still queued.
-            if gpu is not None or cast(TorchKeeper, layout.keeper).tensor.is_pinned():
+            if gpu is not None or cast(TorchOwner, layout.owner).tensor.is_pinned():
                 if gpu not in markers:
                     stream = streams[gpu] if gpu in streams else cuda.current_stream(gpu)
-                    markers[gpu] = _Marker(stream.record_event())
+                    markers[gpu] = _TorchEvent(stream.record_event())
                 layout.ready = markers[gpu]
 
     def streams(self) -> dict[int, Any]:

@@ -7,9 +7,9 @@ import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.layouts import region_of
-from tensorex.transports.base import Site, pack
+from tensorex.transports.base import TransportContext, pack
 from tensorex.transports.rdma import RdmaTransport
 from tests.harness import eventually, noise, workers
 
@@ -86,7 +86,7 @@ class Ends:
     """A holder's manager and a reader's with no control plane, whose retries would hide faults."""
 
     def __init__(self):
-        self.transports = [RdmaTransport(Site(Space(0))) for _ in range(2)]
+        self.transports = [RdmaTransport(TransportContext(Allocator(0))) for _ in range(2)]
         self.counters = self.transports[1].counters
 
     async def __aenter__(self):

@@ -5,9 +5,9 @@ import asyncio
 import numpy as np
 import pytest
 
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import total_size
-from tensorex.transports.rdma.wire.tensor_buffers import FEWEST, MAX_CARGO_BYTES, MOST, SHRINK_AFTER
+from tensorex.transports.rdma.wire.tensor_buffers import FEWEST, MAX_EAGER_BYTES, MOST, SHRINK_AFTER
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB, counters, session_of, wired_workers
@@ -30,7 +30,7 @@ async def test_sizes_that_grow_and_shrink_arrive_in_order_with_no_grpc_frame(mod
     shrinking = [CARGO] * (SHRINK_AFTER + FEWEST)  # the last use up the large buffers
     sizes = [100, CARGO, 300_000, 0, 5 * MIB + 1, *shrinking, 7]
     if mode == "lend":
-        sizes.insert(-3, MAX_CARGO_BYTES + 1)  # it is READ, and those behind it come first
+        sizes.insert(-3, MAX_EAGER_BYTES + 1)  # it is READ, and those behind it come first
     values = [noise(size, seed) for seed, size in enumerate(sizes)]
     async with wired_workers() as (a, b):
         sender, receiver = channel(a, b)
@@ -84,13 +84,13 @@ async def holds(node, count):
 @pytest.fixture
 def copied(monkeypatch):
     """The sizes of the copies that either worker makes outside the transport."""
-    sizes, copy = [], Space.copy
+    sizes, copy = [], Allocator.copy
 
-    def counting(space, sources, targets):
+    def counting(allocator, sources, targets):
         sizes.append(total_size(sources))
-        return copy(space, sources, targets)
+        return copy(allocator, sources, targets)
 
-    monkeypatch.setattr(Space, "copy", counting)
+    monkeypatch.setattr(Allocator, "copy", counting)
     return sizes
 
 
@@ -137,7 +137,7 @@ async def withdraw_and_overwrite(lendings, values):
 
 async def test_a_lent_value_that_is_overwritten_while_it_is_held_is_never_returned(monkeypatch):
     async with wired_workers() as (a, b):
-        pool, asked, overwritten = b._endpoint.space.pool, asyncio.Event(), asyncio.Event()
+        pool, asked, overwritten = b._endpoint.allocator.pool, asyncio.Event(), asyncio.Event()
         allocate = pool.allocate
 
         async def allocate_late(nbytes):

@@ -97,7 +97,7 @@ async def test_one_offer_may_cross_pieces_gpus_and_the_host(reachable, monkeypat
         await ends.copy_regions(parts, [out.slice(3003, 3 * MIB - 6006)])
         assert ends.counters.registrations == 12
     expected = np.concatenate([blank(3003), *(each[1001:-1001] for each in sent), blank(3003)])
-    assert_same(out.keeper.get(), expected)
+    assert_same(out.owner.get(), expected)
 
 
 async def test_a_new_allocation_at_an_old_address_is_registered_anew(reachable, monkeypatch):
@@ -144,11 +144,11 @@ async def test_the_nic_waits_for_a_slow_kernel(reachable, slow):
     async with Ends() as ends:
         await ends.copy_regions([source], [out])  # so that no trial hides a missing wait
         late, stream = source if slow == "source" else out, cuda.current_stream(0)
-        reachable.write_slowly(late.keeper, noise(MIB, 1), 2.0)
+        reachable.write_slowly(late.owner, noise(MIB, 1), 2.0)
         late.ready = cuda.new_event(0)
         cuda.record(late.ready, stream)
         await ends.copy_regions([source], [out])
-    assert_same(out.keeper.get(), noise(MIB, 1 if slow == "source" else 0))
+    assert_same(out.owner.get(), noise(MIB, 1 if slow == "source" else 0))
 
 
 async def test_the_flush_follows_the_reads_and_precedes_the_return(reachable, monkeypatch):

@@ -56,7 +56,7 @@ async def with_buffers(a, b):
 async def test_a_target_cannot_be_read_until_it_is_offered(place, monkeypatch):
     with open_medium("simulated") as gpu:
         monkeypatch.setattr(gpu.cuda, "peer_memory", True)
-        async with Ends() as ends, ends.transports[1].site.space.inbound.buffer() as staging:
+        async with Ends() as ends, ends.transports[1].context.allocator.inbound.buffer() as staging:
             ends.holder.line.twin = ends.reader
             if place == "gpu":
                 tensor = gpu.upload(np.zeros(SIZE, np.uint8))
@@ -98,7 +98,7 @@ async def test_nothing_that_a_wire_uses_can_be_read():
         b.wire.send(b"back", [region_of(source := noise(SIZE))])
         await a.expect(b"back", SIZE)
         holder = ends.transports[0]
-        spans = registered_spans(holder.registries[0]) + registered_spans(holder.kit.exposed)
+        spans = registered_spans(holder.registries[0]) + registered_spans(holder.rdma.exposed)
         assert source.ctypes.data in [span.address for span in spans]
         windows = a.wire._outbox._remote, *a.wire._dispatch._buffers[0]
         for span in (*spans, *windows):
@@ -130,7 +130,7 @@ async def test_a_delivered_value_cannot_be_written_again():
         cargo = await with_buffers(a, b)
         assert cargo.region.address == address
         assert REFUSED in await write(a, address, key)
-        for span in registered_spans(ends.transports[0].kit.exposed):  # nor by the pool's own key
+        for span in registered_spans(ends.transports[0].rdma.exposed):  # nor by the pool's own key
             if 0 <= address - span.address < 8 * MIB:
                 other, _ = await open_wire(ends)
                 assert REFUSED in await write(other, address, span.key)

@@ -58,10 +58,10 @@ async def test_several_workers_share_the_limit():
 async def test_loops_on_several_threads_share_the_limit():
     async def stage_many(seed):
         async with Ends() as ends:
-            space, size = ends.transports[0].site.space, ends.reader.window_bytes
+            allocator, size = ends.transports[0].context.allocator, ends.reader.window_bytes
 
             async def window(index):
-                async with space.outbound.buffer() as there, space.inbound.buffer() as here:
+                async with allocator.outbound.buffer() as there, allocator.inbound.buffer() as here:
                     (source,), (target,) = carve(there, [size]), carve(here, [size])
                     source.view()[:] = noise(size, seed + index).data
                     await ends.copy_regions([source], [target])

@@ -73,7 +73,7 @@ async def test_buffers_shrink_after_many_small_values_and_grow_again():
         blocks = []
         for seed in range(SHRINK_AFTER + FEWEST):
             cargo = await cross(a, b, SMALL, seed=seed)
-            blocks.append((cargo.region.keeper.nbytes, cargo.keepable))
+            blocks.append((cargo.region.owner.nbytes, cargo.keepable))
         assert blocks == [(6 * MIB, False)] * (len(blocks) - 1) + [(81920, True)]
         assert (await cross(a, b, MIB)).keepable
         assert b.counters.regrows == 1
@@ -113,7 +113,7 @@ async def test_a_gpu_value_is_held_with_its_marker_across_a_regrow(reachable, co
 
 async def test_it_takes_neither_the_huge_nor_the_unready_nor_more_than_its_backlog():
     async with wired() as (_, a, _):
-        (block,) = await a.space.allocate([16 * MIB + 1])
+        (block,) = await a.allocator.allocate([16 * MIB + 1])
         largest = block.slice(0, 16 * MIB)
         assert not a.wire.takes([block])
         assert not a.wire.takes([replace(largest, ready=Unready())])
@@ -138,7 +138,7 @@ async def test_a_receiver_that_cannot_regrow_still_gets_the_value_and_later_reco
     async with wired() as (_, a, b):
         await cross(a, b, SMALL)
         with monkeypatch.context() as full:
-            full.setattr(b.space.pool, "allocate", exhausted)
+            full.setattr(b.allocator.pool, "allocate", exhausted)
             assert not (await cross(a, b, 2 * MIB, 9)).keepable
         assert a.counters.payload_copies == 2
         assert not a.wire.takes(await a.pooled(SMALL))

@@ -9,8 +9,8 @@ import pytest
 import uvloop
 
 from tensorex.errors import TransportError
-from tensorex.memory.allocator import Space
-from tensorex.transports.base import Site, pack
+from tensorex.memory.allocator import Allocator
+from tensorex.transports.base import TransportContext, pack
 from tensorex.transports.rdma import RdmaTransport
 from tensorex.transports.rdma.wire import handshake
 from tensorex.transports.rdma.wire.rings import CELLS, Kind
@@ -113,7 +113,7 @@ async def test_a_blocked_receiver_stops_the_sender_and_breaks_nothing():
     loop, blocked, unblock = asyncio.new_event_loop(), threading.Event(), threading.Event()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    transports = [RdmaTransport(Site(Space(0))) for _ in range(2)]
+    transports = [RdmaTransport(TransportContext(Allocator(0))) for _ in range(2)]
     await transports[0].start()
     await there(transports[1].start())
     dialler, holder = transports[0].manager(LineToThread()), transports[1].manager(DirectLine())

@@ -16,7 +16,11 @@ class End:
     violation = None
 
     def __init__(self, wire, transport):
-        self.wire, self.counters, self.space = wire, transport.counters, transport.site.space
+        self.wire, self.counters, self.allocator = (
+            wire,
+            transport.counters,
+            transport.context.allocator,
+        )
         self.arrived, self.broken = asyncio.Queue(), asyncio.Event()
 
     def on_frame(self, frame, cargo):
@@ -39,7 +43,7 @@ class End:
 
     async def pooled(self, *sizes, seed=0):
         """Regions of this end's pool, which hold what `expect` looks for."""
-        regions = await self.space.allocate(sizes)
+        regions = await self.allocator.allocate(sizes)
         for index, region in enumerate(regions):
             np.asarray(region)[:] = noise(region.nbytes, seed + index)
         return regions

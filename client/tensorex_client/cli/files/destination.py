@@ -17,7 +17,7 @@ from tensorex_client.cli.files.formats import cause_of, format_of
 from tensorex_client.cli.files.meter import Meter
 
 
-class Destination:
+class OutputFile:
     def __init__(self, path: Path, meter: Meter) -> None:
         """Refuses a path that could not be written, before anything is received."""
         self._format, self._meter, self._label = format_of(path), meter, repr(str(path))

@@ -12,9 +12,9 @@ from zipfile import ZipFile
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from tensorex.dtypes import dtype_name, is_extended
 from tensorex.quantities import format_size
 from tensorex.quoting import quoted
-from tensorex.values.dtypes import dtype_name, is_extended
 from tensorex_client.cli.files.flattening import Tensors
 from tensorex_client.cli.files.meter import Counted, Meter
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from tensorex.dtypes import dtype_named
 from tensorex.quoting import quoted
-from tensorex.values.dtypes import dtype_named
 from tensorex_client.cli.files.flattening import Tensors
 from tensorex_client.cli.files.meter import Meter
 

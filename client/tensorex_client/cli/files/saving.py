@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from tensorex.keys import Step, check_step
 from tensorex.memory.regions import Region
 from tensorex.transfer.routes import Route
-from tensorex.values.destinations import Landing, Source
+from tensorex.values.destinations import Destination, Source
 from tensorex.values.payloads import Payload
-from tensorex_client.cli.files.destination import Destination
+from tensorex_client.cli.files.destination import OutputFile
 from tensorex_client.cli.files.flattening import Tensors
 from tensorex_client.cli.files.meter import Meter
 from tensorex_client.client import Client
@@ -19,7 +19,7 @@ class SavingClient(Client):
     async def save(
         self,
         name: str,
-        destination: Destination,
+        destination: OutputFile,
         meter: Meter,
         *,
         src: str,
@@ -33,12 +33,12 @@ class SavingClient(Client):
         return source, tensors
 
 
-class _Saving(Landing):
-    def __init__(self, name: str, destination: Destination, meter: Meter) -> None:
+class _Saving(Destination):
+    def __init__(self, name: str, destination: OutputFile, meter: Meter) -> None:
         super().__init__(out=None, device=None, framework="numpy", key_gpu=None, full_key=True)
         self._name, self._destination, self._meter = name, destination, meter
 
-    def land_now(self, payload: Payload, senders_gpu: int | None) -> None:
+    def write_now(self, payload: Payload, senders_gpu: int | None) -> None:
         """That short cut would acknowledge without `land`."""
 
     async def land(self, source: Source) -> Tensors:
@@ -53,10 +53,16 @@ class _Copied:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.form, self.scalars, self.space = source.form, source.scalars, source.space
+        self.descriptor, self.scalars, self.allocator = (
+            source.descriptor,
+            source.scalars,
+            source.allocator,
+        )
 
     async def fill(self, targets: Sequence[Region | None]) -> list[Region]:
-        return await self._source.fill(await self.space.complete(self.form.sizes, targets))
+        return await self._source.fill(
+            await self.allocator.complete(self.descriptor.sizes, targets)
+        )
 
     async def claim(self) -> None:
         await self._source.claim()

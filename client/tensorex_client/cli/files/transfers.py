@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorex.keys import Step
 from tensorex.quantities import format_size
-from tensorex_client.cli.files.destination import Destination
+from tensorex_client.cli.files.destination import OutputFile
 from tensorex_client.cli.files.flattening import Tensors, flatten
 from tensorex_client.cli.files.formats import format_of
 from tensorex_client.cli.files.meter import Meter, terminal_meter
@@ -57,7 +57,7 @@ class Transfer:
         return self._report(status, client.name, self.other, flatten(value, self.name))
 
     async def recv(self, meter: Meter) -> Report:
-        destination = Destination(self.file, meter)
+        destination = OutputFile(self.file, meter)
         meter.begin(f"connecting to {self.address}")
         async with SavingClient(self.address, **self._options) as client:
             meter.begin(f"waiting for {self.other}")

@@ -39,8 +39,8 @@ def transport_facts(transport: Transport) -> Facts:
     if not isinstance(transport, RdmaTransport):
         return {}
     facts: Facts = {"devices": [_device(each.device) for each in transport.registries]}
-    if effective_limit() is not None and transport.kit is not None:
-        largest = format_size(transport.kit.quota_bytes)
+    if effective_limit() is not None and transport.rdma is not None:
+        largest = format_size(transport.rdma.quota_bytes)
         facts["staging"] = f"tensors over {largest} are copied at each end, as {describe_limit()}"
     return facts
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tensorex.concurrency import Tasks
 from tensorex.errors import NeedsStagingError, TensorexError, TransportError
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.gpu.cuda import RemoteWrites
 from tensorex.memory.gpu.driver import cuda, load
 from tensorex.threads import waiters
@@ -25,9 +25,14 @@ log = logging.getLogger("tensorex")
 
 class GpuDirect:
     def __init__(
-        self, devices: Sequence[Device], quotas: Quotas, counters: Counters, space: Space
+        self, devices: Sequence[Device], quotas: Quotas, counters: Counters, allocator: Allocator
     ) -> None:
-        self._devices, self._quotas, self._counters, self._space = devices, quotas, counters, space
+        self._devices, self._quotas, self._counters, self._allocator = (
+            devices,
+            quotas,
+            counters,
+            allocator,
+        )
         self._nearest: dict[int, int] = {}
         # By GPU and device. A registry is None if its trial failed.
         self._registries: dict[tuple[int, int], GpuRegistry | None] = {}
@@ -77,7 +82,7 @@ class GpuDirect:
     async def _try(self, gpu: int, number: int, *, first: bool) -> None:
         device = self._devices[number]
         try:
-            method = await working_method(device, gpu, self._space)
+            method = await working_method(device, gpu, self._allocator)
         except TensorexError as error:
             # A full GPU proves nothing: stage for now, and try again with the next transfer.
             if first:

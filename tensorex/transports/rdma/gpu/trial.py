@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from tensorex.errors import FailedPreconditionError, TransportError
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.gpu.cuda import RemoteWrites
 from tensorex.memory.gpu.driver import cuda, release_later
 from tensorex.memory.layouts import region_of
@@ -30,7 +30,7 @@ BUFFER_BYTES = 2 * MIB  # smaller allocations share their GPU pages
 PATTERN_BYTES = 4 * KIB  # fits under any locked-memory limit
 
 
-async def working_method(device: Device, gpu: int, space: Space) -> Method | None:
+async def working_method(device: Device, gpu: int, allocator: Allocator) -> Method | None:
     """The first that passes, with the outcome logged. Raises if the GPU has no room to try."""
 
     def allocate() -> Region:
@@ -43,7 +43,7 @@ async def working_method(device: Device, gpu: int, space: Space) -> Method | Non
         buffer = await waiters.run(allocate)
         for method in METHODS:
             try:
-                await _try(method, device, gpu, buffer, space)
+                await _try(method, device, gpu, buffer, allocator)
             except (TransportError, FailedPreconditionError) as error:
                 problems.append(f"By {method.name}: {error}. That needs {method.needs}.")
             else:
@@ -70,7 +70,9 @@ async def make_visible(gpu: int) -> None:
         await waiters.run(partial(cuda().flush_remote_writes, gpu))
 
 
-async def _try(method: Method, device: Device, gpu: int, buffer: Region, space: Space) -> None:
+async def _try(
+    method: Method, device: Device, gpu: int, buffer: Region, allocator: Allocator
+) -> None:
     outward, inward = np.random.default_rng().integers(0, 256, (2, PATTERN_BYTES), np.uint8)
     on_host = np.zeros(PATTERN_BYTES, np.uint8)
     here, there = region_of(on_host), buffer.slice(0, PATTERN_BYTES)
@@ -90,7 +92,7 @@ async def _try(method: Method, device: Device, gpu: int, buffer: Region, space: 
             except TransportError as error:
                 raise _blocked(str(error)) from None
 
-        await space.copy([region_of(outward)], [there])
+        await allocator.copy([region_of(outward)], [there])
         await read(gpu_side, there.address, host_side, here.address)
         if not np.array_equal(on_host, outward):
             raise _blocked("a READ from the GPU brought the wrong bytes")
@@ -99,7 +101,7 @@ async def _try(method: Method, device: Device, gpu: int, buffer: Region, space: 
         on_host[:] = inward
         await read(host_side, here.address, gpu_side, there.address)
         await make_visible(gpu)
-        await space.copy([there], [region_of(outward)])
+        await allocator.copy([there], [region_of(outward)])
         if not np.array_equal(outward, inward):
             raise _blocked("a READ into the GPU left the wrong bytes")
 

@@ -41,7 +41,7 @@ def _runs(regions: Sequence[Region]) -> Iterator[Region]:
     """Join neighbours, such as the parts of a staged window."""
     run = None
     for region in regions:
-        if run and region.keeper is run.keeper and region.address == run.address + run.nbytes:
+        if run and region.owner is run.owner and region.address == run.address + run.nbytes:
             run.nbytes += region.nbytes
             continue
         if run:
@@ -52,7 +52,7 @@ def _runs(regions: Sequence[Region]) -> Iterator[Region]:
 
 
 def _allocation_of(region: Region) -> Allocation:
-    found = region.keeper.allocation()
+    found = region.owner.allocation()
     if found is not None and 0 <= region.address - found.address <= found.nbytes - region.nbytes:
         return found
     return Allocation(Transient(), region.address, region.nbytes)

@@ -47,7 +47,7 @@ class Registry:
         self, regions: Sequence[Region], *, writing: bool, local: bool
     ) -> AsyncIterator[list[Span]]:
         """Keep regions registered: as targets if `writing`, for this end's requests if `local`."""
-        staged = all(isinstance(region.keeper, StagingBlock) for region in regions)
+        staged = all(isinstance(region.owner, StagingBlock) for region in regions)
         cuts = cut_up(regions, self._quotas.piece_bytes)
         if not staged:
             self._check_worthwhile(cuts, total_size(regions))

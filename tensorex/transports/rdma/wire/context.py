@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
-from tensorex.memory.allocator import Space
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import Region
 from tensorex.transports.rdma.device.counters import Counters
 from tensorex.transports.rdma.device.spans import Span
 from tensorex.transports.rdma.registration.registry import Registry
 
 
-class Kit(NamedTuple):
-    space: Space
+class RdmaContext(NamedTuple):
+    allocator: Allocator
     counters: Counters
     exposed: Registry  # of memory that wires open windows onto, on their device
     # Keeps memory registered for this end to write from, and says with which device.

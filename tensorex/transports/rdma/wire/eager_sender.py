@@ -19,14 +19,14 @@ from tensorex.memory.ready_events import pending
 from tensorex.memory.regions import Region
 from tensorex.quoting import quoted
 from tensorex.transports.rdma.device.spans import Span, pair_up, size_of, subrange
-from tensorex.transports.rdma.wire.context import Kit
+from tensorex.transports.rdma.wire.context import RdmaContext
 from tensorex.transports.rdma.wire.jobs import Job, begin
 from tensorex.transports.rdma.wire.rings import Kind, Outbox
-from tensorex.transports.rdma.wire.tensor_buffers import MAX_CARGO_BYTES, MOST
+from tensorex.transports.rdma.wire.tensor_buffers import MAX_EAGER_BYTES, MOST
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWant
 
 log = logging.getLogger("tensorex")
-BACKLOG_BYTES = 2 * MAX_CARGO_BYTES  # the most cargo that a frame waits behind
+BACKLOG_BYTES = 2 * MAX_EAGER_BYTES  # the most cargo that a frame waits behind
 PAUSE_SECONDS = 60.0  # without cargo, after either end could not register its pool
 
 
@@ -43,8 +43,8 @@ class _Writing(NamedTuple):
 
 
 class Dispatch:
-    def __init__(self, kit: Kit, outbox: Outbox, fail: Callable[[str], None]) -> None:
-        self._kit, self._outbox, self._fail = kit, outbox, fail
+    def __init__(self, rdma: RdmaContext, outbox: Outbox, fail: Callable[[str], None]) -> None:
+        self._rdma, self._outbox, self._fail = rdma, outbox, fail
         self._held: deque[_Held] = deque()
         self._writing: deque[_Writing] = deque()
         self._backlog = 0  # the cargo in both
@@ -57,9 +57,9 @@ class Dispatch:
     def takes(self, regions: Sequence[Region]) -> bool:
         nbytes = padded([region.nbytes for region in regions])
         return (
-            nbytes <= min(MAX_CARGO_BYTES, BACKLOG_BYTES - self._backlog)
+            nbytes <= min(MAX_EAGER_BYTES, BACKLOG_BYTES - self._backlog)
             and not self._paused()
-            and (self._kit.serves_gpus or all(region.gpu is None for region in regions))
+            and (self._rdma.serves_gpus or all(region.gpu is None for region in regions))
             and not pending(regions)
         )
 
@@ -73,7 +73,7 @@ class Dispatch:
             self.job.start(self._send_held())
 
     def on_posted(self, buffer: list[Span]) -> None:
-        if not 0 < size_of(buffer) <= MAX_CARGO_BYTES:
+        if not 0 < size_of(buffer) <= MAX_EAGER_BYTES:
             raise TransportError(f"the peer posted a tensor buffer of {size_of(buffer)} bytes")
         if len(self._buffers) >= MOST:
             raise TransportError(f"the peer posted more than {MOST} tensor buffers")
@@ -106,18 +106,20 @@ class Dispatch:
     async def _send_cargo(self, regions: Sequence[Region], nbytes: int) -> None:
         with suppress(NeedsStagingError, LeaseLostError):
             return await self._write(regions, nbytes)
-        packed = (await self._kit.space.pool.allocate(nbytes)).region().slice(0, nbytes)
+        packed = (await self._rdma.allocator.pool.allocate(nbytes)).region().slice(0, nbytes)
         try:
-            await self._kit.space.copy(regions, lay_out(packed, [each.nbytes for each in regions]))
+            await self._rdma.allocator.copy(
+                regions, lay_out(packed, [each.nbytes for each in regions])
+            )
         except LeaseLostError:  # its frame needs some bytes, which its receiver cannot claim
             np.asarray(packed).fill(0)
-        self._kit.counters.payload_copies += 1
+        self._rdma.counters.payload_copies += 1
         try:
             await self._write([packed], nbytes)
         except NeedsStagingError as error:
             # The value was taken and must go. The rings are slow, but need no more memory.
             self._pause(str(error))
-            self._kit.counters.payload_copies += 1
+            self._rdma.counters.payload_copies += 1
             self._outbox.put(Kind.COPIED_CARGO, np.asarray(packed).data)
             self._backlog -= nbytes
 
@@ -126,7 +128,7 @@ class Dispatch:
         check_open(fence)
         async with AsyncExitStack() as registered:
             _, sources = await registered.enter_async_context(
-                self._kit.sources([run for _, run in runs])
+                self._rdma.sources([run for _, run in runs])
             )
             await self._wait_for_buffer(nbytes)
             check_open(fence)
@@ -173,7 +175,7 @@ def _runs(regions: Sequence[Region]) -> list[tuple[int, Region]]:
         start, run = runs[-1] if runs else (0, None)
         if (
             run is not None
-            and run.keeper is region.keeper
+            and run.owner is region.owner
             and run.ready is region.ready
             and region.address - run.address == offset - start
         ):

@@ -13,9 +13,9 @@ from tensorex.memory.allocator import SLAB_BYTES
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import Block, SharedSlab
 from tensorex.quantities import KIB, MIB
-from tensorex.transports.base import Line, holds, unpack
+from tensorex.transports.base import ControlChannel, holds, unpack
 from tensorex.transports.rdma.registration.limits import describe_limit
-from tensorex.transports.rdma.wire.context import Kit
+from tensorex.transports.rdma.wire.context import RdmaContext
 from tensorex.transports.rdma.wire.windows import Grant
 from tensorex.transports.rdma.wire.wire import RdmaWire, Ring
 from tensorex.transports.rdma.wire.writes import NOTHING
@@ -46,8 +46,8 @@ class _Half(NamedTuple):
 
 
 class Handshake:
-    def __init__(self, line: Line, kit: Kit) -> None:
-        self._line, self._kit = line, kit
+    def __init__(self, line: ControlChannel, rdma: RdmaContext) -> None:
+        self._line, self._rdma = line, rdma
         self._wires: list[RdmaWire] = []
         self._untried: tuple[RdmaWire | None, bool] = None, False  # and whether it is connected
         self._stopped = False
@@ -97,7 +97,7 @@ class Handshake:
         """One that is closed if the block fails."""
         if self._stopped:
             raise TransportError("the connection was closed")
-        wire = RdmaWire(self._kit)
+        wire = RdmaWire(self._rdma)
         self._wires = [*(each for each in self._wires if each.queue.failure is None), wire]
         try:
             yield wire
@@ -106,14 +106,14 @@ class Handshake:
             raise
 
     async def _equip(self, wire: RdmaWire) -> _Half:
-        kit, hold = self._kit, wire.resources.enter_async_context
-        fitting = [size for size in RING_SIZES if 2 * size * WIRES_IN_QUOTA <= kit.quota_bytes]
+        rdma, hold = self._rdma, wire.resources.enter_async_context
+        fitting = [size for size in RING_SIZES if 2 * size * WIRES_IN_QUOTA <= rdma.quota_bytes]
         if not fitting:
             raise TransportError(f"there is no room for message buffers: {describe_limit()}")
         try:
             incoming, outgoing = _new_ring(fitting[-1]), _new_ring(fitting[-1])
-            exposed = await hold(kit.exposed.registered([incoming], writing=True, local=True))
-            _, (local,) = await hold(kit.sources([outgoing]))
+            exposed = await hold(rdma.exposed.registered([incoming], writing=True, local=True))
+            _, (local,) = await hold(rdma.sources([outgoing]))
         except (NeedsStagingError, ResourceExhaustedError) as error:
             raise TransportError(f"there is no room for message buffers: {error}") from None
         grant = wire.windows.reserve(exposed)
@@ -123,7 +123,7 @@ class Handshake:
             ring_address=remote.address,
             ring_key=remote.key,
             ring_bytes=remote.nbytes,
-            cargo=kit.quota_bytes >= SLAB_BYTES,
+            cargo=rdma.quota_bytes >= SLAB_BYTES,
         )
         return _Half(wire, incoming, grant, Ring(outgoing, local), end)
 

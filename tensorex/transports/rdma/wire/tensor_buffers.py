@@ -12,14 +12,14 @@ from tensorex.memory.pool import round_up
 from tensorex.memory.regions import Region
 from tensorex.quantities import MIB
 from tensorex.transports.rdma.device.spans import to_options
-from tensorex.transports.rdma.wire.context import Kit
+from tensorex.transports.rdma.wire.context import RdmaContext
 from tensorex.transports.rdma.wire.jobs import Job, begin
 from tensorex.transports.rdma.wire.rings import Kind, Outbox
 from tensorex.transports.rdma.wire.windows import Grant, Windows
-from tensorex.transports.wire import Cargo
+from tensorex.transports.wire import EagerData
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWant
 
-MAX_CARGO_BYTES = 16 * MIB  # beyond this, a READ's round trips are lost in the transfer
+MAX_EAGER_BYTES = 16 * MIB  # beyond this, a READ's round trips are lost in the transfer
 POSTED_BYTES = 16 * MIB  # in all, as far as the number of buffers allows
 FEWEST, MOST = 2, 16
 OVERSIZE = 4  # a buffer of this many times its value's size is much too large
@@ -35,8 +35,8 @@ class _Buffer(NamedTuple):
 class TensorBuffers:
     """None is posted until the peer wants one, since most wires never carry cargo."""
 
-    def __init__(self, kit: Kit, outbox: Outbox, windows: Windows) -> None:
-        self._kit, self._outbox, self._windows = kit, outbox, windows
+    def __init__(self, rdma: RdmaContext, outbox: Outbox, windows: Windows) -> None:
+        self._rdma, self._outbox, self._windows = rdma, outbox, windows
         self._size = 0  # of those to be posted
         self._posted: deque[_Buffer] = deque()
         self._revoking: deque[_Buffer] = deque()  # no other value may have their blocks yet
@@ -44,16 +44,16 @@ class TensorBuffers:
         self.job = Job()
 
     def on_want(self, want: RdmaWant) -> None:
-        if not 0 < want.nbytes <= MAX_CARGO_BYTES:
+        if not 0 < want.nbytes <= MAX_EAGER_BYTES:
             raise TransportError(f"the peer wants a tensor buffer of {want.nbytes} bytes")
         for _ in range(want.returned):
             self._take_oldest()
         if want.nbytes > self._size:
-            self._kit.counters.regrows += bool(self._size)
+            self._rdma.counters.regrows += bool(self._size)
             self._resize(want.nbytes)
         self._replenish()
 
-    def on_cargo(self, nbytes: int) -> Cargo:
+    def on_cargo(self, nbytes: int) -> EagerData:
         buffer = self._take_oldest()
         if not 0 < nbytes <= buffer.nbytes:
             raise TransportError(f"the peer wrote {nbytes} bytes to a buffer of {buffer.nbytes}")
@@ -66,7 +66,7 @@ class TensorBuffers:
         self._replenish()
         # Whoever keeps the value keeps the whole block.
         keepable = buffer.nbytes <= max(SHARED_BLOCK_BYTES, nbytes * OVERSIZE)
-        return Cargo(buffer.slice(0, nbytes), keepable)
+        return EagerData(buffer.slice(0, nbytes), keepable)
 
     def close(self) -> None:
         """The connection is gone, so the blocks may be reused."""
@@ -112,10 +112,10 @@ class TensorBuffers:
             self._tell(RdmaNotice(refused=str(error)))
 
     async def _post(self) -> None:
-        region = (await self._kit.space.pool.allocate(self._size)).region()
+        region = (await self._rdma.allocator.pool.allocate(self._size)).region()
         async with AsyncExitStack() as registered:
             local = await registered.enter_async_context(
-                self._kit.exposed.registered([region], writing=True, local=True)
+                self._rdma.exposed.registered([region], writing=True, local=True)
             )
             grant = self._windows.reserve(local)
             self._posted.append(_Buffer(region, registered.pop_all(), grant))

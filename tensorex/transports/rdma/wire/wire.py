@@ -15,14 +15,14 @@ from tensorex.errors import ProtocolError, TransportError
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.transports.rdma.device.spans import Span, from_options, remote_span
-from tensorex.transports.rdma.wire.context import Kit
+from tensorex.transports.rdma.wire.context import RdmaContext
 from tensorex.transports.rdma.wire.eager_sender import Dispatch
 from tensorex.transports.rdma.wire.jobs import Job, begin
 from tensorex.transports.rdma.wire.rings import RECEIVES, Inbox, Kind, Outbox
-from tensorex.transports.rdma.wire.tensor_buffers import MAX_CARGO_BYTES, TensorBuffers
+from tensorex.transports.rdma.wire.tensor_buffers import MAX_EAGER_BYTES, TensorBuffers
 from tensorex.transports.rdma.wire.windows import Windows
 from tensorex.transports.rdma.wire.writes import WriteQueue
-from tensorex.transports.wire import Cargo, Sink, Wire
+from tensorex.transports.wire import EagerData, Sink, Wire
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWireEnd
 
 log = logging.getLogger("tensorex")
@@ -34,20 +34,20 @@ class Ring(NamedTuple):
 
 
 class RdmaWire(Wire):
-    copies_cargo = False
+    copies_eager_data = False
     prefers_reads = True
 
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, rdma: RdmaContext) -> None:
         """Of use once it is connected."""
-        self._kit = kit
+        self._rdma = rdma
         self.queue = WriteQueue(
-            kit.exposed.device, kit.counters, RECEIVES, self._on_words, self._on_failure
+            rdma.exposed.device, rdma.counters, RECEIVES, self._on_words, self._on_failure
         )
-        self.windows = Windows(self.queue, kit.exposed)
+        self.windows = Windows(self.queue, rdma.exposed)
         self.resources = AsyncExitStack()  # released once the device has stopped
         self._sink: Sink | None = None
-        self._arrived: deque[tuple[bytes, Cargo | None]] = deque()
-        self._cargo: Cargo | None = None  # of the next frame
+        self._arrived: deque[tuple[bytes, EagerData | None]] = deque()
+        self._cargo: EagerData | None = None  # of the next frame
         self._broken = False
         self._violation: ProtocolError | None = None
         self._jobs: list[Job] = []
@@ -59,8 +59,8 @@ class RdmaWire(Wire):
         remote = remote_span(peer.ring_address, nbytes, peer.ring_key)
         self._outbox = Outbox(self.queue, outgoing.region.slice(0, nbytes), outgoing.span, remote)
         self._inbox = Inbox(self.queue, incoming.slice(0, nbytes), self._outbox)
-        self._dispatch = Dispatch(self._kit, self._outbox, self.queue.fail)
-        self._buffers = TensorBuffers(self._kit, self._outbox, self.windows)
+        self._dispatch = Dispatch(self._rdma, self._outbox, self.queue.fail)
+        self._buffers = TensorBuffers(self._rdma, self._outbox, self.windows)
         self._carries_cargo = own.cargo and peer.cargo
         self._jobs = [self._dispatch.job, self._buffers.job]
         for part in (self._outbox, self._dispatch, self._buffers):
@@ -131,10 +131,10 @@ class RdmaWire(Wire):
             raise TransportError("the peer sent cargo twice for one frame")
         elif kind == Kind.CARGO:
             self._cargo = self._buffers.on_cargo(count)
-        elif not 0 < len(message) <= MAX_CARGO_BYTES:
+        elif not 0 < len(message) <= MAX_EAGER_BYTES:
             raise TransportError(f"the peer sent cargo of {len(message)} bytes")
         else:
-            self._cargo = Cargo(region_of(np.frombuffer(message, np.uint8)), keepable=False)
+            self._cargo = EagerData(region_of(np.frombuffer(message, np.uint8)), keepable=False)
 
     def _on_notice(self, notice: RdmaNotice) -> None:
         if notice.HasField("posted"):
