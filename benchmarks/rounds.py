@@ -48,12 +48,12 @@ def play_for(peer: Peer, seconds: float, at_least: int) -> list[float]:
     return times
 
 
-def verify(peer: Peer, case: Case) -> None:
+def verify(peer: Peer, name: str) -> None:
     """Compare what the last round delivered, in both directions, with what was sent."""
     got, sent = checksum(peer.collect()), checksum(peer.outbox)
     intact = (got == sent or peer.ctx.rank == 1) if peer.local else got == peer.ctx.swap(sent)
     if not (peer.ctx.swap(intact) and intact):
-        raise RuntimeError(f"{case.name}: the bytes received differ from those sent")
+        raise RuntimeError(f"{name}: the bytes received differ from those sent")
 
 
 def time_case(peer: Peer, case: Case, seconds: float = CASE_SECONDS) -> Row:
@@ -72,7 +72,7 @@ def time_case(peer: Peer, case: Case, seconds: float = CASE_SECONDS) -> Row:
     peak = peak_mib(pids)
     growth = (round(peak - mib_before_case, 1), round(peak - ctx.baseline_mib, 1))
     over_case, over_start = zip(growth, ctx.swap(growth), strict=True)  # this rank's first
-    verify(peer, case)
+    verify(peer, case.name)
     if ctx.rank == 0 and ctx.placement == "tcp" and tcp_share < MIN_TCP_SHARE:
         raise RuntimeError(f"{case.name}: only {tcp_share:.0%} of the payload crossed TCP")
 

@@ -61,7 +61,7 @@ def _watch_transfers(peer: Peer, case: Case) -> Row:
         peer.on_loop(ticker.start())
         play(peer, 1)
         peer.on_loop(ticker.stop())
-        verify(peer, case)
+        verify(peer, case.name)
     return {"gaps": (ticker.longest, peer.ctx.swap(ticker.longest))}
 
 
