@@ -1,0 +1,199 @@
+"""What the nodes of test_first_release.py do. Both versions run this, so it uses the public API.
+
+A scenario is two functions, `send_X` and `recv_X`, which run at once in two processes. Each gets
+its node, the other end's name, and a name for its values that no other run uses.
+"""
+
+import itertools
+
+import numpy as np
+
+import tensorex as tx
+from tests.harness import BULK, assert_same, eventually, noise
+
+MIB = 2**20
+SIZES = (1000, MIB, BULK)  # inline, pushed and read
+MODES = ("copy", "lend", "give")
+STREAM = [{100: BULK, 200: MIB}.get(i, 1000) for i in range(250)]
+
+
+def tree(nbytes, seed):
+    weights = noise(nbytes, seed, np.float32)
+    layers = [{"bias": noise(96, seed + i, np.int16).reshape(6, 8)} for i in range(1, 4)]
+    return {"weights": weights, "layers": layers, 7: (None, True, seed, 0.5, "text", b"bytes")}
+
+
+def blank(value):
+    """An `out` for the value."""
+    if isinstance(value, dict):
+        return {key: blank(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(blank, value))
+    return np.zeros_like(value) if isinstance(value, np.ndarray) else value
+
+
+def assortment():
+    """Every size, mode and shape, each with bytes of its own."""
+    for seed, (nbytes, mode) in enumerate(itertools.product(SIZES, MODES)):
+        into_out = seed % 2 == 0  # so that every size and mode goes both with and without
+        yield noise(nbytes, 2 * seed), mode, into_out
+        yield tree(nbytes, 2 * seed + 1), mode, not into_out
+
+
+async def error_of(call, kind):
+    try:
+        await call
+    except kind as error:
+        return error
+    raise AssertionError(f"it did not raise {kind.__name__}")
+
+
+async def send_values(node, other, name):
+    for value, mode, _ in assortment():
+        await node.send(name, value, to=other, step=name, mode=mode)
+    await node.flush(name)
+
+
+async def recv_values(node, other, name):
+    results = []
+    for value, _, into_out in assortment():
+        out = blank(value) if into_out else None
+        results.append((await node.recv(name, src=other, step=name, out=out), value))
+    for got, value in results:  # at the end, so that a result that was overwritten shows
+        assert_same(got, value)
+
+
+async def send_pool_memory(node, other, name):
+    for seed in range(4):
+        array = await node.empty((BULK,), np.uint8)
+        array[:] = noise(BULK, seed)
+        await node.send(name, array, to=other, step=name, mode="give")
+        del array
+        await node.flush(name)
+
+
+async def recv_pool_memory(node, other, name):
+    kept = {}
+    for seed in range(4):
+        got = await node.recv(name, src=other, step=name)
+        assert_same(got, noise(BULK, seed))
+        if seed % 2:  # the others go back to the sender, which may fill them again
+            kept[seed] = got
+    for seed, got in kept.items():
+        assert_same(got, noise(BULK, seed))
+
+
+def stream():
+    for seed, nbytes in enumerate(STREAM):
+        yield (tree if seed % 7 == 0 else noise)(nbytes, seed)
+
+
+async def send_channel(node, other, name):
+    async with node.sender(name, to=other) as sender:
+        for value, mode in zip(stream(), itertools.cycle(("copy",) * 9 + ("lend", "give"))):
+            await sender.send(value, mode=mode)
+    await node.flush()
+
+
+async def recv_channel(node, other, name):
+    async with node.receiver(name, src=other) as receiver:
+        results = [value async for value in receiver]
+        await error_of(receiver.recv(), tx.ChannelClosedError)
+    assert_same(results, list(stream()))
+
+
+async def send_broken_channel(node, other, name):
+    async def fail():
+        async with node.sender(name, to=other) as sender:
+            await sender.send(noise(1000))
+            raise ZeroDivisionError
+
+    await error_of(fail(), ZeroDivisionError)
+    await node.flush()
+
+
+async def recv_broken_channel(node, other, name):
+    async with node.receiver(name, src=other) as receiver:
+        assert_same(await receiver.recv(), noise(1000))
+        await error_of(receiver.recv(), tx.AbortedError)
+
+
+async def send_expired(node, other, name):
+    async def all_expired():
+        return not any(held.nbytes in SIZES for held in (await node.stats()).values)
+
+    for nbytes in SIZES:
+        await node.send(name, noise(nbytes), to=other, step=name, ttl=0.02)
+    await eventually(all_expired)
+    await node.send(name, "in time", to=other, step=name, ttl=60)
+    await node.send(f"{name}/ready", None, to=other, mode="lend")
+
+
+async def recv_expired(node, other, name):
+    await node.recv(f"{name}/ready", src=other)
+    for _ in SIZES:
+        await error_of(node.recv(name, src=other, step=name), tx.NotFoundError)
+    assert await node.recv(name, src=other, step=name) == "in time"
+
+
+async def send_versions(node, other, name):
+    for version, nbytes in enumerate(SIZES):
+        await node.publish(name, tree(nbytes, version), version=version, keep=1)
+        await node.recv(f"{name}/fetched", src=other)
+    await node.recv(f"{name}/fetched", src=other)
+    await node.unpublish(name)
+
+
+async def recv_versions(node, other, name):
+    for version, nbytes in enumerate(SIZES):
+        value = tree(nbytes, version)
+        after = version - 1 if version else None
+        assert_same(await node.fetch(name, src=other, after=after), (version, value))
+        into_out = await node.fetch(name, src=other, version=version, out=blank(value))
+        assert_same(into_out, (version, value))
+        await node.send(f"{name}/fetched", None, to=other)
+    await error_of(node.fetch(name, src=other, version=0), tx.NotFoundError)
+    await node.send(f"{name}/fetched", None, to=other, mode="lend")
+
+
+def any_task(worker):
+    return f"{worker.partition(':')[0]}:*"
+
+
+async def send_wildcards(node, other, name):
+    for to, nbytes in itertools.product((other, any_task(other)), SIZES):
+        await node.send(name, noise(nbytes), to=to, step=name)
+        await node.flush(name)
+
+
+async def recv_wildcards(node, other, name):
+    for src, nbytes in itertools.product((any_task(other), other), SIZES):
+        assert_same(await node.recv_from(name, src=src, step=name), (other, noise(nbytes)))
+
+
+async def send_abort(node, other, name):
+    await node.abort(name, f"the reason for {name}")
+
+
+async def recv_abort(node, other, name):
+    # From itself, so that only an abort that has reached this worker can end the call.
+    error = await error_of(node.recv(name, src=node.name, step=name), tx.AbortedError)
+    assert f"the reason for {name}" in str(error), error
+
+
+async def add_peer(node, other, address):
+    async def connected():
+        return other in await connected_peers(node)
+
+    await node.add_peer(other, address)
+    await eventually(connected)
+
+
+async def connected_peers(node):
+    return sorted(peer.name for peer in (await node.stats()).peers if peer.connected)
+
+
+async def transports_used(node):
+    stats = await node.stats()
+    counts = [*stats.bytes_received.items(), *stats.client_bytes_received.items()]
+    return sorted({transport for transport, nbytes in counts if nbytes >= BULK})
