@@ -23,13 +23,13 @@ from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
 from tensorex.net.settings import ClientOptions, ConnectionSettings
 from tensorex.protocol.messages import CLAIMED, SEND
+from tensorex.protocol.routes import Route
 from tensorex.quantities import GIB
 from tensorex.stats import add_waiters
 from tensorex.transfer.connection import Connection
 from tensorex.transfer.outbound import ANNOUNCEMENT
 from tensorex.transfer.peer import Peer
 from tensorex.transfer.requests import ONCE, Request
-from tensorex.transfer.routes import Route
 from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination

@@ -16,9 +16,9 @@ from tensorex.memory.allocator import Allocator
 from tensorex.names import WorkerName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
+from tensorex.protocol.routes import Route
 from tensorex.protocol.table import Opening
 from tensorex.transfer.requests import ONCE, Request
-from tensorex.transfer.routes import Route
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload

@@ -10,7 +10,7 @@ from tensorex.api.lifecycle import about
 from tensorex.errors import TensorexError
 from tensorex.memory.fences import Fence
 from tensorex.memory.regions import overlap
-from tensorex.transfer.routes import Route
+from tensorex.protocol.routes import Route
 from tensorex.values.destinations import Destination
 from tensorex.values.packing import Outgoing, Ready
 from tensorex.values.payloads import Payload

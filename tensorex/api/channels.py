@@ -19,9 +19,9 @@ from tensorex.errors import (
     UnavailableError,
 )
 from tensorex.forks import is_forked
+from tensorex.protocol.routes import Route
 from tensorex.transfer.leases import Lease
 from tensorex.transfer.requests import Request
-from tensorex.transfer.routes import Route
 from tensorex.v1.worker_pb2 import PARTING_LEAVES
 from tensorex.values.destinations import Destination
 from tensorex.values.packing import Ready

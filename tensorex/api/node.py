@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tensorex.api.backend import Transfers
 from tensorex.api.calls import Call, Mode, destination_for, eager
 from tensorex.api.channels import Receiver, Sender
 from tensorex.api.fetching import Fetch
 from tensorex.api.rendezvous import Rendezvous
-from tensorex.api.transfers import Transfers
 from tensorex.dtypes import is_string, parse_dtype
 from tensorex.errors import (
     DeadlineExceededError,
@@ -28,9 +28,9 @@ from tensorex.memory.layouts import Layout
 from tensorex.memory.slabs import mark_as_users
 from tensorex.names import DeviceName
 from tensorex.net.addresses import parse_peer
+from tensorex.protocol.routes import Publication, Route
 from tensorex.quoting import quoted
 from tensorex.stats import Stats, stats_from_wire
-from tensorex.transfer.routes import Publication, Route
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.specs import check_shape
 

@@ -9,8 +9,8 @@ from tensorex.errors import (
     InvalidArgumentError,
 )
 from tensorex.keys import Key, Step
+from tensorex.protocol.routes import Route
 from tensorex.quoting import quoted
-from tensorex.transfer.routes import Route
 
 if TYPE_CHECKING:
     from tensorex.api.node import Node

@@ -16,8 +16,8 @@ from tensorex.memory.allocator import Allocator
 from tensorex.names import WorkerName
 from tensorex.net.polling import Poller
 from tensorex.net.settings import ConnectionSettings
+from tensorex.net.tracing import Tracer, find_tracer
 from tensorex.tls import Tls
-from tensorex.transfer.tracing import Tracer, find_tracer
 from tensorex.transports import TRANSPORTS
 from tensorex.transports.base import Transport, TransportContext
 from tensorex.v1 import worker_pb2 as pb

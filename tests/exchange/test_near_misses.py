@@ -12,7 +12,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(autouse=True)
 def patience_for_a_loaded_machine(monkeypatch):
-    monkeypatch.setattr("tensorex.api.transfers.HINT_SECONDS", 1)
+    monkeypatch.setattr("tensorex.api.backend.HINT_SECONDS", 1)
 
 
 async def complaint(call):

@@ -22,20 +22,20 @@ from tensorex.limits import MAX_WAITERS
 from tensorex.names import ANY_TASK, WorkerName
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
+from tensorex.protocol.routes import Route
 from tensorex.stats import add_waiters
 from tensorex.transfer.requests import ONCE, Request
-from tensorex.transfer.routes import Route
 from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
+from tensorex_server.exchange.aborts import Steps, abort_error
 from tensorex_server.exchange.budget import Footprint
 from tensorex_server.exchange.local_requests import LocalRequest
 from tensorex_server.exchange.outbox import HeldValue, Outbox
 from tensorex_server.exchange.peers import Peers
 from tensorex_server.exchange.receipts import received
 from tensorex_server.exchange.relays import Relays
-from tensorex_server.exchange.steps import Steps, abort_error
 from tensorex_server.exchange.wildcards import AnyFeed, Wildcards
 from tensorex_server.tensorflow.inbox import Inbox, TensorFlowFeed
 from tensorex_server.versions.answers import Answer, AnswerFeed

@@ -14,10 +14,10 @@ from tensorex.concurrency import Scope, resolve
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
 from tensorex.keys import Key, QueueId, Step, step_to_wire
 from tensorex.names import WorkerName
+from tensorex.protocol.routes import Route
 from tensorex.protocol.table import Entry, Opening, Table
 from tensorex.quantities import KIB, format_size
 from tensorex.transfer.leases import Doubt
-from tensorex.transfer.routes import Route
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload

@@ -20,12 +20,12 @@ from tensorex.errors import (
 from tensorex.keys import Key, QueueId, queue_of, step_from_wire
 from tensorex.limits import MAX_WORKERS_PER_CALL
 from tensorex.net.session import Reply
+from tensorex.protocol.routes import Publication, Route
 from tensorex.protocol.table import Opening
 from tensorex.quantities import check_seconds
 from tensorex.transfer.connection import Connection
 from tensorex.transfer.peer import Peer
 from tensorex.transfer.remote_leases import Pull
-from tensorex.transfer.routes import Publication, Route
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload, Progress, notice
 from tensorex_server.exchange.core import Exchange

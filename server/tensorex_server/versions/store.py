@@ -12,8 +12,8 @@ from tensorex.errors import InvalidArgumentError, NotFoundError
 from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import Region
 from tensorex.names import WorkerName
+from tensorex.protocol.routes import Publication
 from tensorex.sharding.boxes import Chunk, decode_boxes
-from tensorex.transfer.routes import Publication
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload

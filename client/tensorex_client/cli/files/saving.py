@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorex.keys import Step, check_step
 from tensorex.memory.regions import Region
-from tensorex.transfer.routes import Route
+from tensorex.protocol.routes import Route
 from tensorex.values.destinations import Destination, Source
 from tensorex.values.payloads import Payload
 from tensorex_client.cli.files.destination import OutputFile

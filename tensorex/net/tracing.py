@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from tensorex.transfer.routes import Route
+from tensorex.protocol.routes import Route
 
 T = TypeVar("T")
 _carried: ContextVar[Counter[str]] = ContextVar("carried")  # by transport, in the present span

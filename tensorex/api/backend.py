@@ -17,10 +17,10 @@ from tensorex.errors import (
 from tensorex.keys import Key, Step
 from tensorex.names import WorkerName
 from tensorex.net.addresses import Address
+from tensorex.protocol.routes import Route
 from tensorex.quantities import check_seconds
 from tensorex.quoting import quoted
 from tensorex.transfer.requests import ONCE, Request
-from tensorex.transfer.routes import Route
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import Destination, RegionDestination
 from tensorex.values.packing import take_apart
