@@ -21,8 +21,7 @@ from tensorex.transports.base import (
     require_host,
     unpack,
 )
-from tensorex.transports.local.invitations import accept_invitation, invite, pid_of_peer
-from tensorex.transports.local.wire import answer_wire, open_wire
+from tensorex.transports.local import accept_invitation, answer_wire, invite, open_wire, pid_of_peer
 from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import CmaOptions, LocalDial
 

@@ -17,7 +17,7 @@ from tensorex.transfer.offers import Export
 from tensorex.transfer.outbound import Outbound
 from tensorex.transfer.remote_leases import Pull
 from tensorex.transports import cma, shm
-from tensorex.transports.cuda_ipc.importer import Importer
+from tensorex.transports.cuda_ipc import Importer
 from tensorex.transports.inline import GrpcManager
 from tensorex.transports.rdma.reads import ReadQueue
 from tensorex.transports.tcp.data_connection import DataConnection

@@ -19,7 +19,7 @@ from tensorex.memory.pool import Pool
 from tensorex.memory.slabs import SharedSlab
 from tensorex.protocol import messages as records
 from tensorex.transports.base import pack
-from tensorex.transports.local.wire import HOLD_BYTES, SharedWire
+from tensorex.transports.local import HOLD_BYTES, SharedWire
 from tensorex.transports.socket_wire import SocketWire
 from tensorex.transports.tcp.wire import TcpWire
 from tensorex.v1 import transport_pb2

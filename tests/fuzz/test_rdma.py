@@ -18,13 +18,13 @@ from tensorex.errors import TransportError
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.transports.rdma.device import verbs
-from tensorex.transports.rdma.device.counters import Counters
-from tensorex.transports.rdma.device.queue_pair import check_address
+from tensorex.transports.rdma.device.devices import Counters
+from tensorex.transports.rdma.device.queues import check_address
 from tensorex.transports.rdma.device.spans import Span, from_options, pair_up
 from tensorex.transports.rdma.device.verbs import Move, Window
 from tensorex.transports.rdma.wire import rings, wire
+from tensorex.transports.rdma.wire.eager import MAX_EAGER_BYTES, MOST
 from tensorex.transports.rdma.wire.rings import BATCH, CELLS, Kind
-from tensorex.transports.rdma.wire.tensor_buffers import MAX_EAGER_BYTES, MOST
 from tensorex.v1.rdma_pb2 import RdmaAddress, RdmaNotice, RdmaOptions, RdmaWant, RdmaWireEnd
 
 fuzz = settings(derandomize=True, database=None, deadline=None, max_examples=100)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tensorex as tx
-from tensorex.transports.local import invitations
+from tensorex.transports import local
 from tensorex.transports.tcp import listener as listener_module
 from tensorex.v1.transport_pb2 import LocalDial
 from tests.certificates import Authority
@@ -205,12 +205,12 @@ async def test_an_invitation_passes_over_strangers_and_other_users(monkeypatch):
     class ControlChannel:
         async def ask(self, dial):
             wrong = LocalDial(name=dial.name, secret=bytes(16))
-            self.callers = [invitations.accept_invitation(each) for each in (wrong, dial, dial)]
+            self.callers = [local.accept_invitation(each) for each in (wrong, dial, dial)]
             users = iter([own, own + 1, own])
             monkeypatch.setattr(os, "geteuid", lambda: next(users))
 
     own = os.geteuid()
-    with await invitations.invite(line := ControlChannel()) as sock:
+    with await local.invite(line := ControlChannel()) as sock:
         monkeypatch.undo()
         sock.send(b"!")
         with line.callers[0], line.callers[1], line.callers[2] as admitted:

@@ -6,7 +6,7 @@ import pytest
 
 from tensorex import Worker
 from tensorex.errors import InvalidArgumentError, TransportError
-from tensorex.transports.rdma.device.ports import Gid, best_roce_gid
+from tensorex.transports.rdma.device.devices import Gid, best_roce_gid
 from tensorex.transports.rdma.device.spans import Span, pair_up
 from tests.harness import Program
 

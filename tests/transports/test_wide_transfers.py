@@ -11,7 +11,7 @@ import pytest
 import tensorex as tx
 from tensorex.memory.layouts import address_of
 from tensorex.transfer.remote_leases import Pull
-from tensorex.transports.tcp import splice
+from tensorex.transports.tcp import data_connection
 from tensorex.values.packing import take_apart
 from tensorex.values.payloads import SLICE_BYTES, Progress
 from tests.harness import assert_same, eventually, noise, until_stat, workers
@@ -95,7 +95,7 @@ async def test_tcp_copies_where_a_sandbox_forbids_vmsplice(monkeypatch):
         return -1
 
     calls = []
-    monkeypatch.setattr(splice, "_vmsplice", forbidden)
+    monkeypatch.setattr(data_connection, "_vmsplice", forbidden)
     async with workers("a", "b", transports=["tcp"]) as (a, b):
         await a.send("x", noise(), to="b")
         assert_same(await b.recv("x", src="a"), noise())

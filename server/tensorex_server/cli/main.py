@@ -1,20 +1,91 @@
-"""The `tensorex` command."""
+"""The `tensorex` command, with the arguments of `serve`, `doctor` and `demo`."""
 
 from __future__ import annotations
 
 import sys
+from pathlib import Path
+from typing import Any
 
 import click
 
-from tensorex.errors import TensorexError
-from tensorex_client.cli.commands.bench import bench
-from tensorex_client.cli.commands.recv import recv
-from tensorex_client.cli.commands.send import send
-from tensorex_client.cli.commands.status import status
+from tensorex.errors import FailedPreconditionError, InvalidArgumentError, TensorexError
+from tensorex.transports import TRANSPORTS, parse_transports
+from tensorex_client.cli.commands import bench, credential_flags, recv, send, status
 from tensorex_client.cli.terminal import printable
-from tensorex_server.cli.commands.demo import demo
-from tensorex_server.cli.commands.doctor import doctor
-from tensorex_server.cli.commands.serve import serve
+from tensorex_server.cli.daemon import run_daemon
+from tensorex_server.worker import Worker
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--listen", metavar="HOST:PORT", help="Where to listen. [127.0.0.1:0, a free port]")
+@click.option("--advertise", metavar="HOST:PORT", help="The address that peers should call.")
+@click.option("--data-port", metavar="PORT", help="The port of the tcp transport. [a free one]")
+@click.option("--peer", "peers", multiple=True, metavar="NAME=HOST:PORT", help="Another worker.")
+@click.option("--transports", metavar="A,B", help="The bulk paths to allow. [all]")
+@click.option("--memory", metavar="SIZE", help="The most that undelivered values hold. [4GiB]")
+@click.option("--device-memory", metavar="SIZE", help="The same, on GPUs. [4GiB]")
+@credential_flags
+@click.option("--connect-timeout", metavar="SECONDS", help="The wait for a peer to come up. [60]")
+@click.option("--linger", metavar="SECONDS", help="The time to flush for on stopping. [10]")
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics there. [off]")
+@click.option("--log-format", metavar="text|json", help="How to log to standard error. [text]")
+@click.option("--log-level", metavar="LEVEL", help="From debug to critical. [info]")
+@click.option(
+    "--tensorflow/--no-tensorflow", default=None, help="Answer TensorFlow too. Needs --insecure."
+)
+@click.option("--config", metavar="PATH", help="A TOML file of these settings.")
+def serve(name: str | None, **settings: Any) -> None:
+    """Run a worker daemon.
+
+    Flags win over TENSOREX_* variables, and those over the file.
+    """
+    settings["peers"] = settings["peers"] or None
+    run_daemon(Worker(name, **settings))
+
+
+MAX_SECONDS = 3600
+
+
+@click.command()
+@click.option("--transports", metavar="A,B", help="Try only these, and fail unless all work.")
+@click.option(
+    "--timeout", type=float, metavar="S", default=30, help="The limit for each transport. [30]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def doctor(transports: str | None, timeout: float, as_json: bool) -> None:
+    """Find out which transports work here, and why not.
+
+    Moves and verifies a tensor on each, between two processes on loopback. It follows the RDMA_*
+    variables and ignores the TENSOREX_* ones. Without --transports it fails only if none works.
+    """
+    from tensorex_server.cli.doctor.examination import examine, print_report
+
+    if not 0 < timeout <= MAX_SECONDS:
+        raise InvalidArgumentError(
+            f"--timeout must be over 0 and at most {MAX_SECONDS} seconds, not {timeout:g}"
+        )
+    names = TRANSPORTS if transports is None else parse_transports("--transports", transports)
+    findings = examine(names, timeout)
+    failed = [name for name, finding in findings.items() if not finding.works]
+    is_well = len(failed) < len(findings) if transports is None else not failed
+    print_report(findings, is_well=is_well, as_json=as_json)
+    if not is_well:
+        verb = "does" if len(failed) == 1 else "do"
+        raise FailedPreconditionError(f"{', '.join(failed)} {verb} not work here")
+
+
+@click.command()
+@click.argument("file", required=False, metavar="[FILE.safetensors]", type=Path)
+def demo(file: Path | None) -> None:
+    """Move tensors through two daemons on each transport.
+
+    Verifies them bit for bit and prints the speeds. With no file it makes its own tensors.
+    """
+    # Imported here so that a daemon does not load the table and file libraries.
+    from tensorex_server.cli.demo.report import run_demo
+
+    run_demo(file)
 
 
 @click.group()

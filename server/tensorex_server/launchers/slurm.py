@@ -9,8 +9,7 @@ from tensorex.errors import InvalidArgumentError
 from tensorex.names import WorkerName
 from tensorex.net.addresses import Address, parse_host
 from tensorex.quoting import quoted
-from tensorex_server.launchers.launch import MAX_TASKS, number, variable
-from tensorex_server.launchers.roster import Roster
+from tensorex_server.launchers.launch import MAX_TASKS, Roster, number, variable
 
 # Steps that share a node get different blocks of ports, all below the kernel's ephemeral ones.
 FIRST_PORT, PORTS_PER_BLOCK, BLOCKS, BLOCKS_PER_STEP = 20000, 128, 97, 37

@@ -9,8 +9,7 @@ from tensorex.errors import InvalidArgumentError
 from tensorex.names import WorkerName
 from tensorex.net.addresses import Address
 from tensorex.quoting import quoted
-from tensorex_server.launchers.launch import check_job, number
-from tensorex_server.launchers.roster import Roster
+from tensorex_server.launchers.launch import Roster, check_job, number
 
 EXAMPLE = '{"cluster": {"worker": ["a:7001", "b:7001"]}, "task": {"type": "worker", "index": 0}}'
 

@@ -24,19 +24,16 @@ from tensorex.transports.base import (
     holds,
     unpack,
 )
-from tensorex.transports.rdma.device.counters import Counters
-from tensorex.transports.rdma.device.devices import open_devices
-from tensorex.transports.rdma.device.queue_pair import QueuePair
-from tensorex.transports.rdma.device.settings import read_settings
+from tensorex.transports.rdma.device.devices import Counters, open_devices, read_settings
+from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.spans import Span, from_options, pair_up, to_options
 from tensorex.transports.rdma.device.verbs import library
-from tensorex.transports.rdma.gpu.gpudirect import GpuDirect
-from tensorex.transports.rdma.gpu.trial import make_visible
+from tensorex.transports.rdma.gpu.gpudirect import GpuDirect, make_visible
 from tensorex.transports.rdma.reads import ReadQueue
 from tensorex.transports.rdma.registration.host import expose_host, register_host
 from tensorex.transports.rdma.registration.quotas import process_quotas
 from tensorex.transports.rdma.registration.registry import Registry
-from tensorex.transports.rdma.wire.context import RdmaContext
+from tensorex.transports.rdma.wire.eager import RdmaContext
 from tensorex.transports.rdma.wire.handshake import Handshake
 from tensorex.transports.wire import Wire
 from tensorex.v1.rdma_pb2 import RdmaAccept, RdmaConnect, RdmaOptions

@@ -12,10 +12,8 @@ from tensorex.concurrency import resolve
 from tensorex.errors import TransportError
 from tensorex.quantities import MIB
 from tensorex.transports.rdma.device import verbs
-from tensorex.transports.rdma.device.completions import CompletionQueue
-from tensorex.transports.rdma.device.counters import Counters
-from tensorex.transports.rdma.device.devices import Device
-from tensorex.transports.rdma.device.queue_pair import QueuePair, describe, explain
+from tensorex.transports.rdma.device.devices import Counters, Device
+from tensorex.transports.rdma.device.queues import CompletionQueue, QueuePair, describe, explain
 from tensorex.transports.rdma.device.verbs import Move
 from tensorex.v1.rdma_pb2 import RdmaAddress
 

@@ -7,7 +7,7 @@ import pytest
 
 from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import total_size
-from tensorex.transports.rdma.wire.tensor_buffers import FEWEST, MAX_EAGER_BYTES, MOST, SHRINK_AFTER
+from tensorex.transports.rdma.wire.eager import FEWEST, MAX_EAGER_BYTES, MOST, SHRINK_AFTER
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB, counters, session_of, wired_workers

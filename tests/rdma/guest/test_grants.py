@@ -9,7 +9,7 @@ from tensorex.memory.regions import Region
 from tensorex.transports.base import pack
 from tensorex.transports.rdma.device.spans import Span, from_options, to_options
 from tensorex.transports.rdma.device.verbs import Move
-from tensorex.transports.rdma.wire.tensor_buffers import MOST
+from tensorex.transports.rdma.wire.eager import MOST
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB, Ends

@@ -11,8 +11,8 @@ from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import shared_block
-from tensorex.transports.rdma.wire import eager_sender as dispatch
-from tensorex.transports.rdma.wire.tensor_buffers import FEWEST, MOST, SHRINK_AFTER
+from tensorex.transports.rdma.wire import eager
+from tensorex.transports.rdma.wire.eager import FEWEST, MOST, SHRINK_AFTER
 from tests.harness import eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB
@@ -134,7 +134,7 @@ async def test_a_receiver_that_cannot_regrow_still_gets_the_value_and_later_reco
 
     clock = SimpleNamespace(monotonic=lambda: now)
     now = 0.0
-    monkeypatch.setattr(dispatch, "time", clock)
+    monkeypatch.setattr(eager, "time", clock)
     async with wired() as (_, a, b):
         await cross(a, b, SMALL)
         with monkeypatch.context() as full:
@@ -142,7 +142,7 @@ async def test_a_receiver_that_cannot_regrow_still_gets_the_value_and_later_reco
             assert not (await cross(a, b, 2 * MIB, 9)).keepable
         assert a.counters.payload_copies == 2
         assert not a.wire.takes(await a.pooled(SMALL))
-        now += dispatch.PAUSE_SECONDS
+        now += eager.PAUSE_SECONDS
         assert (await cross(a, b, 2 * MIB)).keepable
 
 

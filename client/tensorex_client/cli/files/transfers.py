@@ -12,12 +12,12 @@ from typing import Any
 
 from tensorex.keys import Step
 from tensorex.quantities import format_size
+from tensorex_client.cli.console import run_until_stopped
 from tensorex_client.cli.files.destination import OutputFile
 from tensorex_client.cli.files.flattening import Tensors, flatten
 from tensorex_client.cli.files.formats import format_of
 from tensorex_client.cli.files.meter import Meter, terminal_meter
 from tensorex_client.cli.files.saving import SavingClient
-from tensorex_client.cli.stopping import run_until_stopped
 from tensorex_client.cli.terminal import printable
 from tensorex_client.client import Client
 

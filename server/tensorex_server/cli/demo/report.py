@@ -11,10 +11,10 @@ from rich.table import Column, Table
 from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.transports import TRANSPORTS, preference
 from tensorex.v1.worker_pb2 import MEMORY_HOST
-from tensorex_client.cli.styles import figures, plain_console, plain_table
+from tensorex_client.cli.console import figures, plain_console, plain_table
+from tensorex_client.cli.files.flattening import Tensors
 from tensorex_client.cli.terminal import printable
-from tensorex_server.cli.demo.tensors import Tensors, load_tensors, make_tensors, total_bytes
-from tensorex_server.cli.demo.trial import Trial, run_trial
+from tensorex_server.cli.demo.trial import Trial, load_tensors, make_tensors, run_trial, total_bytes
 
 HOST_TRANSPORTS = [name for name in TRANSPORTS if name in preference(MEMORY_HOST, to_gpu=False)]
 LEGEND = """\

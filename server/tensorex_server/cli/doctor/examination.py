@@ -1,18 +1,100 @@
-"""Gives each transport its turn between two child processes."""
+"""Tries each transport between two child processes, and prints the findings.
+
+The children can neither hang this process nor outlive it. They are siblings, as real workers are,
+because Yama's usual rule would let a parent read its child.
+"""
 
 from __future__ import annotations
 
+import json
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
-from tensorex.errors import TensorexError
-from tensorex_server.cli.demo.daemons import START_SECONDS
+from rich.table import Column
+
+from tensorex.errors import DeadlineExceededError, TensorexError, UnavailableError
+from tensorex.quantities import format_size
+from tensorex_client.cli.console import plain_console, plain_table
+from tensorex_client.cli.terminal import printable
+from tensorex_server.cli.demo.daemons import START_SECONDS, private_environment
 from tensorex_server.cli.doctor.facts import Facts, machine_facts
-from tensorex_server.cli.doctor.pair import Child, pair
+
+_COMMAND = (sys.executable, "-P", "-m", "tensorex_server.cli.doctor.end")
+_EXIT_SECONDS = 2.0  # a process that is stuck in a driver cannot be killed, and is not waited for
+
+
+class Child:
+    def __init__(
+        self, role: str, process: subprocess.Popen[bytes], line: socket.socket, log: IO[str]
+    ) -> None:
+        self._role, self._process, self._line, self._log = role, process, line, log
+
+    def ask(self, deadline: float, order: str, **arguments: Any) -> dict[str, Any]:
+        """Have it call a method of its `End`. After an error it is of no further use."""
+        try:
+            self._line.settimeout(max(deadline - time.monotonic(), 1e-3))
+            self._line.sendall(json.dumps([order, arguments]).encode() + b"\n")
+            with self._line.makefile("rb") as replies:
+                reply = replies.readline()
+        except TimeoutError:
+            raise DeadlineExceededError(
+                f"the {self._role} did not {order} in time: on a busy machine raise --timeout, "
+                "and otherwise see `dmesg` for a driver that hangs"
+            ) from None
+        except ConnectionError:
+            reply = b""
+        if not reply.endswith(b"\n"):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+            raise UnavailableError(self.obituary() or f"the {self._role} hung up")
+        return dict(json.loads(reply))
+
+    def obituary(self) -> str | None:
+        if (status := self._process.poll()) is None:
+            return None
+        self._log.seek(0)
+        last_words = self._log.read().strip().rpartition("\n")[2]
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return f"the {self._role} died ({cause}): {last_words or 'it said nothing'}"
+
+
+@contextmanager
+def pair() -> Iterator[tuple[Child, Child]]:
+    token = secrets.token_urlsafe()
+    with _child("sender", token) as sender, _child("receiver", token) as receiver:
+        yield sender, receiver
+
+
+@contextmanager
+def _child(role: str, token: str) -> Iterator[Child]:
+    # Replies go back through its standard input, since libraries print to the other two.
+    ours, theirs = socket.socketpair()
+    with ours, tempfile.TemporaryFile("a+", errors="replace") as log:
+        with theirs:
+            process = subprocess.Popen(
+                [*_COMMAND, role],
+                stdin=theirs.fileno(),
+                stdout=log,
+                stderr=log,
+                env=private_environment(token),
+                process_group=0,  # so that Ctrl-C reaches only the parent, which then tidies up
+            )
+        try:
+            yield Child(role, process, ours, log)
+        finally:
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
 
 
 @dataclass
@@ -85,3 +167,46 @@ def _transfer(name: str, facts: Facts, sender: Child, receiver: Child, deadline:
             move(on_gpu=True)
         except _RefusedError as refusal:
             raise _RefusedError(f"host tensors cross, but GPU tensors do not: {refusal}") from None
+
+
+_DEVICE = "{name} port {port}, {link}, GID {gid_index} ({gid}), MTU {mtu}"
+_GPU = "cuda:{index} is {name}, at {pci}"
+
+
+def print_report(findings: dict[str, Finding], *, is_well: bool, as_json: bool) -> None:
+    if as_json:
+        transports = {name: asdict(finding) for name, finding in findings.items()}
+        print(json.dumps({"ok": is_well, "transports": transports}, indent=2))
+        return
+    table = plain_table(
+        Column("transport", no_wrap=True),
+        Column("works", no_wrap=True),
+        Column("details", overflow="fold"),
+    )
+    for name, finding in findings.items():
+        lines = filter(None, [finding.reason, *_sentences(finding.facts)])
+        table.add_row(name, "yes" if finding.works else "no", "\n".join(map(printable, lines)))
+    plain_console().print(table)
+
+
+def _sentences(facts: Facts) -> Iterator[str]:
+    if "ptrace_scope" in facts:
+        scope = facts["ptrace_scope"]
+        yield f"kernel.yama.ptrace_scope: {'absent' if scope is None else scope}"
+    for number, device in enumerate(facts.get("devices", [])):
+        yield f"{'also open' if number else 'device'}: {_DEVICE.format(**device)}"
+    if "memlock_bytes" in facts:
+        if (limit := facts["memlock_bytes"]) is None:
+            yield "ulimit -l: unlimited"
+        else:
+            lifted = "" if facts["memlock_applies"] else ", which CAP_IPC_LOCK lifts"
+            yield f"ulimit -l: {format_size(limit)}{lifted}"
+    if "staging" in facts:
+        yield facts["staging"]
+    yield from (f"{name}={value}" for name, value in facts.get("variables", {}).items())
+    if "cupy" in facts:
+        yield f"CuPy: {facts['cupy']}"
+    if "gpus" in facts:
+        yield f"driver: for CUDA up to {facts['driver_cuda']}"
+        yield from (_GPU.format(**gpu) for gpu in facts["gpus"])
+    yield from facts.get("gpudirect", [])

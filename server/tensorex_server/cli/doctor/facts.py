@@ -14,7 +14,7 @@ from tensorex.quantities import format_size
 from tensorex.transports.base import Transport
 from tensorex.transports.rdma import RdmaTransport
 from tensorex.transports.rdma.device.devices import Device
-from tensorex.transports.rdma.registration.limits import describe_limit, effective_limit
+from tensorex.transports.rdma.device.limits import describe_limit, effective_limit
 
 Facts = dict[str, Any]
 PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")

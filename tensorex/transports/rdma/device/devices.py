@@ -1,14 +1,176 @@
-"""Finds and opens the verbs devices that can carry reliable connections."""
+"""Chooses and opens verbs devices, their ports and addresses, as the RDMA_* variables say."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from ipaddress import IPv6Address
+from typing import NamedTuple
 
 from tensorex.errors import InvalidArgumentError, TensorexError, TransportError
 from tensorex.transports.rdma.device import handles, verbs
 from tensorex.transports.rdma.device.handles import Handle
-from tensorex.transports.rdma.device.ports import choose_port
-from tensorex.transports.rdma.device.settings import Settings
+
+MTUS = (256, 512, 1024, 2048, 4096)
+
+
+@dataclass(frozen=True)
+class Settings:
+    devices: tuple[str, ...]  # empty for all
+    port: int | None
+    gid_index: int | None
+    pkey_index: int
+    queue_depth: int
+    timeout: int
+    retry_count: int
+    service_level: int
+    mtu: int
+    traffic_class: int
+
+    @property
+    def retry_seconds(self) -> float:
+        """How long a device tries a silent peer for."""
+        return 4.096e-6 * (1 << self.timeout) * (self.retry_count + 1)
+
+
+def read_settings() -> Settings:
+    names = (name.strip() for name in os.environ.get("RDMA_DEVICE", "").split(","))
+    return Settings(
+        devices=tuple(dict.fromkeys(filter(None, names))),
+        port=_optional("RDMA_DEVICE_PORT", range(1, 256)),
+        gid_index=_optional("RDMA_GID_INDEX", range(256)),
+        pkey_index=_number("RDMA_PKEY", range(1 << 16), default=0),
+        queue_depth=_number("RDMA_QUEUE_DEPTH", range(1, 1 << 24), default=1024),
+        timeout=_number("RDMA_TIMEOUT", range(32), default=14),
+        retry_count=_number("RDMA_RETRY_CNT", range(8), default=7),
+        service_level=_number("RDMA_SL", range(16), default=0),
+        mtu=_number("RDMA_MTU", MTUS, default=MTUS[-1]),
+        traffic_class=_number("RDMA_TRAFFIC_CLASS", range(256), default=0),
+    )
+
+
+def _number(variable: str, allowed: Sequence[int], *, default: int) -> int:
+    number = _optional(variable, allowed)
+    return default if number is None else number
+
+
+def _optional(variable: str, allowed: Sequence[int]) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
+    if text.isdecimal() and int(text) in allowed:
+        return int(text)
+    if isinstance(allowed, range):
+        wanted = f"a whole number from {allowed[0]} to {allowed[-1]}"
+    else:
+        wanted = f"one of {', '.join(map(str, allowed))}"
+    raise InvalidArgumentError(f"{variable} must be {wanted}, not {text!r}")
+
+
+class Gid(NamedTuple):
+    slot: int  # its index in the port's table
+    address: IPv6Address
+    roce_v2: bool
+
+    def is_ip(self, ip: str | None) -> bool:
+        return str(self.address.ipv4_mapped or self.address) == ip
+
+
+@dataclass(frozen=True)
+class Port:
+    number: int
+    infiniband: bool
+    lid: int
+    gid: Gid
+    routed: bool  # its packets need a global route header
+    mtu: int
+    max_message: int
+
+
+def choose_port(context: Handle, settings: Settings, listen_ip: str | None) -> Port:
+    """The first active port with a usable address."""
+    count = context.query_device().phys_port_cnt
+    if settings.port is not None and settings.port > count:
+        raise InvalidArgumentError(f"RDMA_DEVICE_PORT is {settings.port}, but the last is {count}")
+    ports = {number: context.query_port(number) for number in range(1, count + 1)}
+    problems = []
+    for number, port in ports.items():
+        if settings.port not in (None, number):
+            continue
+        if port.state != verbs.IBV_PORT_ACTIVE:
+            problems.append(f"port {number} is not active: check its link and `ibv_devinfo`")
+            continue
+        gids = _gids(context, number, sum(each.gid_tbl_len for each in ports.values()))
+        if not gids:
+            problems.append(f"port {number} has no usable GID: give its interface an IP address")
+            continue
+        if settings.pkey_index >= port.pkey_tbl_len:
+            raise InvalidArgumentError(
+                f"RDMA_PKEY is {settings.pkey_index}, but it is an index into a table of "
+                f"{port.pkey_tbl_len}"
+            )
+        infiniband = port.link_layer != verbs.IBV_LINK_LAYER_ETHERNET
+        if settings.gid_index is not None:
+            gid = _gid_at(gids, settings.gid_index)
+        else:
+            gid = gids[0] if infiniband else best_roce_gid(gids, listen_ip)
+        return Port(
+            number=number,
+            infiniband=infiniband,
+            lid=port.lid,
+            gid=gid,
+            routed=not infiniband or gid.slot > 0 or bool(port.flags & verbs.IBV_QPF_GRH_REQUIRED),
+            mtu=min(settings.mtu, MTUS[port.active_mtu - 1]),
+            max_message=port.max_msg_sz,
+        )
+    raise TransportError("; ".join(problems) or "it has no port")
+
+
+def best_roce_gid(gids: Iterable[Gid], listen_ip: str | None) -> Gid:
+    """Version 2 crosses routers, and an IPv4 address is the likeliest to have been routed."""
+
+    def merit(gid: Gid) -> tuple[bool, ...]:
+        ipv4 = gid.address.ipv4_mapped
+        routable = not (ipv4 or gid.address).is_link_local
+        return gid.roce_v2, routable, ipv4 is not None, gid.is_ip(listen_ip)
+
+    return max(gids, key=merit)
+
+
+def _gids(context: Handle, port: int, table_size: int) -> list[Gid]:
+    return [
+        Gid(
+            entry.gid_index,
+            IPv6Address(context.query_gid(port, entry.gid_index).gid),
+            entry.gid_type == verbs.IBV_GID_TYPE_ROCE_V2,
+        )
+        for entry in context.query_gid_table(table_size)
+        if entry.port_num == port
+    ]
+
+
+def _gid_at(gids: list[Gid], slot: int) -> Gid:
+    for gid in gids:
+        if gid.slot == slot:
+            return gid
+    known = ", ".join(f"{gid.slot} ({gid.address.ipv4_mapped or gid.address})" for gid in gids)
+    raise InvalidArgumentError(f"RDMA_GID_INDEX is {slot}, but the port has only {known}")
+
+
+@dataclass(slots=True)
+class Counters:
+    connections: int = 0  # made for reading
+    registrations: int = 0
+    deregistrations: int = 0
+    work_requests: int = 0  # READs
+    completions: int = 0  # of READs
+    writes: int = 0  # on wires: frames' fragments, cargo, notices and credits
+    bindings: int = 0  # requests that open or shut a memory window
+    regrows: int = 0  # times that a value outgrew this end's tensor buffers
+    payload_copies: int = 0  # of cargo that this end could not write from where it lay
+
 
 _MAX_READ_DEPTH = 255  # the field is one byte
 _WIRE_REQUESTS = (

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tensorex.errors import TransportError
 from tensorex.transports.rdma.device import handles
 from tensorex.transports.rdma.device.handles import Handle
-from tensorex.transports.rdma.registration.limits import describe_limit
+from tensorex.transports.rdma.device.limits import describe_limit
 
 # Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
 IBV_ACCESS_LOCAL_WRITE = 1

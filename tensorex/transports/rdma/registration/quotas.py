@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from tensorex.concurrency import resolve
 from tensorex.threads import call_on
+from tensorex.transports.rdma.device.limits import Shares, share_out
 from tensorex.transports.rdma.registration.host import Registration
-from tensorex.transports.rdma.registration.limits import Shares, share_out
 
 MAX_REGISTRATIONS = 1 << 16  # in each quota
 

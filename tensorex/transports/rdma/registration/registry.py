@@ -1,26 +1,148 @@
-"""Registers the host memory of a transfer with one device, or says that it must be staged."""
+"""Registers the host memory of a transfer with one device, or says that it must be staged.
+
+An allocation is registered in granules of a fixed size, counted from its start. Each registration
+is cached for as long as the allocation lives.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Callable, Sequence
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorex.errors import NeedsStagingError, TransportError
-from tensorex.memory.regions import Region, total_size
+from tensorex.memory.regions import Allocation, Region, total_size
+from tensorex.memory.slabs import on_death
 from tensorex.memory.staging import StagingBlock
 from tensorex.quantities import KIB
+from tensorex.threads import call_on
 from tensorex.transports.rdma.device import verbs
-from tensorex.transports.rdma.device.counters import Counters
-from tensorex.transports.rdma.device.devices import Device
+from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.handles import Handle
+from tensorex.transports.rdma.device.limits import pinned_size
 from tensorex.transports.rdma.device.spans import Span, append_span
-from tensorex.transports.rdma.registration.cache import Cache
 from tensorex.transports.rdma.registration.host import Registration, access_for
-from tensorex.transports.rdma.registration.limits import pinned_size
-from tensorex.transports.rdma.registration.pieces import Cut, Transient, cut_up
 from tensorex.transports.rdma.registration.quotas import Pin, Quota, Quotas, fit_for, lock
+
+
+class Cut(NamedTuple):
+    """Some bytes of one piece of an allocation."""
+
+    allocation: Allocation
+    piece: int  # the piece's address
+    piece_bytes: int
+    address: int
+    nbytes: int
+
+
+class Transient:
+    """The anchor of memory whose life cannot be followed: it is registered for one transfer."""
+
+
+def cut_up(regions: Sequence[Region], piece_bytes: int) -> list[Cut]:
+    cuts = []
+    for run in _runs(regions):
+        allocation = _allocation_of(run)
+        limit = allocation.address + allocation.nbytes
+        address, end = run.address, run.address + run.nbytes
+        while address < end:
+            piece = address - (address - allocation.address) % piece_bytes
+            size = min(piece_bytes, limit - piece)
+            nbytes = min(end, piece + size) - address
+            cuts.append(Cut(allocation, piece, size, address, nbytes))
+            address += nbytes
+    return cuts
+
+
+def _runs(regions: Sequence[Region]) -> Iterator[Region]:
+    """Join neighbours, such as the parts of a staged window."""
+    run = None
+    for region in regions:
+        if run and region.owner is run.owner and region.address == run.address + run.nbytes:
+            run.nbytes += region.nbytes
+            continue
+        if run:
+            yield run
+        run = region.slice(0, region.nbytes)
+    if run:
+        yield run
+
+
+def _allocation_of(region: Region) -> Allocation:
+    found = region.owner.allocation()
+    if found is not None and 0 <= region.address - found.address <= found.nbytes - region.nbytes:
+        return found
+    return Allocation(Transient(), region.address, region.nbytes)
+
+
+@dataclass(eq=False)
+class _Entry:
+    key: int
+    anchor: weakref.ref[object]
+    extent: tuple[int, int]
+    pins: dict[int, Pin] = field(default_factory=dict)  # by the piece's address
+    stop_watching: Callable[[], object] = lambda: None
+
+
+class Cache:
+    """Keyed by the anchor and never by address, which a new allocation may reuse.
+
+    Callers hold the lock.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._entries: dict[int, _Entry] = {}
+        self._homes: dict[Pin, tuple[_Entry, int]] = {}
+
+    def find(self, cut: Cut) -> Pin | None:
+        entry = self._entry(cut)
+        return entry.pins.get(cut.piece) if entry else None
+
+    def add(self, cut: Cut, pin: Pin) -> None:
+        entry = self._entry(cut)
+        if entry is None:
+            anchor, address, nbytes = cut.allocation
+            entry = _Entry(id(anchor), weakref.ref(anchor), (address, nbytes))
+            # A finaliser runs on any thread and inside any statement, so it only leaves word.
+            entry.stop_watching = on_death(anchor, call_on, self._loop, self._drain, entry)
+            self._entries[entry.key] = entry
+        entry.pins[cut.piece] = pin
+        self._homes[pin] = entry, cut.piece
+
+    def remove(self, pin: Pin) -> None:
+        entry, piece = self._homes.pop(pin)
+        del entry.pins[piece]
+        if not entry.pins:
+            self._unlist(entry)
+
+    def _entry(self, cut: Cut) -> _Entry | None:
+        anchor, address, nbytes = cut.allocation
+        entry = self._entries.get(id(anchor))
+        if entry is None or (entry.anchor() is anchor and entry.extent == (address, nbytes)):
+            return entry
+        # Either the id has passed to a new object, or the anchor's memory has moved.
+        self._unlist(entry)
+        self._loop.call_soon(self._drain, entry)
+        return None
+
+    def _unlist(self, entry: _Entry) -> None:
+        entry.stop_watching()
+        if self._entries.get(entry.key) is entry:
+            del self._entries[entry.key]
+
+    def _drain(self, entry: _Entry) -> None:
+        """One piece in each turn of the loop, because deregistering holds the GIL too."""
+        with lock:
+            if entry.pins:
+                pin = next(iter(entry.pins.values()))
+                pin.quota.retire(pin)
+                self._loop.call_soon(self._drain, entry)
+
 
 # Registering less than this is taken to cost as much as copying this much.
 TINY_BYTES = 64 * KIB

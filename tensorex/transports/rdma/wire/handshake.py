@@ -14,11 +14,10 @@ from tensorex.memory.regions import Region
 from tensorex.memory.slabs import Block, SharedSlab
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.base import ControlChannel, holds, unpack
-from tensorex.transports.rdma.registration.limits import describe_limit
-from tensorex.transports.rdma.wire.context import RdmaContext
-from tensorex.transports.rdma.wire.windows import Grant
+from tensorex.transports.rdma.device.limits import describe_limit
+from tensorex.transports.rdma.wire.eager import RdmaContext
 from tensorex.transports.rdma.wire.wire import RdmaWire, Ring
-from tensorex.transports.rdma.wire.writes import NOTHING
+from tensorex.transports.rdma.wire.writes import NOTHING, Grant
 from tensorex.v1.rdma_pb2 import RdmaWireEnd, RdmaWireTrial
 
 RING_SIZES = (16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB)

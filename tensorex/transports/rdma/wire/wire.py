@@ -15,13 +15,15 @@ from tensorex.errors import ProtocolError, TransportError
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.transports.rdma.device.spans import Span, from_options, remote_span
-from tensorex.transports.rdma.wire.context import RdmaContext
-from tensorex.transports.rdma.wire.eager_sender import Dispatch
+from tensorex.transports.rdma.wire.eager import (
+    MAX_EAGER_BYTES,
+    Dispatch,
+    RdmaContext,
+    TensorBuffers,
+)
 from tensorex.transports.rdma.wire.jobs import Job, begin
 from tensorex.transports.rdma.wire.rings import RECEIVES, Inbox, Kind, Outbox
-from tensorex.transports.rdma.wire.tensor_buffers import MAX_EAGER_BYTES, TensorBuffers
-from tensorex.transports.rdma.wire.windows import Windows
-from tensorex.transports.rdma.wire.writes import WriteQueue
+from tensorex.transports.rdma.wire.writes import Windows, WriteQueue
 from tensorex.transports.wire import EagerData, Sink, Wire
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWireEnd
 

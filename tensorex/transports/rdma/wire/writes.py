@@ -1,22 +1,27 @@
-"""A connection on which both ends WRITE, and hear of each other's WRITEs by immediate data."""
+"""A connection on which both ends WRITE, and hear of each other's WRITEs by immediate data.
+
+The peer can write only the memory that is meant for it, and only for as long as it is. No
+registration allows remote writes. Type 2 memory windows do, and each works only on the queue pair
+that bound it, so its key is of no use to another peer.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tensorex.concurrency import resolve
 from tensorex.errors import TransportError
 from tensorex.transports.rdma.device import verbs
-from tensorex.transports.rdma.device.completions import CompletionQueue
-from tensorex.transports.rdma.device.counters import Counters
-from tensorex.transports.rdma.device.devices import Device
+from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.handles import Handle
-from tensorex.transports.rdma.device.queue_pair import QueuePair, describe, explain
+from tensorex.transports.rdma.device.queues import CompletionQueue, QueuePair, describe, explain
+from tensorex.transports.rdma.device.spans import Span
 from tensorex.transports.rdma.device.verbs import Binding, Move, Window
+from tensorex.transports.rdma.registration.registry import Registry
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 # A completion wakes the loop, so few WRITEs ask for one. It frees the slots of those before it.
@@ -157,3 +162,45 @@ class WriteQueue:
         if words:
             self._on_words(words)
         return True
+
+
+class Grant(NamedTuple):
+    spans: list[Span]  # as the peer names them
+    bindings: list[Binding]
+
+
+class Windows:
+    """They are reused, since making one costs about as much as a registration."""
+
+    def __init__(self, queue: WriteQueue, registry: Registry) -> None:
+        self._queue, self._registry = queue, registry
+        self._idle: deque[Window] = deque()
+
+    def reserve(self, local: Sequence[Span]) -> Grant:
+        """Windows for spans that the registry holds. Their keys open nothing yet."""
+        while len(self._idle) < len(local):
+            self._idle.append(self._queue.new_window())
+        grant = Grant([], [])
+        for address, nbytes, key in local:
+            window = self._idle.popleft()
+            extent = verbs.extent(self._registry.handle(key), address, nbytes)
+            grant.spans.append(Span(address, nbytes, window.key))
+            grant.bindings.append(Binding(window, extent))
+        return grant
+
+    def open(self, grant: Grant) -> None:
+        """It takes effect before any later WRITE of this end's reaches the peer."""
+        for binding in grant.bindings:
+            self._queue.write(Write(binding))
+
+    def revoke(self, grant: Grant, on_done: Callable[[], None]) -> None:
+        """The memory must stay registered and reserved until `on_done`, or the queue's end."""
+        windows = [binding.window for binding in grant.bindings]
+
+        def recycle() -> None:
+            self._idle += windows
+            on_done()
+
+        for window in windows[:-1]:
+            self._queue.write(Write(Binding(window, None)))
+        self._queue.write(Write(Binding(windows[-1], None), on_done=recycle))

@@ -1,4 +1,4 @@
-"""Runs a command's work so that a signal lets it clean up."""
+"""How a command behaves at a terminal: the look of its tables, and how a signal stops it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,23 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import uvloop
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def plain_console() -> Console:
+    """One that prints names and errors as they are, whatever markup they resemble."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def plain_table(*columns: Column) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD)
+
+
+def figures(*titles: str) -> list[Column]:
+    return [Column(title, justify="right", no_wrap=True) for title in titles]
+
 
 T = TypeVar("T")
 

@@ -1,1 +1,0 @@
-"""`tensorex bench`: measures the link between two running daemons, with a command beside each."""

@@ -1,0 +1,192 @@
+"""The arguments of `send`, `recv`, `status` and `bench`, and the credential flags of all commands.
+
+Each command imports its work when it runs, so that a daemon loads no table or file libraries.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from tensorex.keys import Step
+from tensorex.quantities import check_seconds
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_CREDENTIALS = [
+    click.option("--token", help="The shared secret. Other users can see flags: prefer a file."),
+    click.option("--token-file", metavar="PATH", help="A file that holds it. [this user's own]"),
+    click.option("--insecure/--secure", default=None, help="Demand and send no token."),
+    click.option("--tls-cert", metavar="PATH", help="This end's certificate, for mutual TLS."),
+    click.option("--tls-key", metavar="PATH", help="Its private key."),
+    click.option("--tls-ca", metavar="PATH", help="The authority that signs the other ends'."),
+    click.option("--tls-name", metavar="NAME", help="What workers' certificates bear. [the host]"),
+    click.option(
+        "--plaintext-rdma/--no-plaintext-rdma", default=None, help="Allow rdma although TLS is on."
+    ),
+]
+
+
+def credential_flags(command: Command) -> Command:
+    for option in reversed(_CREDENTIALS):
+        command = option(command)
+    return command
+
+
+def _parse_step(text: str) -> Step:
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
+
+
+_SHARED = [
+    click.argument("address"),
+    click.argument("file", type=Path),
+    click.option("--name", metavar="NAME", help="The value's name. [the file's, less its suffix]"),
+    click.option("--step", type=_parse_step, metavar="STEP", help="An integer, or text. [none]"),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        metavar="S",
+        help="The limit on connecting, and on the transfer. [60, and none]",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+]
+
+
+def file_arguments(command: Command) -> Command:
+    for parameter in reversed(_SHARED):
+        command = parameter(command)
+    return command
+
+
+@click.command()
+@click.option("--to", required=True, metavar="WORKER", help="The worker that is to receive it.")
+@click.option("--wait", is_flag=True, help="Return only once it has been received.")
+@file_arguments
+@credential_flags
+def send(
+    address: str,
+    file: Path,
+    to: str,
+    wait: bool,
+    name: str | None,
+    step: Step,
+    timeout: float | None,
+    as_json: bool,
+    **credentials: Any,
+) -> None:
+    """Send a .npy, .npz or .safetensors file.
+
+    It goes through the worker at ADDRESS as one value: an array, or a dict of arrays.
+    """
+    from tensorex_client.cli.files.transfers import Transfer, run
+
+    name = file.stem if name is None else name
+    transfer = Transfer(address, file, to, name, step, timeout, credentials)
+    run(partial(transfer.send, wait=wait), as_json)
+
+
+@click.command()
+@click.option("--from", "src", required=True, metavar="WORKER", help="The worker that sends it.")
+@file_arguments
+@credential_flags
+def recv(
+    address: str,
+    file: Path,
+    src: str,
+    name: str | None,
+    step: Step,
+    timeout: float | None,
+    as_json: bool,
+    **credentials: Any,
+) -> None:
+    """Receive a value into a .npy, .npz or .safetensors file.
+
+    It comes through the worker at ADDRESS, and is taken only once FILE is safely written.
+    """
+    from tensorex_client.cli.files.transfers import Transfer, run
+
+    name = file.stem if name is None else name
+    transfer = Transfer(address, file, src, name, step, timeout, credentials)
+    run(transfer.recv, as_json)
+
+
+@click.command()
+@click.argument("address")
+@click.option("--watch", is_flag=True, help="Keep reporting, until Ctrl-C.")
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.01, 3600),
+    default=1,
+    metavar="SECONDS",
+    help="The time over which rates are taken. [1]",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=5,
+    metavar="SECONDS",
+    help="The wait for the worker's answer. [5]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each report.")
+@credential_flags
+def status(
+    address: str, watch: bool, interval: float, timeout: float, as_json: bool, **credentials: Any
+) -> None:
+    """Show a worker's peers, rates, waiters and values.
+
+    ADDRESS is that of a daemon or of an embedded worker.
+    """
+    from tensorex_client.cli.status import reports, show
+
+    check_seconds("--interval", interval)  # a range lets NaN through
+    show(reports(address, credentials, interval, timeout, watch=watch), as_json=as_json, live=watch)
+
+
+BENCH_SIZES = "1KiB,1MiB,16MiB,256MiB"
+SECONDS = click.FloatRange(0, min_open=True)
+
+
+@click.command()
+@click.argument("address")
+@click.option("--to", metavar="WORKER", help="Send to this worker.")
+@click.option("--from", "src", metavar="WORKER", help="Receive from this worker.")
+@click.option("--sizes", metavar="A,B", help=f"With --to: the tensors' sizes. [{BENCH_SIZES}]")
+@click.option("--seconds", type=SECONDS, metavar="S", help="With --to: the time for each size. [1]")
+@click.option(
+    "--timeout", type=SECONDS, metavar="S", default=60, help="The limit on any one wait. [60]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@credential_flags
+def bench(
+    address: str,
+    to: str | None,
+    src: str | None,
+    sizes: str | None,
+    seconds: float | None,
+    timeout: float,
+    as_json: bool,
+    **credentials: Any,
+) -> None:
+    """Measure latency and bandwidth between two running daemons.
+
+    Run it on each daemon's host, in either order, with that daemon's ADDRESS:
+
+    \b
+      tensorex bench 127.0.0.1:7001 --to rollout
+      tensorex bench 127.0.0.1:7002 --from trainer
+    """
+    from tensorex_client.cli.bench import parse_sizes, print_report, run_bench
+
+    other = to or src
+    if not other or (to and src):
+        raise click.UsageError("give either --to WORKER or --from WORKER")
+    if src and (sizes is not None or seconds is not None):
+        raise click.UsageError("--sizes and --seconds belong to the end that has --to")
+    wanted = parse_sizes(BENCH_SIZES if sizes is None else sizes) if to else None
+    options: Any = {"connect_timeout": timeout, **credentials}
+    print_report(run_bench(address, other, wanted, seconds or 1.0, timeout, options), as_json)

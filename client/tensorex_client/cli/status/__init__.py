@@ -1,1 +1,0 @@
-"""What `tensorex status` reports."""

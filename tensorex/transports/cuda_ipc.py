@@ -1,0 +1,296 @@
+"""`cuda_ipc`: one copy from GPU to GPU on a host, through an IPC handle and an IPC event."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.any_pb2 import Any as Packed
+from google.protobuf.message import Message
+
+from tensorex.concurrency import Tasks
+from tensorex.errors import (
+    FailedPreconditionError,
+    LeaseLostError,
+    NeedsStagingError,
+    TensorexError,
+    TransportError,
+)
+from tensorex.memory.allocator import Allocator
+from tensorex.memory.gpu import devices
+from tensorex.memory.gpu.cuda import DeviceAllocation, Event
+from tensorex.memory.gpu.driver import cuda, find, is_installed, load, release_later, released
+from tensorex.memory.ready_events import ReadyEvent, pending, wait_until_ready
+from tensorex.memory.regions import Region
+from tensorex.memory.slabs import on_death
+from tensorex.threads import waiters
+from tensorex.transports.base import ControlChannel, RemoteMemoryManager, Transport, holds, unpack
+from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions, CudaIpcPlace
+
+MAX_HANDLES = 16_384
+MAX_GATES = 16
+
+
+@dataclass(eq=False)
+class _Gate:
+    """An IPC event, with a stream on which to put it behind other events."""
+
+    stream: Any
+    event: Event
+    handle: bytes
+    in_use: bool = False
+
+
+class Exporter:
+    def __init__(self) -> None:
+        self._handles: OrderedDict[int, bytes] = OrderedDict()
+        self._gates: list[_Gate] = []
+
+    async def describe(self, regions: Sequence[Region], options: CudaIpcOptions) -> None:
+        places: dict[DeviceAllocation, int] = {}
+        for region in regions:
+            assert region.gpu is not None
+            found = cuda().allocation(region.address)
+            if found is None or not found.exportable:
+                raise NeedsStagingError("the memory cannot be exported")
+            if found not in places:
+                places[found] = len(places)
+                options.allocations.add(
+                    id=found.id,
+                    address=found.address,
+                    size=found.nbytes,
+                    gpu=cuda().uuids[region.gpu],
+                    handle=self._handles.get(found.id) or await self._export(region.gpu, found),
+                )
+            options.piece_allocations.append(places[found])
+            options.piece_offsets.append(region.address - found.address)
+
+    async def _export(self, gpu: int, allocation: DeviceAllocation) -> bytes:
+        try:
+            handle = await waiters.run(partial(cuda().export_memory, gpu, allocation))
+        except FailedPreconditionError as error:
+            raise NeedsStagingError(str(error)) from error
+        self._handles[allocation.id] = handle
+        if len(self._handles) > MAX_HANDLES:
+            self._handles.popitem(last=False)
+        return handle
+
+    def free_gate(self, gpu: int) -> _Gate | None:
+        for gate in self._gates:
+            if not gate.in_use and gate.event.gpu == gpu and gate.event.done():
+                return gate
+        if len(self._gates) == MAX_GATES:
+            return None
+        event = cuda().new_event(gpu, interprocess=True)
+        self._gates.append(_Gate(cuda().new_stream(gpu), event, cuda().export_event(event)))
+        return self._gates[-1]
+
+    @staticmethod
+    @contextmanager
+    def behind(gate: _Gate, markers: Sequence[ReadyEvent]) -> Iterator[bytes]:
+        """The handle of an event that is done once all the markers are."""
+        for marker in markers:
+            cuda().wait(gate.event.gpu, gate.stream, marker.handle)
+        cuda().record(gate.event, gate.stream)
+        gate.in_use = True
+        try:
+            yield gate.handle
+        finally:
+            gate.in_use = False
+
+
+CENSUS_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class _Mapping:
+    """Stays open while a copy or the cache refers to it."""
+
+    gpu: int
+    address: int
+    remote: range
+
+    def allocation(self) -> None:
+        return None
+
+
+def _open(gpus: Sequence[int], wanted: CudaIpcOptions.Allocation) -> _Mapping:
+    problem = None
+    for gpu in gpus:
+        try:
+            address = cuda().open_memory(gpu, wanted.handle)
+        except FailedPreconditionError as error:
+            problem = str(error)
+        else:
+            mapping = _Mapping(gpu, address, range(wanted.address, wanted.address + wanted.size))
+            on_death(mapping, release_later, cuda().close_memory, gpu, address)
+            return mapping
+    raise TransportError(
+        f"the peer's GPU memory cannot be opened here: {problem} (let both ends see its GPU, and "
+        "give containers one IPC and process id namespace)"
+    )
+
+
+class Importer:
+    def __init__(self, line: ControlChannel) -> None:
+        self._line = line
+        self._mappings: dict[int, _Mapping] = {}  # by the peer's id for the allocation
+        self._events: dict[bytes, Event] = {}
+        self._opening = asyncio.Lock()
+        self._tasks = Tasks()
+        self._census: asyncio.Task[None] | None = None
+
+    async def sources(self, offer: CudaIpcOptions, targets: Sequence[Region]) -> list[Region]:
+        gpu = targets[0].gpu
+        assert gpu is not None
+        mappings = [
+            self._mappings.get(each.id) or await self._map(each, gpu) for each in offer.allocations
+        ]
+        ready = self._event(offer.event, mappings[0].gpu) if offer.event else None
+        whole = [Region(m.address, len(m.remote), m, m.gpu, ready) for m in mappings]
+        places = zip(offer.piece_allocations, offer.piece_offsets, targets, strict=True)
+        return [whole[index].slice(offset, target.nbytes) for index, offset, target in places]
+
+    def _event(self, handle: bytes, gpu: int) -> Event:
+        if handle not in self._events:
+            self._events[handle] = cuda().open_event(gpu, handle)
+        return self._events[handle]
+
+    async def _map(self, wanted: CudaIpcOptions.Allocation, target_gpu: int) -> _Mapping:
+        async with self._opening:
+            if wanted.id not in self._mappings:
+                await self._close_overlapping(wanted)
+                # Through peer access if it can, so as to make no context on the source's GPU.
+                gpus = dict.fromkeys([target_gpu, await find(wanted.gpu)])
+                known_gpus = [gpu for gpu in gpus if gpu is not None]
+                mapping = await waiters.run(partial(_open, known_gpus, wanted))
+                self._mappings[wanted.id] = mapping
+                if self._census is None or self._census.done():
+                    self._census = self._tasks.spawn(self._close_the_freed())
+            return self._mappings[wanted.id]
+
+    async def _close_overlapping(self, wanted: CudaIpcOptions.Allocation) -> None:
+        """What lay at those addresses has been freed, and CUDA may refuse to map them twice."""
+        end = wanted.address + wanted.size
+        stale = [
+            known
+            for known, mapping in self._mappings.items()
+            if mapping.remote.start < end and wanted.address < mapping.remote.stop
+        ]
+        for known in stale:
+            del self._mappings[known]
+        if stale:
+            await released()
+
+    async def _close_the_freed(self) -> None:
+        """An open handle keeps the memory from going back to the device."""
+        with suppress(TensorexError):
+            while self._mappings:
+                await asyncio.sleep(CENSUS_SECONDS)
+                opened = {known: each.remote.start for known, each in self._mappings.items()}
+                answer = await self._line.ask(CudaIpcCensus(allocations=opened))
+                for freed in unpack(answer, CudaIpcCensus).allocations:
+                    self._mappings.pop(freed, None)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self._mappings.clear()
+        self._events.clear()
+
+
+_PROCESS = secrets.token_bytes(16)
+# A process cannot open its own handles, so two ends in one process meet here.
+_own_offers: dict[int, Sequence[Region]] = {}
+
+
+def _here() -> CudaIpcPlace:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    # With the pid, since children that were forked after the import share the rest.
+    return CudaIpcPlace(boot=boot, process=_PROCESS + os.getpid().to_bytes(4))
+
+
+class CudaIpcTransport(Transport):
+    name = "cuda_ipc"
+
+    async def start(self) -> None:
+        # No more than this, since a worker that never sees a GPU tensor must not load CUDA.
+        if not is_installed():
+            raise TransportError(
+                "CuPy is not installed: it comes with the extra `cuda12` or `cuda13`"
+            )
+
+    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
+        return CudaIpcManager(line, self.context.allocator)
+
+
+class CudaIpcManager(RemoteMemoryManager):
+    window_bytes = devices.BUFFER_BYTES
+    gpu_only = True
+
+    def __init__(self, line: ControlChannel, allocator: Allocator) -> None:
+        super().__init__(line)
+        self._allocator = allocator
+        self._exporter, self._importer = Exporter(), Importer(line)
+        self._in_one_process = False
+
+    async def start(self) -> None:
+        there = unpack(await self.line.ask(_here()), CudaIpcPlace)
+        if there.boot != _here().boot:
+            raise TransportError("the two ends are not on one host")
+
+    async def stop(self) -> None:
+        await self._importer.close()
+
+    async def answer(self, question: Packed) -> Message:
+        if holds(question, CudaIpcPlace):
+            self._in_one_process = unpack(question, CudaIpcPlace) == _here()
+            return _here()
+        freed = CudaIpcCensus()
+        for known, address in unpack(question, CudaIpcCensus).allocations.items():
+            found = cuda().allocation(address)
+            if found is None or found.id != known:
+                freed.allocations[known] = address
+        return freed
+
+    @asynccontextmanager
+    async def transport_options_from_tensor(
+        self, regions: Sequence[Region]
+    ) -> AsyncIterator[CudaIpcOptions]:
+        gpu = regions[0].gpu
+        if gpu is None or any(region.gpu is None for region in regions):
+            raise NeedsStagingError("this transport reaches GPU memory only")
+        await load()
+        options = CudaIpcOptions()
+        with ExitStack() as stack:
+            if self._in_one_process:
+                options.ticket = secrets.randbits(64) or 1
+                _own_offers[options.ticket] = regions
+                stack.callback(_own_offers.pop, options.ticket)
+            else:
+                await self._exporter.describe(regions, options)
+                markers = pending(regions)
+                if markers and (gate := self._exporter.free_gate(gpu)):
+                    options.event = stack.enter_context(self._exporter.behind(gate, markers))
+                elif markers:
+                    await wait_until_ready(regions)
+            yield options
+
+    async def tensor_from_transport_options(
+        self, options: Packed, targets: Sequence[Region]
+    ) -> None:
+        offer = unpack(options, CudaIpcOptions)
+        await load()
+        if not offer.ticket:
+            await self._allocator.copy(await self._importer.sources(offer, targets), targets)
+        elif offer.ticket in _own_offers:
+            await self._allocator.copy(_own_offers[offer.ticket], targets)
+        else:
+            raise LeaseLostError("the offer was withdrawn")

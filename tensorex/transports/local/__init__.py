@@ -1,1 +1,0 @@
-"""What the transports for one host share."""
