@@ -27,8 +27,8 @@ from tensorex.quoting import quoted
 from tensorex.transports.rdma.device.devices import Counters
 from tensorex.transports.rdma.device.spans import Span, pair_up, size_of, subrange, to_options
 from tensorex.transports.rdma.registration.registry import Registry
-from tensorex.transports.rdma.wire.jobs import Job, begin
 from tensorex.transports.rdma.wire.rings import Kind, Outbox
+from tensorex.transports.rdma.wire.tasks import Job, begin
 from tensorex.transports.rdma.wire.writes import Grant, Windows
 from tensorex.transports.wire import EagerData
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWant

@@ -21,8 +21,8 @@ from tensorex.transports.rdma.wire.eager import (
     RdmaContext,
     TensorBuffers,
 )
-from tensorex.transports.rdma.wire.jobs import Job, begin
 from tensorex.transports.rdma.wire.rings import RECEIVES, Inbox, Kind, Outbox
+from tensorex.transports.rdma.wire.tasks import Job, begin
 from tensorex.transports.rdma.wire.writes import Windows, WriteQueue
 from tensorex.transports.wire import EagerData, Sink, Wire
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWireEnd
