@@ -27,7 +27,7 @@ def is_string(dtype: DType) -> bool:
 
 
 def is_extended(dtype: DType) -> bool:
-    """Whether it is one of those from ml_dtypes that can travel."""
+    """Whether it is one of the ml_dtypes types that can be sent: bfloat16 or a float8."""
     return dtype.isbuiltin == _USER_DEFINED and dtype.name.startswith(_EXTENDED)
 
 
@@ -54,7 +54,7 @@ def dtype_name(dtype: DType) -> str:
 
 @lru_cache(maxsize=256)
 def dtype_named(name: str) -> DType:
-    """The inverse of `dtype_name`. NumPy's parser, which takes far more, sees nothing else."""
+    """The inverse of `dtype_name`. A name is checked first, as NumPy's parser accepts far more."""
     if not _WIRE_NAME.fullmatch(name) or dtype_name(dtype := parse_dtype(name)) != name:
         raise InvalidArgumentError(f"{quoted(name)} is not a dtype that tensorex knows")
     return dtype

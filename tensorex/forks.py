@@ -16,7 +16,7 @@ from tensorex.errors import FailedPreconditionError
 
 _claimed = _forked = False
 _sockets: WeakSet[socket.socket] = WeakSet()
-# gRPC does not reveal its descriptors, so they are known by the address that they serve or call.
+# gRPC hides its file descriptors, so they are recognised by the address that they serve or call.
 _endpoints: WeakKeyDictionary[object, tuple[str, int, bool]] = WeakKeyDictionary()
 
 
@@ -68,21 +68,21 @@ def _disown() -> None:
     _forked = _claimed
     if not _sockets and not _endpoints:
         return
-    descriptors = {sock.fileno() for sock in _sockets} - {-1}
+    fds = {sock.fileno() for sock in _sockets} - {-1}
     socket_timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(None)  # else wrapping a descriptor would make it non-blocking
+    socket.setdefaulttimeout(None)  # else wrapping a file descriptor would make it non-blocking
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             sock = socket.socket(fileno=int(name))
             try:
                 if _is_guarded(sock):
-                    descriptors.add(sock.fileno())
+                    fds.add(sock.fileno())
             finally:
                 sock.detach()
     socket.setdefaulttimeout(socket_timeout)
     null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in descriptors:
-        os.dup2(null, descriptor, inheritable=False)
+    for fd in fds:
+        os.dup2(null, fd, inheritable=False)
     os.close(null)
     _sockets.clear()
     _endpoints.clear()

@@ -21,7 +21,7 @@ class PeerStats:
     transports: tuple[str, ...]  # those that have been tried and can read from this peer
     refused: Mapping[str, str]  # those that cannot, each with its reason
     transport: str | None  # the one that carried the last value from this peer
-    wire: str | None  # the one that carries its messages
+    wire: str | None  # the transport that carries its control messages
     problem: str | None  # why it is not connected
 
 
@@ -52,7 +52,7 @@ class VersionStats:
 @dataclass(frozen=True)
 class Stats:
     memory: int  # the setting
-    buffered_bytes: int  # what counts against it
+    buffered_bytes: int  # what counts against `memory`
     buffered_device_bytes: int  # what counts against `device_memory`
     waiters: int
     leases: int

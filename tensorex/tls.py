@@ -29,7 +29,7 @@ def _context(side: ssl._SSLMethod, cert: Path, key: Path, ca: Path) -> ssl.SSLCo
 
     context = ssl.SSLContext(side)
     context.verify_mode, context.minimum_version = ssl.CERT_REQUIRED, ssl.TLSVersion.TLSv1_3
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in gRPC, `ca` need be no root
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in gRPC, `ca` need not be a root
     try:
         context.load_verify_locations(ca)
     except OSError as error:

@@ -16,7 +16,7 @@ from tensorex.memory.slabs import SharedSlab
 from tensorex.memory.staging import Staging
 from tensorex.quantities import KIB, MIB
 
-SMALL_BYTES = 64 * KIB  # values up to this size ride in the control message
+SMALL_BYTES = 64 * KIB  # values up to this size travel inline, in the control message
 ALIGNMENT = 64  # JAX copies what is aligned to less
 SLAB_BYTES = 128 * MIB
 SHARED_BLOCK_BYTES = 4 * MIB  # the most that keeping one small leaf of a tree can pin
@@ -26,7 +26,7 @@ class Allocator:
     def __init__(self, idle_limit: int) -> None:
         self.pool = Pool(SharedSlab.create, SLAB_BYTES, idle_limit)
         self.devices = Devices()
-        # Apart, so that two ends that stage towards each other cannot starve one another.
+        # One set for each direction, so that two ends that send to each other cannot deadlock.
         self.outbound, self.inbound = Staging(), Staging()
 
     async def allocate(
@@ -54,7 +54,7 @@ class Allocator:
         return [target or next(fresh) for target in targets]
 
     async def _allocate_on(self, gpu: int | None, sizes: list[int], bulk: bool) -> list[Region]:
-        if gpu is not None:  # never handed to a user, so it comes and goes as one
+        if gpu is not None:  # a user never keeps a part of it, so one block serves all
             return lay_out((await self.devices.allocate(gpu, padded(sizes))).region(), sizes)
         if sum(sizes) <= (0 if bulk else SMALL_BYTES):
             raw = region_of(np.empty(padded(sizes) + ALIGNMENT, np.uint8))
@@ -119,11 +119,11 @@ def lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:
 def _neighbours(sizes: Sequence[int]) -> list[list[int]]:
     """Group consecutive parts that may share a block."""
     groups: list[list[int]] = []
-    room = -1
+    bytes_left = -1
     for size in sizes:
-        if size > room:
+        if size > bytes_left:
             groups.append([])
-            room = SHARED_BLOCK_BYTES
+            bytes_left = SHARED_BLOCK_BYTES
         groups[-1].append(size)
-        room -= size
+        bytes_left -= size
     return groups

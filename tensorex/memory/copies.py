@@ -1,4 +1,4 @@
-"""Copies in host memory: inline when small, else on threads, and over when the call is."""
+"""Copies in host memory: on the loop if small, else on threads. None outlasts its call."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MAX_JOB_BYTES = 16 * MIB  # bounds how long a cancellation waits
 
 
 async def in_batches(targets: Sequence[Region], move: Callable[[list[Segment]], None]) -> None:
-    """Have `move` fill the targets, a bounded batch of pieces at a time."""
+    """Have `move` fill the targets, a bounded batch of segments at a time."""
     nbytes = total_size(targets)
     job_bytes = min(MAX_JOB_BYTES, max(MIN_JOB_BYTES, nbytes // (8 * COPY_THREADS)))
     work = batches(enumerate(target.nbytes for target in targets), job_bytes)

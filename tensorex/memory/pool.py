@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tensorex.memory.slabs import Block, BlockStatus, Slab
+from tensorex.memory.slabs import Block, BlockUsage, Slab
 from tensorex.threads import waiters
 
 IDLE_SECONDS = 5.0  # before idle memory above the limit goes back to the system
@@ -39,7 +39,7 @@ class _Arena:
         self.blocks += 1
         return offset
 
-    def mend(self, offset: int, nbytes: int) -> None:
+    def merge_free(self, offset: int, nbytes: int) -> None:
         first = last = bisect(self.free, (offset, nbytes))
         end = offset + nbytes
         if first and sum(self.free[first - 1]) == offset:
@@ -63,7 +63,7 @@ class Pool:
         self._arenas: list[_Arena] = []
         self._growing = asyncio.Lock()
         # Finalisers run on any thread and inside any statement, so all they do is append here.
-        self._returned: deque[tuple[_Arena, int, int, BlockStatus]] = deque()
+        self._returned: deque[tuple[_Arena, int, int, BlockUsage]] = deque()
 
     @property
     def nbytes(self) -> int:
@@ -86,7 +86,7 @@ class Pool:
             arena.slab,
             offset,
             nbytes,
-            lambda status: returned.append((arena, offset, nbytes, status)),
+            lambda usage: returned.append((arena, offset, nbytes, usage)),
         )
 
     async def _grow(self, nbytes: int) -> tuple[_Arena, tuple[int, int]]:
@@ -107,8 +107,8 @@ class Pool:
         kept, now = 0, time.monotonic()
         for arena in idle:
             kept += arena.slab.nbytes
-            patience = IDLE_SECONDS if kept > self._idle_limit else LONG_IDLE_SECONDS
-            if everything or now - arena.idle_since > patience:
+            timeout = IDLE_SECONDS if kept > self._idle_limit else LONG_IDLE_SECONDS
+            if everything or now - arena.idle_since > timeout:
                 self._arenas.remove(arena)
 
     def close(self) -> None:
@@ -132,13 +132,13 @@ class Pool:
 
     def _collect(self) -> None:
         while self._returned:
-            arena, offset, nbytes, status = self._returned.popleft()
+            arena, offset, nbytes, usage = self._returned.popleft()
             arena.blocks -= 1
             arena.idle_since = time.monotonic()
-            if status.retired:
+            if usage.retired:
                 self._retire(arena)
             else:
-                arena.mend(offset, nbytes)
+                arena.merge_free(offset, nbytes)
             if arena.retired:
                 arena.discard_free()
         for arena in [each for each in self._arenas if each.slab.is_private]:

@@ -1,4 +1,4 @@
-"""Points on a caller's CUDA stream. Memory that carries one is not touched before it is passed."""
+"""A ready event marks a point on a caller's CUDA stream. Its memory is not touched before then."""
 
 from __future__ import annotations
 
@@ -26,20 +26,20 @@ class HasReadyEvent(Protocol):
 
 
 def pending(memory: Iterable[HasReadyEvent]) -> list[ReadyEvent]:
-    markers = {each.ready for each in memory}
-    return [marker for marker in markers if marker is not None and not marker.done()]
+    events = {each.ready for each in memory}
+    return [event for event in events if event is not None and not event.done()]
 
 
 async def wait_until_ready(memory: Iterable[HasReadyEvent]) -> None:
-    """CUDA's own waits cannot be abandoned, and a timeout must not wait for a slow kernel."""
-    markers = pending(memory)
-    if not markers:
+    """It polls: CUDA's own waits cannot be abandoned, and a timeout must not wait for a kernel."""
+    events = pending(memory)
+    if not events:
         return
     abandoned, began = threading.Event(), time.monotonic()
 
     def poll() -> None:
-        for marker in markers:
-            while not marker.done():
+        for event in events:
+            while not event.done():
                 pause = min(LONGEST_PAUSE, SHORTEST_PAUSE + (time.monotonic() - began) / 50)
                 if abandoned.wait(pause):
                     return

@@ -1,4 +1,4 @@
-"""Runs of bytes, each with the object that keeps it valid."""
+"""Regions: contiguous ranges of memory, each with the owner that keeps it valid."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
 
 
 class Allocation(NamedTuple):
-    """Host memory whose pages stay the same for as long as `anchor`, which takes weak references,
-    lives. Caches of registrations hang on the anchor, because an address can be reused."""
+    """Host memory whose pages stay the same for as long as `anchor` lives.
+
+    Registrations are cached by a weak reference to the anchor, because an address can be reused.
+    """
 
     anchor: object
     address: int
@@ -78,29 +80,29 @@ def carve(region: Region, sizes: Iterable[int]) -> list[Region]:
 
 
 def batches(
-    sizes: Iterable[tuple[int, int]], max_bytes: int, max_pieces: int = 1024
+    sizes: Iterable[tuple[int, int]], max_bytes: int, max_segments: int = 1024
 ) -> Iterator[list[Segment]]:
-    """Cut regions, given as (index, size), into bounded batches of pieces.
+    """Cut regions, given as (index, size), into bounded batches of segments.
 
-    The default number of pieces is what one vectored system call takes.
+    The default number of segments is what one vectored system call takes.
     """
     batch: list[Segment] = []
-    room = max_bytes
+    bytes_left = max_bytes
     for index, size in sizes:
         offset = 0
         while offset < size:
-            taken = min(size - offset, room)
+            taken = min(size - offset, bytes_left)
             batch.append((index, offset, taken))
             offset += taken
-            room -= taken
-            if room == 0 or len(batch) == max_pieces:
+            bytes_left -= taken
+            if bytes_left == 0 or len(batch) == max_segments:
                 yield batch
-                batch, room = [], max_bytes
+                batch, bytes_left = [], max_bytes
     if batch:
         yield batch
 
 
 def select(
-    regions: Sequence[Region] | Mapping[int, Region], pieces: Iterable[Segment]
+    regions: Sequence[Region] | Mapping[int, Region], segments: Iterable[Segment]
 ) -> list[Region]:
-    return [regions[index].slice(offset, size) for index, offset, size in pieces]
+    return [regions[index].slice(offset, size) for index, offset, size in segments]

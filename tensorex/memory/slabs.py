@@ -35,11 +35,11 @@ def _last_error() -> OSError:
 
 def new_memfd(nbytes: int) -> int:
     # Not `os.memfd_create`, which Pythons built against an old libc, such as conda's, lack.
-    descriptor: int = _libc.memfd_create(b"tensorex", _MFD_CLOEXEC)
-    if descriptor == -1:
+    fd: int = _libc.memfd_create(b"tensorex", _MFD_CLOEXEC)
+    if fd == -1:
         raise _last_error()
-    os.ftruncate(descriptor, nbytes)
-    return descriptor
+    os.ftruncate(fd, nbytes)
+    return fd
 
 
 class Slab:
@@ -62,16 +62,16 @@ class Slab:
 class SharedSlab(Slab):
     """A mapped memfd. Its id is the same in every process that maps it."""
 
-    def __init__(self, slab_id: int, descriptor: int) -> None:
-        """Map a descriptor, which the slab then owns."""
-        nbytes = os.fstat(descriptor).st_size
-        address = _libc.mmap(None, nbytes, _READ_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    def __init__(self, slab_id: int, fd: int) -> None:
+        """Map a file descriptor, which the slab then owns."""
+        nbytes = os.fstat(fd).st_size
+        address = _libc.mmap(None, nbytes, _READ_WRITE, mmap.MAP_SHARED, fd, 0)
         if address == -1:
-            os.close(descriptor)
+            os.close(fd)
             raise _last_error()
         super().__init__(address, nbytes)
-        self.id, self.descriptor = slab_id, descriptor
-        on_death(self, _unmap, address, nbytes, descriptor)
+        self.id, self.fd = slab_id, fd
+        on_death(self, _unmap, address, nbytes, fd)
         _mapped[slab_id] = self
 
     @classmethod
@@ -91,30 +91,30 @@ class SharedSlab(Slab):
         return _mapped.get(slab_id)
 
     @classmethod
-    def map(cls, slab_id: int, descriptor: int) -> SharedSlab:
-        """This process's one shared mapping of a peer's slab. It takes over the descriptor."""
+    def map(cls, slab_id: int, fd: int) -> SharedSlab:
+        """This process's one shared mapping of a peer's slab. It takes over the file descriptor."""
         with _mapping:
             if slab := cls.find(slab_id):
-                os.close(descriptor)
-            return slab or cls(slab_id, descriptor)
+                os.close(fd)
+            return slab or cls(slab_id, fd)
 
     def make_private(self) -> None:
         """Keep the contents and the address, and copy each page when it is first written."""
         self.is_private = True
         _mapped.pop(self.id, None)
         flags = mmap.MAP_PRIVATE | _MAP_FIXED
-        _libc.mmap(self.address, self.nbytes, _READ_WRITE, flags, self.descriptor, 0)
+        _libc.mmap(self.address, self.nbytes, _READ_WRITE, flags, self.fd, 0)
 
     def discard(self, offset: int, nbytes: int) -> None:
-        _libc.fallocate(self.descriptor, _PUNCH_HOLE, offset, nbytes)
+        _libc.fallocate(self.fd, _PUNCH_HOLE, offset, nbytes)
         _libc.madvise(self.address + offset, nbytes, mmap.MADV_DONTNEED)
 
 
 @dataclass(slots=True)
-class BlockStatus:
-    """What a block's owner must know once the block has died."""
+class BlockUsage:
+    """Who else may see a block. It outlives the block, and says whether the range can be reused."""
 
-    loans: int = 0  # that their borrowers have not returned
+    loans: int = 0  # how many are still out
     was_inherited: bool = False  # by a forked child, of this process or of a borrower
 
     @property
@@ -129,33 +129,33 @@ class Block:
     is_users = False  # a user has tensors in it: results, or an array from `empty`
 
     def __init__(
-        self, slab: Slab, offset: int, nbytes: int, release: Callable[[BlockStatus], None]
+        self, slab: Slab, offset: int, nbytes: int, release: Callable[[BlockUsage], None]
     ) -> None:
         """`release` may be called on any thread, from a finaliser."""
         self.slab, self.offset, self.nbytes = slab, offset, nbytes
         self.address = slab.address + offset
-        self.status = BlockStatus()
+        self.usage = BlockUsage()
         self.recycled = offset < slab.used_up_to
         slab.used_up_to = max(slab.used_up_to, offset + nbytes)
-        on_death(self, release, self.status)
+        on_death(self, release, self.usage)
         slab.blocks[offset] = self
 
     def region(self) -> Region:
         return Region(self.address, self.nbytes, self, self.slab.gpu)
 
     def allocation(self) -> Allocation:
-        if self.slab.is_private:  # what was registered of the slab is no longer its pages
+        if self.slab.is_private:  # the slab's registrations name its old, shared pages
             return Allocation(self, self.address, self.nbytes)
         return Allocation(self.slab, self.slab.address, self.slab.nbytes)
 
 
 def borrowed_block(
-    slab: Slab, offset: int, nbytes: int, release: Callable[[BlockStatus], None]
+    slab: Slab, offset: int, nbytes: int, release: Callable[[BlockUsage], None]
 ) -> Block:
-    """The block of a loan that its holder has confirmed. A range has one, so a second loan ends."""
+    """The block for a confirmed loan. If the range already has one, the new loan is returned."""
     with _mapping:
         if block := slab.blocks.get(offset):
-            release(BlockStatus())
+            release(BlockUsage())
         return block or Block(slab, offset, nbytes, release)
 
 
@@ -163,7 +163,7 @@ def mark_as_users(regions: Iterable[Region]) -> None:
     for region in regions:
         if isinstance(block := region.owner, Block):
             block.is_users = True
-            block.status.was_inherited |= block.slab.is_private  # later forks pass such a slab over
+            block.usage.was_inherited |= block.slab.is_private  # later forks skip a private slab
 
 
 def shared_block(region: Region) -> Block | None:
@@ -201,9 +201,9 @@ def _live_slabs() -> list[SharedSlab]:
     return [slab for reference in _mapped.valuerefs() if (slab := reference())]
 
 
-def _unmap(address: int, nbytes: int, descriptor: int) -> None:
+def _unmap(address: int, nbytes: int, fd: int) -> None:
     _libc.munmap(address, nbytes)
-    os.close(descriptor)
+    os.close(fd)
 
 
 def _before_fork() -> None:
@@ -214,7 +214,7 @@ def _before_fork() -> None:
     for slab in _live_slabs():
         if blocks := [block for block in slab.live_blocks() if block.is_users]:
             for block in blocks:
-                block.status.was_inherited = True
+                block.usage.was_inherited = True
             slab.make_private()
 
 

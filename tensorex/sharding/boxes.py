@@ -1,4 +1,4 @@
-"""Strided runs of a part's bytes, and the chunks in which a published value is read."""
+"""Boxes, which are strided views of a part's bytes, and the chunks in which a published value is read."""
 
 from __future__ import annotations
 
@@ -82,10 +82,10 @@ def chunk_sizes(sizes: Sequence[int]) -> list[int]:
 
 
 class Chunk:
-    """The parts in which some boxes travel: the boxes themselves, or else packed stand-ins."""
+    """The parts that carry some boxes. A box that is small or strided travels as a packed copy."""
 
-    def __init__(self, regions: list[Region], stand_ins: list[tuple[Layout, Layout]]) -> None:
-        self.regions, self._stand_ins = regions, stand_ins
+    def __init__(self, regions: list[Region], copies: list[tuple[Layout, Layout]]) -> None:
+        self.regions, self._copies = regions, copies
 
     @staticmethod
     async def of(boxes: Sequence[Layout], allocator: Allocator) -> Chunk:
@@ -105,10 +105,10 @@ class Chunk:
         return Chunk(regions, [(box, box.packed_in(region)) for box, region in places.items()])
 
     async def pack(self, allocator: Allocator) -> None:
-        await _copy_all(self._stand_ins, allocator)
+        await _copy_all(self._copies, allocator)
 
     async def unpack(self, allocator: Allocator) -> None:
-        await _copy_all([(packed, box) for box, packed in self._stand_ins], allocator)
+        await _copy_all([(packed, box) for box, packed in self._copies], allocator)
 
 
 async def _copy_all(pairs: list[tuple[Layout, Layout]], allocator: Allocator) -> None:

@@ -1,4 +1,4 @@
-"""The geometry of resharding: which bytes of one block of a tensor go where in another."""
+"""The geometry of resharding: which bytes of one tile of a tensor go where in another."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import NamedTuple
 from tensorex.sharding.boxes import Box
 
 
-class Block(NamedTuple):
+class Tile(NamedTuple):
+    """A range of indexes on each axis of a tensor, such as [0:4, 8:16]."""
+
     starts: tuple[int, ...]
     ends: tuple[int, ...]
 
     @staticmethod
-    def at(offset: Sequence[int], shape: Sequence[int]) -> Block:
-        return Block(tuple(offset), tuple(map(sum, zip(offset, shape, strict=True))))
+    def at(offset: Sequence[int], shape: Sequence[int]) -> Tile:
+        return Tile(tuple(offset), tuple(map(sum, zip(offset, shape, strict=True))))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -24,36 +26,36 @@ class Block(NamedTuple):
     def is_empty(self) -> bool:
         return any(end <= start for start, end in zip(*self, strict=True))
 
-    def __and__(self, other: Block) -> Block:
+    def __and__(self, other: Tile) -> Tile:
         starts = tuple(map(max, self.starts, other.starts))
-        return Block(starts, tuple(map(min, self.ends, other.ends)))
+        return Tile(starts, tuple(map(min, self.ends, other.ends)))
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{start}:{end}' for start, end in zip(*self, strict=True))}]"
 
-    def without(self, inner: Block) -> Iterator[Block]:
-        """What is left around a block that lies in this one."""
+    def without(self, inner: Tile) -> Iterator[Tile]:
+        """What is left around a tile that lies in this one."""
         starts, ends = list(self.starts), list(self.ends)
         for axis, (start, end) in enumerate(zip(*inner, strict=True)):
             if starts[axis] < start:
-                yield Block(tuple(starts), (*ends[:axis], start, *ends[axis + 1 :]))
+                yield Tile(tuple(starts), (*ends[:axis], start, *ends[axis + 1 :]))
             if end < ends[axis]:
-                yield Block((*starts[:axis], end, *starts[axis + 1 :]), tuple(ends))
+                yield Tile((*starts[:axis], end, *starts[axis + 1 :]), tuple(ends))
             starts[axis], ends[axis] = start, end
 
 
 class Stored(NamedTuple):
-    """A block that lies packed in a part."""
+    """A tile that lies packed in a part."""
 
-    block: Block
+    tile: Tile
     part: int
     offset: int
 
-    def _locate(self, inner: Block, itemsize: int) -> tuple[int, list[int]]:
+    def _locate(self, inner: Tile, itemsize: int) -> tuple[int, list[int]]:
         strides = [itemsize]
-        for size in reversed(self.block.shape):
+        for size in reversed(self.tile.shape):
             strides.insert(0, strides[0] * size)
-        steps = zip(inner.starts, self.block.starts, strides[1:], strict=True)
+        steps = zip(inner.starts, self.tile.starts, strides[1:], strict=True)
         return self.offset + sum((at - base) * step for at, base, step in steps), [*strides[1:], 1]
 
 
@@ -62,13 +64,11 @@ class Move(NamedTuple):
     target: Box
 
     @staticmethod
-    def of(block: Block, source: Stored, target: Stored, itemsize: int) -> Move:
-        """With as few axes as describe it at both ends."""
-        (start, strides), (end, steps) = (
-            each._locate(block, itemsize) for each in (source, target)
-        )
+    def of(tile: Tile, source: Stored, target: Stored, itemsize: int) -> Move:
+        """The move of one tile, with axes merged wherever both ends are contiguous across them."""
+        (start, strides), (end, steps) = (each._locate(tile, itemsize) for each in (source, target))
         axes = [(1, 1, 1)]
-        for axis in reversed(list(zip((*block.shape, itemsize), strides, steps, strict=True))):
+        for axis in reversed(list(zip((*tile.shape, itemsize), strides, steps, strict=True))):
             size, stride, step = axes[0]
             if axis[1:] == (size * stride, size * step):
                 axes[0] = axis[0] * size, stride, step

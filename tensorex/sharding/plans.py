@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorex.errors import InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES
-from tensorex.sharding.geometry import Block, Move, Stored
+from tensorex.sharding.geometry import Move, Stored, Tile
 from tensorex.values.checks import check_value_size
 from tensorex.values.descriptors import Descriptor, Manifest, arrange
 from tensorex.values.leaves import SMALL_LEAF_BYTES
@@ -35,7 +35,7 @@ class _Held:
     tensor: int
     spec: Spec
     global_shape: tuple[int, ...]
-    block: Block
+    tile: Tile
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,32 +58,32 @@ _ALL = object()
 
 
 class Assembly:
-    """Raises, naming the leaf, unless the sources agree on all that is wanted and cover it."""
+    """The plan of one read. It raises, naming the leaf, if the sources disagree or leave a gap."""
 
     def __init__(self, sources: Sequence[Published], out: Out | None) -> None:
         self._sources, self._root = sources, "value" if out is None else "out"
         self._numbers: dict[Hashable, int] = {}
         self._specs: list[Spec] = []
         self._sizes: list[int] = []
-        self._covers: list[tuple[Block, list[tuple[_Held, Block]]]] = []
+        self._covers: list[tuple[Tile, list[tuple[_Held, Tile]]]] = []
         trees = [(index, _tree_of(index, each)) for index, each in enumerate(sources)]
         result = Flat(self._select(trees, _ALL if out is None else _wishes_of(out), ()))
         ties = [leaf.tensor for leaf in result.tensors]
-        loose = [
+        separate = [
             index
             for index, spec in enumerate(self._specs)
             if not spec.is_raw or spec.nbytes >= SMALL_LEAF_BYTES
         ]
         check_value_size(sum(self._sizes))
-        parts, offsets, sizes = arrange(self._sizes, loose)
+        parts, offsets, sizes = arrange(self._sizes, separate)
         self.descriptor, self.scalars = Descriptor(b"", sizes), encode_scalars(result.scalars)
         tied = ties if len(ties) > len(self._specs) else ()
         self.descriptor.parsed = Manifest(tuple(result.nodes), self._specs, tied, parts, offsets)
         moves: list[list[Move]] = [[] for _ in sources]
         for index, (wanted, cover) in enumerate(self._covers):
             target = Stored(wanted, parts[index], offsets[index])
-            for held, block in cover:
-                moves[held.source] += self._move(held, block, target).split(CHUNK_BYTES)
+            for held, tile in cover:
+                moves[held.source] += self._move(held, tile, target).split(CHUNK_BYTES)
         # In the source's order, so that readers who want the same bytes ask for the same chunks.
         self.chunks = [list(_chunks(sorted(each))) for each in moves]
 
@@ -103,7 +103,7 @@ class Assembly:
         below = [(source, _children(node)) for source, node in found]
         if _kind(wanted) == _kind(first):
             wishes = _children(wanted)
-        else:  # what does not fit is refused on landing
+        else:  # what does not fit is refused when it is written to `out`
             wishes = {key: _ALL for _, children in below for key in children}
         result = {}
         for key, wish in wishes.items():
@@ -120,7 +120,7 @@ class Assembly:
                 raise self._clash(
                     path, _describe(first), first.source, _describe(held), held.source
                 )
-        block = Block.at([0] * len(first.global_shape), first.global_shape)
+        tile = Tile.at([0] * len(first.global_shape), first.global_shape)
         if isinstance(wanted, _Wanted) and wanted.placement is not None:
             if wanted.placement.global_shape != first.global_shape:
                 raise self._refusal(
@@ -128,26 +128,28 @@ class Assembly:
                     f"has global shape {wanted.placement.global_shape}, "
                     f"but {first.global_shape} was published",
                 )
-            block = Block.at(wanted.placement.offset, wanted.shape)
-        identity = block, *((held.source, held.tensor, held.block) for held in holders)
+            tile = Tile.at(wanted.placement.offset, wanted.shape)
+        identity = tile, *((held.source, held.tensor, held.tile) for held in holders)
         if isinstance(wanted, _Wanted):
             # Leaves of `out` that are tied are one tensor if any source says so too.
-            twins = [(wanted.identity, block, held.source, held.tensor) for held in holders]
-            known = next((self._numbers[twin] for twin in twins if twin in self._numbers), None)
+            aliases = [(wanted.identity, tile, held.source, held.tensor) for held in holders]
+            known = next(
+                (self._numbers[alias] for alias in aliases if alias in self._numbers), None
+            )
             if known is not None:
                 return _Made(known)
-            self._numbers |= dict.fromkeys(twins, self._numbers.get(identity, len(self._specs)))
+            self._numbers |= dict.fromkeys(aliases, self._numbers.get(identity, len(self._specs)))
         if identity not in self._numbers:
             self._numbers[identity] = len(self._specs)
-            self._add(holders, block, path)
+            self._add(holders, tile, path)
         return _Made(self._numbers[identity])
 
-    def _add(self, holders: list[_Held], wanted: Block, path: Path) -> None:
+    def _add(self, holders: list[_Held], wanted: Tile, path: Path) -> None:
         first = holders[0]
         spec = spec_of(first.spec.framework, first.spec.dtype, wanted.shape)
         if spec.is_raw:
             size, cover = spec.nbytes, self._cover(holders, wanted, path)
-        elif first.block == wanted:
+        elif first.tile == wanted:
             size = self._encoded_size(first)
             cover = [(first, wanted)] if size else []
         else:
@@ -156,14 +158,14 @@ class Assembly:
         self._sizes.append(size)
         self._covers.append((wanted, cover))
 
-    def _cover(self, holders: list[_Held], wanted: Block, path: Path) -> list[tuple[_Held, Block]]:
-        """Blocks that make up the wanted one with no overlap."""
+    def _cover(self, holders: list[_Held], wanted: Tile, path: Path) -> list[tuple[_Held, Tile]]:
+        """Tiles that make up the wanted one with no overlap."""
         cover, missing = [], [] if wanted.is_empty else [wanted]
         turn = holders[0].tensor % len(holders)  # so that replicas share the work
         for held in holders[turn:] + holders[:turn]:
-            still_missing: list[Block] = []
+            still_missing: list[Tile] = []
             for gap in missing:
-                if (common := gap & held.block).is_empty:
+                if (common := gap & held.tile).is_empty:
                     still_missing.append(gap)
                 else:
                     cover.append((held, common))
@@ -173,13 +175,13 @@ class Assembly:
             raise self._refusal(path, f"needs the block {missing[0]}, which no source holds")
         return cover
 
-    def _move(self, held: _Held, block: Block, target: Stored) -> Move:
-        contents = self._sources[held.source].descriptor.parsed
-        source = Stored(held.block, contents.parts[held.tensor], contents.offsets[held.tensor])
+    def _move(self, held: _Held, tile: Tile, target: Stored) -> Move:
+        manifest = self._sources[held.source].descriptor.parsed
+        source = Stored(held.tile, manifest.parts[held.tensor], manifest.offsets[held.tensor])
         if held.spec.dtype is not None and held.spec.is_raw:
-            return Move.of(block, source, target, held.spec.dtype.itemsize)
-        whole = Block((), ())
-        ends = source._replace(block=whole), target._replace(block=whole)
+            return Move.of(tile, source, target, held.spec.dtype.itemsize)
+        whole = Tile((), ())
+        ends = source._replace(tile=whole), target._replace(tile=whole)
         return Move.of(whole, *ends, self._encoded_size(held))
 
     def _encoded_size(self, held: _Held) -> int:
@@ -196,20 +198,18 @@ class Assembly:
 
 def _tree_of(source: int, published: Published) -> Any:
     try:
-        contents, scalars = (
-            published.descriptor.parsed,
-            published.descriptor.read_scalars(published.scalars),
-        )
+        manifest = published.descriptor.parsed
+        scalars = published.descriptor.read_scalars(published.scalars)
     except ProtocolError as error:
         raise error.reworded(f"at {published.source}, {error}") from None
 
     def held(leaf: int, tensor: int) -> _Held:
-        spec = contents.specs[tensor]
-        offset, whole = contents.placements.get(leaf) or ((0,) * len(spec.shape), spec.shape)
-        return _Held(source, tensor, spec, whole, Block.at(offset, spec.shape))
+        spec = manifest.specs[tensor]
+        offset, whole = manifest.placements.get(leaf) or ((0,) * len(spec.shape), spec.shape)
+        return _Held(source, tensor, spec, whole, Tile.at(offset, spec.shape))
 
-    leaves = (held(*each) for each in enumerate(contents.ties or range(len(contents.specs))))
-    return build(contents.nodes, leaves, scalars)
+    leaves = (held(*each) for each in enumerate(manifest.ties or range(len(manifest.specs))))
+    return build(manifest.nodes, leaves, scalars)
 
 
 def _wishes_of(out: Out) -> Any:
@@ -239,12 +239,12 @@ def _describe(held: _Held) -> str:
 
 def _chunks(moves: list[Move]) -> Iterator[list[Move]]:
     chunk: list[Move] = []
-    room = CHUNK_BYTES
+    bytes_left = CHUNK_BYTES
     for move in moves:
-        if move.source.nbytes > room or len(chunk) == MAX_CHUNK_BOXES:
+        if move.source.nbytes > bytes_left or len(chunk) == MAX_CHUNK_BOXES:
             yield chunk
-            chunk, room = [], CHUNK_BYTES
+            chunk, bytes_left = [], CHUNK_BYTES
         chunk.append(move)
-        room -= move.source.nbytes
+        bytes_left -= move.source.nbytes
     if chunk:
         yield chunk

@@ -1,4 +1,7 @@
-"""The ways to move bytes, and the order in which they are tried."""
+"""The transports, which move bytes, and the order in which they are tried.
+
+`base` has the interface for reading a value, and `wire` the one for carrying a session's frames.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ _PREFERENCE: dict[int, tuple[str, ...]] = {
     MEMORY_HOST: ("cma", "shm", "rdma", "tcp", "grpc"),
     MEMORY_GPU: ("shm", "cma", "rdma", "tcp", "grpc"),
 }
-WIRES = ("shm", "cma", "rdma", "tcp")  # the transports that have one, best first
+WIRES = ("shm", "cma", "rdma", "tcp")  # the transports that have a wire, best first
 
 
 def preference(source: int, *, to_gpu: bool) -> tuple[str, ...]:

@@ -33,24 +33,24 @@ class TransportContext:
 
 
 class ControlChannel(Protocol):
-    """A manager's way to its twin at the other end, over the authenticated control stream."""
+    """A manager's way to its peer, the manager at the other end, over the authenticated session."""
 
     @property
     def dialed_ip(self) -> str | None:
-        """The other end's address if this end called it. Else only it can open connections."""
+        """The peer's address, if this end dialled it. If not, only the peer can connect."""
 
     @property
     def dialed_name(self) -> str:
-        """What its certificate must bear, if this end called it."""
+        """The name that the peer's certificate must bear, if this end dialled it."""
 
     async def ask(self, question: Message) -> Packed:
-        """Have the twin `answer`, and return what it says or raise what it raises."""
+        """Have the peer `answer`, and return what it says or raise what it raises."""
 
     def tell(self, notice: Message) -> None:
-        """Have the twin `answer`, in order with questions, and do not wait."""
+        """Have the peer `answer`, in order with questions, and do not wait."""
 
     def accept_wire(self, wire: Wire) -> None:
-        """Hand over this end of the wire that the twin is opening. The session closes it."""
+        """Hand over this end of the wire that the peer is opening. The session closes it."""
 
 
 class Transport(ABC):
@@ -68,19 +68,20 @@ class Transport(ABC):
         """Release what `start` took. Every manager has been stopped."""
 
     @abstractmethod
-    def manager(self, line: ControlChannel) -> RemoteMemoryManager: ...
+    def manager(self, control: ControlChannel) -> RemoteMemoryManager: ...
 
 
 class RemoteMemoryManager(ABC):
-    """One transport towards one peer, for the life of one control stream.
+    """One transport towards one peer, for the life of one session.
 
     Either end may hold or read. A holder offers regions, and a reader fills as many regions of the
-    same sizes, none of them empty. A holder may take its memory back at any time: the reader
-    learns of that from the control plane, so a transport need only be safe, not right, afterwards.
+    same sizes, none of them empty. A holder may take its memory back at any time. A read may then
+    bring wrong bytes, as long as it does not crash, because the reader's claim will fail.
 
-    NeedsStagingError, from either side, says that this memory is out of reach: the transfer is
-    then repeated in windows of `window_bytes`, through staging buffers where it is raised again.
-    A transport that reaches GPU memory waits for each region's `ready` marker.
+    Either side raises NeedsStagingError for memory that it cannot reach. The transfer is then
+    repeated in windows of `window_bytes`, and a window that raises it again goes through a staging
+    buffer.
+    A transport that reaches GPU memory waits for each region's ready event.
     After a TransportError the transfer is tried once more, so a manager mends its own connections.
     """
 
@@ -88,8 +89,8 @@ class RemoteMemoryManager(ABC):
     can_adopt: ClassVar[bool] = False
     gpu_only: ClassVar[bool] = False  # it stages on the GPU, and its first transfer is its trial
 
-    def __init__(self, line: ControlChannel) -> None:
-        self.line = line
+    def __init__(self, control: ControlChannel) -> None:
+        self.control = control
 
     async def start(self) -> None:  # noqa: B027
         """Get ready to read from the peer, or raise TransportError with the reason.
@@ -105,7 +106,7 @@ class RemoteMemoryManager(ABC):
         return False
 
     async def answer(self, question: Packed) -> Message | None:
-        """Handle what the twin asked or told."""
+        """Handle what the peer asked or told."""
         raise TransportError(f"unexpected transport message {quoted(question.type_url)}")
 
     @abstractmethod
@@ -121,7 +122,7 @@ class RemoteMemoryManager(ABC):
         """Fill the targets from an offer. However it ends, nothing writes to them afterwards."""
 
     async def open_wire(self) -> Wire:
-        """A wire to the twin, which has passed its end to `accept_wire` by now.
+        """A wire to the peer, which has passed its end to `accept_wire` by now.
 
         Only the end that dialled calls this, whether or not either end has called `start`.
         """
@@ -133,7 +134,7 @@ class RemoteMemoryManager(ABC):
 
 
 class PromptManager(RemoteMemoryManager):
-    """One whose offers take no waiting, and so go out with the news of the value."""
+    """A manager that makes an offer without waiting, so that it goes in the value's message."""
 
     @abstractmethod
     def offer(self, regions: Sequence[Region]) -> tuple[Message, Callable[[], object]]:

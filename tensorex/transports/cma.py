@@ -34,8 +34,8 @@ _readv.argtypes = (ctypes.c_int, *_IOVECS, *_IOVECS, ctypes.c_ulong)
 class CmaTransport(Transport):
     name = "cma"
 
-    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
-        return CmaManager(line)
+    def manager(self, control: ControlChannel) -> RemoteMemoryManager:
+        return CmaManager(control)
 
 
 class CmaManager(PromptManager):
@@ -43,18 +43,18 @@ class CmaManager(PromptManager):
 
     async def start(self) -> None:
         # The kernel names the process, so a peer cannot point us at someone else's memory.
-        with await invite(self.line) as sock:
+        with await invite(self.control) as sock:
             self._pid = pid_of_peer(sock)
         if self._pid == 0:
             raise TransportError("the peer is in another process id namespace")
 
     async def open_wire(self) -> Wire:
-        return await open_wire(self.line, with_hold=False)
+        return await open_wire(self.control, with_rings=False)
 
     async def answer(self, question: Packed) -> None:
         dial = unpack(question, LocalDial)
         if dial.wire:
-            answer_wire(self.line, dial, with_hold=False)
+            answer_wire(self.control, dial, with_rings=False)
         else:
             accept_invitation(dial).close()
 
@@ -68,7 +68,7 @@ class CmaManager(PromptManager):
         require_host(targets)
         addresses = list(unpack(options, CmaOptions).addresses)
         if len(addresses) != len(targets):
-            raise TransportError("the offer does not have an address for each piece")
+            raise TransportError("the offer does not have an address for each segment")
 
         def read(batch: list[Segment]) -> None:
             here, there = array("Q"), array("Q")  # as struct iovec

@@ -36,11 +36,11 @@ from tensorex.transports.base import ControlChannel, RemoteMemoryManager, Transp
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions, CudaIpcPlace
 
 MAX_HANDLES = 16_384
-MAX_GATES = 16
+MAX_IPC_EVENTS = 16
 
 
 @dataclass(eq=False)
-class _Gate:
+class _IpcEvent:
     """An IPC event, with a stream on which to put it behind other events."""
 
     stream: Any
@@ -50,9 +50,11 @@ class _Gate:
 
 
 class Exporter:
+    """The holder's side: handles for its allocations, and events behind its callers' streams."""
+
     def __init__(self) -> None:
         self._handles: OrderedDict[int, bytes] = OrderedDict()
-        self._gates: list[_Gate] = []
+        self._events: list[_IpcEvent] = []
 
     async def describe(self, regions: Sequence[Region], options: CudaIpcOptions) -> None:
         places: dict[DeviceAllocation, int] = {}
@@ -83,28 +85,28 @@ class Exporter:
             self._handles.popitem(last=False)
         return handle
 
-    def free_gate(self, gpu: int) -> _Gate | None:
-        for gate in self._gates:
-            if not gate.in_use and gate.event.gpu == gpu and gate.event.done():
-                return gate
-        if len(self._gates) == MAX_GATES:
+    def free_event(self, gpu: int) -> _IpcEvent | None:
+        for shared in self._events:
+            if not shared.in_use and shared.event.gpu == gpu and shared.event.done():
+                return shared
+        if len(self._events) == MAX_IPC_EVENTS:
             return None
         event = cuda().new_event(gpu, interprocess=True)
-        self._gates.append(_Gate(cuda().new_stream(gpu), event, cuda().export_event(event)))
-        return self._gates[-1]
+        self._events.append(_IpcEvent(cuda().new_stream(gpu), event, cuda().export_event(event)))
+        return self._events[-1]
 
     @staticmethod
     @contextmanager
-    def behind(gate: _Gate, markers: Sequence[ReadyEvent]) -> Iterator[bytes]:
-        """The handle of an event that is done once all the markers are."""
-        for marker in markers:
-            cuda().wait(gate.event.gpu, gate.stream, marker.handle)
-        cuda().record(gate.event, gate.stream)
-        gate.in_use = True
+    def behind(shared: _IpcEvent, events: Sequence[ReadyEvent]) -> Iterator[bytes]:
+        """The handle of an event that is done once all the ready events are."""
+        for event in events:
+            cuda().wait(shared.event.gpu, shared.stream, event.handle)
+        cuda().record(shared.event, shared.stream)
+        shared.in_use = True
         try:
-            yield gate.handle
+            yield shared.handle
         finally:
-            gate.in_use = False
+            shared.in_use = False
 
 
 CENSUS_SECONDS = 1.0
@@ -140,8 +142,10 @@ def _open(gpus: Sequence[int], wanted: CudaIpcOptions.Allocation) -> _Mapping:
 
 
 class Importer:
-    def __init__(self, line: ControlChannel) -> None:
-        self._line = line
+    """The reader's side: a peer's allocations and events, each opened once."""
+
+    def __init__(self, control: ControlChannel) -> None:
+        self._control = control
         self._mappings: dict[int, _Mapping] = {}  # by the peer's id for the allocation
         self._events: dict[bytes, Event] = {}
         self._opening = asyncio.Lock()
@@ -191,12 +195,12 @@ class Importer:
             await released()
 
     async def _close_the_freed(self) -> None:
-        """An open handle keeps the memory from going back to the device."""
+        """Ask the peer what it has freed: an open handle keeps that memory from the device."""
         with suppress(TensorexError):
             while self._mappings:
                 await asyncio.sleep(CENSUS_SECONDS)
                 opened = {known: each.remote.start for known, each in self._mappings.items()}
-                answer = await self._line.ask(CudaIpcCensus(allocations=opened))
+                answer = await self._control.ask(CudaIpcCensus(allocations=opened))
                 for freed in unpack(answer, CudaIpcCensus).allocations:
                     self._mappings.pop(freed, None)
 
@@ -213,7 +217,7 @@ _own_offers: dict[int, Sequence[Region]] = {}
 
 def _here() -> CudaIpcPlace:
     boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    # With the pid, since children that were forked after the import share the rest.
+    # The pid tells apart children that were forked after the import, which share _PROCESS.
     return CudaIpcPlace(boot=boot, process=_PROCESS + os.getpid().to_bytes(4))
 
 
@@ -227,22 +231,22 @@ class CudaIpcTransport(Transport):
                 "CuPy is not installed: it comes with the extra `cuda12` or `cuda13`"
             )
 
-    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
-        return CudaIpcManager(line, self.context.allocator)
+    def manager(self, control: ControlChannel) -> RemoteMemoryManager:
+        return CudaIpcManager(control, self.context.allocator)
 
 
 class CudaIpcManager(RemoteMemoryManager):
     window_bytes = devices.BUFFER_BYTES
     gpu_only = True
 
-    def __init__(self, line: ControlChannel, allocator: Allocator) -> None:
-        super().__init__(line)
+    def __init__(self, control: ControlChannel, allocator: Allocator) -> None:
+        super().__init__(control)
         self._allocator = allocator
-        self._exporter, self._importer = Exporter(), Importer(line)
+        self._exporter, self._importer = Exporter(), Importer(control)
         self._in_one_process = False
 
     async def start(self) -> None:
-        there = unpack(await self.line.ask(_here()), CudaIpcPlace)
+        there = unpack(await self.control.ask(_here()), CudaIpcPlace)
         if there.boot != _here().boot:
             raise TransportError("the two ends are not on one host")
 
@@ -276,10 +280,10 @@ class CudaIpcManager(RemoteMemoryManager):
                 stack.callback(_own_offers.pop, options.ticket)
             else:
                 await self._exporter.describe(regions, options)
-                markers = pending(regions)
-                if markers and (gate := self._exporter.free_gate(gpu)):
-                    options.event = stack.enter_context(self._exporter.behind(gate, markers))
-                elif markers:
+                events = pending(regions)
+                if events and (shared := self._exporter.free_event(gpu)):
+                    options.event = stack.enter_context(self._exporter.behind(shared, events))
+                elif events:
                     await wait_until_ready(regions)
             yield options
 

@@ -1,4 +1,4 @@
-"""`grpc`: the bytes ride in the control message."""
+"""`grpc`: the bytes travel inline, in the control message."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from tensorex.v1.transport_pb2 import GrpcOptions
 class GrpcTransport(Transport):
     name = "grpc"
 
-    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
-        return GrpcManager(line)
+    def manager(self, control: ControlChannel) -> RemoteMemoryManager:
+        return GrpcManager(control)
 
 
 class GrpcManager(RemoteMemoryManager):

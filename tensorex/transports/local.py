@@ -1,7 +1,7 @@
 """What `shm` and `cma` share: the fd socket, and the wire between two ends on one host.
 
 The fd socket is a Unix socket between two managers. That it connects proves that they share a host,
-and it passes file descriptors. The wire is another Unix socket, to which `shm` adds a ring of
+and it passes file file descriptors. The wire is another Unix socket, to which `shm` adds a ring of
 shared memory for the eager data in each direction.
 """
 
@@ -32,7 +32,7 @@ _CREDENTIALS = struct.Struct("iII")  # struct ucred
 
 
 def pid_of_peer(sock: socket.socket) -> int:
-    """The kernel's word on the process at the other end, which must be this user's."""
+    """The process at the other end, as the kernel names it. It must be this user's."""
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, user, _ = _CREDENTIALS.unpack(credentials)
     if user != (own := os.geteuid()):
@@ -50,18 +50,18 @@ def _path(dial: LocalDial) -> str:
     return f"\0tensorex-{dial.name.hex()}"
 
 
-async def invite(line: ControlChannel, *, wire: bool = False) -> socket.socket:
-    """Have the twin connect to this end."""
+async def invite(control: ControlChannel, *, wire: bool = False) -> socket.socket:
+    """Have the peer connect to this end."""
     dial = LocalDial(name=secrets.token_bytes(16), secret=secrets.token_bytes(16), wire=wire)
     with _new_socket() as listener:
         listener.bind(_path(dial))
         listener.listen()
-        await line.ask(dial)
-        # The twin connected and wrote before it answered, so nothing here waits.
+        await control.ask(dial)
+        # The peer connected and wrote before it answered, so nothing here waits.
         while True:
             sock = guard_socket(listener.accept()[0])
             sock.setblocking(False)
-            with suppress(OSError):  # a stranger's
+            with suppress(OSError):  # a connection that is not the peer's
                 pid_of_peer(sock)
                 if hmac.compare_digest(sock.recv(64), dial.secret):
                     return sock
@@ -82,40 +82,38 @@ def accept_invitation(dial: LocalDial) -> socket.socket:
     return sock
 
 
-HOLD_BYTES = 16 * MIB
+RING_BYTES = 16 * MIB
 PAGE_BYTES = 64 * KIB
-PAGES = HOLD_BYTES // PAGE_BYTES
+PAGES = RING_BYTES // PAGE_BYTES
 
 
-async def open_wire(line: ControlChannel, *, with_hold: bool) -> Wire:
-    with await invite(line, wire=True) as courier:
-        descriptors = socket.recv_fds(courier, 1, 2)[1]
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    if len(descriptors) != 1 + with_hold:
-        for descriptor in descriptors:
-            os.close(descriptor)
-        raise TransportError("no descriptor arrived: is `ulimit -n` too low?")
-    sock = guard_socket(socket.socket(fileno=descriptors[0]))
-    if not with_hold:
+async def open_wire(control: ControlChannel, *, with_rings: bool) -> Wire:
+    with await invite(control, wire=True) as fd_socket:
+        fds = socket.recv_fds(fd_socket, 1, 2)[1]
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    if len(fds) != 1 + with_rings:
+        for fd in fds:
+            os.close(fd)
+        raise TransportError("no file descriptor arrived: is `ulimit -n` too low?")
+    sock = guard_socket(socket.socket(fileno=fds[0]))
+    if not with_rings:
         return SocketWire(sock)
-    return SharedWire(sock, SharedSlab(secrets.randbits(64), descriptors[1]), half=0)
+    return SharedWire(sock, SharedSlab(secrets.randbits(64), fds[1]), half=0)
 
 
-def answer_wire(line: ControlChannel, dial: LocalDial, *, with_hold: bool) -> None:
-    slab = SharedSlab.create(2 * HOLD_BYTES) if with_hold else None
-    with accept_invitation(dial) as courier:
+def answer_wire(control: ControlChannel, dial: LocalDial, *, with_rings: bool) -> None:
+    slab = SharedSlab.create(2 * RING_BYTES) if with_rings else None
+    with accept_invitation(dial) as fd_socket:
         mine, theirs = socket.socketpair()
         guard_socket(mine)
-        line.accept_wire(SocketWire(mine) if slab is None else SharedWire(mine, slab, half=1))
+        control.accept_wire(SocketWire(mine) if slab is None else SharedWire(mine, slab, half=1))
         with theirs:
-            socket.send_fds(
-                courier, [b"w"], [theirs.fileno(), *([slab.descriptor] if slab else [])]
-            )
+            socket.send_fds(fd_socket, [b"w"], [theirs.fileno(), *([slab.fd] if slab else [])])
 
 
-class _Berth:
-    """Keeps some pages of the peer's hold from being reused."""
+class _Slot:
+    """The owner of one value's pages in the peer's ring. When it dies they can be reused."""
 
     __slots__ = ("_emptied", "_page", "_slab")
 
@@ -130,17 +128,18 @@ class _Berth:
 
 
 class SharedWire(SocketWire):
-    """Two copies that stay in cache beat `process_vm_readv`, and need no claim afterwards.
+    """Eager data goes through a shared ring: two copies in cache beat `process_vm_readv`.
 
-    A header's two numbers are the cargo's first page, and how many pages that the peer may reuse
-    are listed, a byte each, at the end of the frame.
+    It also needs no claim afterwards. The header's first number is the page at which the eager data
+    starts. The second counts the slots that this end has emptied: the frame ends with a byte for
+    each, which is its first page.
     """
 
     def __init__(self, sock: socket.socket, slab: SharedSlab, *, half: int) -> None:
         super().__init__(sock)
         self._slab = slab
-        self._outward = slab.address + half * HOLD_BYTES
-        self._inward = slab.address + (1 - half) * HOLD_BYTES
+        self._outward = slab.address + half * RING_BYTES
+        self._inward = slab.address + (1 - half) * RING_BYTES
         self._used = bytearray(PAGES)
         self._lengths = array("H", bytes(2 * PAGES))
         self._emptied: deque[int] = deque()
@@ -153,35 +152,35 @@ class SharedWire(SocketWire):
             and bytes(-(-nbytes // PAGE_BYTES)) in self._used
         )
 
-    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
-        nbytes, page = self._load(cargo) if cargo else (0, 0)
+    def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
+        nbytes, page = self._fill_slot(eager_data) if eager_data else (0, 0)
         if emptied := len(self._emptied):
             frame += bytes([self._emptied.popleft() for _ in range(emptied)])
         data = pack_header(len(frame), nbytes, page, emptied) + frame
         self._write((data,), len(data))
 
-    def _load(self, cargo: Sequence[Region]) -> tuple[int, int]:
-        nbytes = padded([region.nbytes for region in cargo])
+    def _fill_slot(self, eager_data: Sequence[Region]) -> tuple[int, int]:
+        nbytes = padded([region.nbytes for region in eager_data])
         pages = -(-nbytes // PAGE_BYTES)
         page = self._used.index(bytes(pages))  # the lowest is likeliest to be in cache
         self._used[page : page + pages], self._lengths[page] = b"\1" * pages, pages
         address = self._outward + page * PAGE_BYTES
-        for region in cargo:
+        for region in eager_data:
             MEMORY[address : address + region.nbytes] = region.view()
             address += region.nbytes + -region.nbytes % ALIGNMENT
         return nbytes, page
 
-    def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
-        if first * PAGE_BYTES + cargo > HOLD_BYTES or second > len(frame):
-            raise ProtocolError("a frame names pages that are not in the hold")
+    def _receive(self, frame: bytes, nbytes: int, first: int, second: int, rest: memoryview) -> int:
+        if first * PAGE_BYTES + nbytes > RING_BYTES or second > len(frame):
+            raise ProtocolError("a frame names pages that are not in the ring")
         if second:
             for page in frame[-second:]:
                 self._used[page : page + self._lengths[page]] = bytes(self._lengths[page])
             frame = frame[:-second]
-        if cargo:
-            berth = _Berth(self._slab, first, self._emptied)
+        if nbytes:
+            slot = _Slot(self._slab, first, self._emptied)
             self._deliver(
-                frame, EagerData(Region(self._inward + first * PAGE_BYTES, cargo, berth), False)
+                frame, EagerData(Region(self._inward + first * PAGE_BYTES, nbytes, slot), False)
             )
         else:
             self._deliver(frame, None)

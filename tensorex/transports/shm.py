@@ -17,7 +17,7 @@ from tensorex.memory.copies import copy_on_host
 from tensorex.memory.regions import Owner, Region
 from tensorex.memory.slabs import (
     Block,
-    BlockStatus,
+    BlockUsage,
     SharedSlab,
     borrowed_block,
     on_death,
@@ -41,40 +41,40 @@ from tensorex.v1.transport_pb2 import LocalDial, ShmBorrow, ShmForget, ShmMap, S
 class ShmTransport(Transport):
     name = "shm"
 
-    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
-        return ShmManager(line)
+    def manager(self, control: ControlChannel) -> RemoteMemoryManager:
+        return ShmManager(control)
 
 
 class ShmManager(PromptManager):
     can_adopt = True
 
-    def __init__(self, line: ControlChannel) -> None:
-        super().__init__(line)
+    def __init__(self, control: ControlChannel) -> None:
+        super().__init__(control)
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         # As the holder:
-        self._outlet: socket.socket | None = None
+        self._fds_out: socket.socket | None = None
         self._offers: dict[int, list[Block]] = {}
         self._loans: dict[int, Block] = {}
         self._watches: dict[int, Callable[[], object]] = {}
         # As the reader:
-        self._inlet: socket.socket | None = None
+        self._fds_in: socket.socket | None = None
         self._mapping = asyncio.Lock()
         self._mapped: dict[int, SharedSlab] = {}
 
     async def start(self) -> None:
-        self._inlet = await invite(self.line)
+        self._fds_in = await invite(self.control)
 
     async def stop(self) -> None:
         for cancel in self._watches.values():
             cancel()
-        for sock in filter(None, (self._inlet, self._outlet)):
+        for sock in filter(None, (self._fds_in, self._fds_out)):
             sock.close()
         self._loans.clear()
         self._mapped.clear()
 
     async def open_wire(self) -> Wire:
-        return await open_wire(self.line, with_hold=True)
+        return await open_wire(self.control, with_rings=True)
 
     def offer(self, regions: Sequence[Region]) -> tuple[ShmOptions, Callable[[], object]]:
         options = ShmOptions(ticket=next(self._numbers))
@@ -94,14 +94,14 @@ class ShmManager(PromptManager):
         if holds(notice, ShmReturn):
             returned = unpack(notice, ShmReturn)
             if block := self._loans.pop(returned.loan, None):
-                block.status.was_inherited |= returned.retired
-                block.status.loans -= 1
+                block.usage.was_inherited |= returned.retired
+                block.usage.loans -= 1
         elif holds(notice, ShmBorrow):
             borrow = unpack(notice, ShmBorrow)
             blocks = self._offered(borrow.ticket)
             for loan, index in zip(borrow.loans, borrow.blocks, strict=True):
                 self._loans[loan] = blocks[index]
-                blocks[index].status.loans += 1
+                blocks[index].usage.loans += 1
         elif holds(notice, ShmForget):
             self._mapped.pop(unpack(notice, ShmForget).slab, None)
         else:
@@ -110,27 +110,27 @@ class ShmManager(PromptManager):
 
     async def answer(self, question: Packed) -> None:
         if holds(question, ShmMap):
-            self._pass_descriptor(unpack(question, ShmMap))
+            self._pass_fd(unpack(question, ShmMap))
         elif (dial := unpack(question, LocalDial)).wire:
-            answer_wire(self.line, dial, with_hold=True)
+            answer_wire(self.control, dial, with_rings=True)
         else:
-            self._outlet = accept_invitation(dial)
+            self._fds_out = accept_invitation(dial)
 
     def _offered(self, ticket: int) -> list[Block]:
         if ticket not in self._offers:
             raise LeaseLostError("the offer was withdrawn")
         return self._offers[ticket]
 
-    def _pass_descriptor(self, wanted: ShmMap) -> None:
+    def _pass_fd(self, wanted: ShmMap) -> None:
         slab = {s.id: s for s in map(_slab_of, self._offered(wanted.ticket))}[wanted.slab]
-        assert self._outlet is not None
-        socket.send_fds(self._outlet, [slab.id.to_bytes(8)], [slab.descriptor])
+        assert self._fds_out is not None
+        socket.send_fds(self._fds_out, [slab.id.to_bytes(8)], [slab.fd])
         if slab.id not in self._watches:
             self._watches[slab.id] = on_death(slab, call_on, self._loop, self._forget, slab.id)
 
     def _forget(self, slab_id: int) -> None:
         self._watches.pop(slab_id, None)
-        self.line.tell(ShmForget(slab=slab_id))
+        self.control.tell(ShmForget(slab=slab_id))
 
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]
@@ -142,13 +142,13 @@ class ShmManager(PromptManager):
             Region(slab.address, slab.nbytes, cast(Owner, slab)).slice(block.offset, block.size)
             for slab, block in zip(slabs, offer.blocks, strict=True)
         ]
-        await copy_on_host(_pieces(offer, blocks, [t.nbytes for t in targets]), targets)
+        await copy_on_host(_segments(offer, blocks, [t.nbytes for t in targets]), targets)
 
     async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
         offer = unpack(options, ShmOptions)
         places = list(zip(await self._map(offer), offer.blocks, strict=True))
-        # Every block stands for the pool's own memory or a confirmed loan, so one that this process
-        # has is reserved. Borrowing it back would lengthen a chain of loans at each round trip.
+        # A block that this process already has is its pool's own or a confirmed loan, so it is
+        # reserved. Borrowing it again would lengthen a chain of loans at each round trip.
         blocks = {
             index: block
             for index, (slab, place) in enumerate(places)
@@ -159,19 +159,19 @@ class ShmManager(PromptManager):
             await self._borrow(offer.ticket, loans)
         for index, loan in loans.items():
             slab, place = places[index]
-            release = partial(_return_loan, self._loop, self.line, loan)
+            release = partial(_return_loan, self._loop, self.control, loan)
             blocks[index] = borrowed_block(slab, place.offset, place.size, release)
         if any(blocks[index].nbytes != place.size for index, (_, place) in enumerate(places)):
             raise LeaseLostError("the offer was withdrawn")  # and its memory has been reused
-        return _pieces(offer, [blocks[i].region() for i in range(len(places))], sizes)
+        return _segments(offer, [blocks[i].region() for i in range(len(places))], sizes)
 
     async def _borrow(self, ticket: int, loans: dict[int, int]) -> None:
         """Return once the holder has recorded the loans, each of the block at its index."""
         try:
-            await self.line.ask(ShmBorrow(ticket=ticket, blocks=loans, loans=loans.values()))
+            await self.control.ask(ShmBorrow(ticket=ticket, blocks=loans, loans=loans.values()))
         except asyncio.CancelledError:
             for loan in loans.values():
-                self.line.tell(ShmReturn(loan=loan))
+                self.control.tell(ShmReturn(loan=loan))
             raise
 
     async def _map(self, offer: ShmOptions) -> list[SharedSlab]:
@@ -181,20 +181,20 @@ class ShmManager(PromptManager):
         return slabs
 
     async def _fetch(self, ticket: int, slab_id: int) -> SharedSlab:
-        assert self._inlet is not None
+        assert self._fds_in is not None
         async with self._mapping:
             if slab := SharedSlab.find(slab_id):
                 return slab
-            await self.line.ask(ShmMap(ticket=ticket, slab=slab_id))
+            await self.control.ask(ShmMap(ticket=ticket, slab=slab_id))
             while True:
-                label, descriptors, _, _ = socket.recv_fds(self._inlet, 8, 1)
-                if not descriptors:
-                    raise TransportError("no descriptor arrived: is `ulimit -n` too low?")
+                label, fds, _, _ = socket.recv_fds(self._fds_in, 8, 1)
+                if not fds:
+                    raise TransportError("no file descriptor arrived: is `ulimit -n` too low?")
                 if int.from_bytes(label) == slab_id:
                     break
-                os.close(descriptors[0])  # left by a question that was cancelled
-            os.set_inheritable(descriptors[0], False)
-            slab = self._mapped[slab_id] = SharedSlab.map(slab_id, descriptors[0])
+                os.close(fds[0])  # left by a question that was cancelled
+            os.set_inheritable(fds[0], False)
+            slab = self._mapped[slab_id] = SharedSlab.map(slab_id, fds[0])
             return slab
 
 
@@ -202,12 +202,12 @@ def _slab_of(block: Block) -> SharedSlab:
     return cast(SharedSlab, block.slab)
 
 
-def _pieces(offer: ShmOptions, blocks: Sequence[Region], sizes: Sequence[int]) -> list[Region]:
+def _segments(offer: ShmOptions, blocks: Sequence[Region], sizes: Sequence[int]) -> list[Region]:
     places = zip(offer.piece_blocks, offer.piece_offsets, sizes, strict=True)
     return [blocks[block].slice(offset, size) for block, offset, size in places]
 
 
 def _return_loan(
-    loop: asyncio.AbstractEventLoop, line: ControlChannel, loan: int, status: BlockStatus
+    loop: asyncio.AbstractEventLoop, control: ControlChannel, loan: int, usage: BlockUsage
 ) -> None:
-    call_on(loop, line.tell, ShmReturn(loan=loan, retired=status.retired))
+    call_on(loop, control.tell, ShmReturn(loan=loan, retired=usage.retired))

@@ -1,4 +1,4 @@
-"""A wire over a stream socket. Subclasses say how cargo travels."""
+"""A wire over a stream socket. Subclasses say how eager data travels."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from tensorex.memory.regions import Region
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.wire import EagerData, Sink, Wire
 
-_HEADER = struct.Struct("<IIII")  # the frame's size, the cargo's, and two numbers for subclasses
+# The size of the frame, the size of its eager data, and two numbers for subclasses.
+_HEADER = struct.Struct("<IIII")
 pack_header, _unpack, _HEADER_BYTES = _HEADER.pack, _HEADER.unpack_from, _HEADER.size
 MAX_EAGER_BYTES = 2 * MIB  # more would hold the loop too long, and threads would be faster
 READ_BYTES = 32 * KIB  # bounds the messages that are handled in one turn of the loop
@@ -26,10 +27,10 @@ _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 class SocketWire(Wire):
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
-        self._sock, self._descriptor = sock, sock.fileno()
+        self._sock, self._fd = sock, sock.fileno()
         self._loop = asyncio.get_running_loop()
         self._readable = select.poll()
-        self._readable.register(self._descriptor, select.POLLIN)
+        self._readable.register(self._fd, select.POLLIN)
         self._sink: Sink | None = None
         self._unread = bytearray()
         self._backlog: deque[memoryview] = deque()
@@ -39,9 +40,9 @@ class SocketWire(Wire):
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        self._loop.add_reader(self._descriptor, self._on_readable)
+        self._loop.add_reader(self._fd, self._on_readable)
 
-    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+    def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
         data = pack_header(len(frame), 0, 0, 0) + frame
         self._write((data,), len(data))
 
@@ -51,18 +52,18 @@ class SocketWire(Wire):
     def close(self) -> None:
         if not self._closed:
             self._closed, self._sink = True, None
-            self._loop.remove_reader(self._descriptor)
-            self._loop.remove_writer(self._descriptor)
+            self._loop.remove_reader(self._fd)
+            self._loop.remove_writer(self._fd)
             self._sock.close()
             self._backlog.clear()
             self._drained.set()
 
-    def _write(self, pieces: Sequence[bytes | memoryview], nbytes: int) -> None:
+    def _write(self, buffers: Sequence[bytes | memoryview], nbytes: int) -> None:
         """What the socket does not take at once is copied."""
         sent = 0
         if not self._backlog:
             try:
-                sent = self._put(pieces)
+                sent = self._put(buffers)
             except BlockingIOError:
                 pass
             except OSError:  # reading finds out too, after what is still there to be read
@@ -70,32 +71,32 @@ class SocketWire(Wire):
             if sent == nbytes:
                 return
             self._drained.clear()
-            self._loop.add_writer(self._descriptor, self._write_backlog)
-        for piece in pieces:
-            if sent < len(piece):
-                self._backlog.append(memoryview(bytes(piece[sent:])))
-            sent = max(0, sent - len(piece))
+            self._loop.add_writer(self._fd, self._write_backlog)
+        for buffer in buffers:
+            if sent < len(buffer):
+                self._backlog.append(memoryview(bytes(buffer[sent:])))
+            sent = max(0, sent - len(buffer))
 
-    def _put(self, pieces: Sequence[bytes | memoryview]) -> int:
-        return self._sock.sendmsg(pieces, (), _NO_SIGNAL)
+    def _put(self, buffers: Sequence[bytes | memoryview]) -> int:
+        return self._sock.sendmsg(buffers, (), _NO_SIGNAL)
 
     def _get(self) -> bytes:
-        return os.read(self._descriptor, READ_BYTES)
+        return os.read(self._fd, READ_BYTES)
 
     def _write_backlog(self) -> None:
         try:
             while self._backlog:
-                piece = self._backlog[0]
-                sent = self._put((piece[:MAX_EAGER_BYTES],))
-                if sent < len(piece):
-                    self._backlog[0] = piece[sent:]
+                buffer = self._backlog[0]
+                sent = self._put((buffer[:MAX_EAGER_BYTES],))
+                if sent < len(buffer):
+                    self._backlog[0] = buffer[sent:]
                     return
                 self._backlog.popleft()
         except BlockingIOError:
             return
         except OSError:
             self._backlog.clear()
-        self._loop.remove_writer(self._descriptor)
+        self._loop.remove_writer(self._fd)
         self._drained.set()
 
     def poll(self) -> bool:
@@ -132,29 +133,29 @@ class SocketWire(Wire):
             data, end = bytes(unread), len(unread)
             unread.clear()
         while at + _HEADER_BYTES <= end and (sink := self._sink) is not None:
-            size, cargo, first, second = _unpack(data, at)
+            size, nbytes, first, second = _unpack(data, at)
             stop = at + _HEADER_BYTES + size
             if stop > end:
                 _check_size(size)
                 break
             frame, at = data[at + _HEADER_BYTES : stop], stop
-            if not (cargo or second):
+            if not (nbytes or second):
                 sink.on_frame(frame, None)
-            elif cargo > MAX_EAGER_BYTES:
-                raise ProtocolError(f"a cargo of {cargo} bytes is over {MAX_EAGER_BYTES}")
+            elif nbytes > MAX_EAGER_BYTES:
+                raise ProtocolError(f"eager data of {nbytes} bytes is over {MAX_EAGER_BYTES}")
             else:
-                at += self._unload(frame, cargo, first, second, memoryview(data)[at:])
+                at += self._receive(frame, nbytes, first, second, memoryview(data)[at:])
         if at < end:
             unread += data[at:]
         return end > 0
 
-    def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
+    def _receive(self, frame: bytes, nbytes: int, first: int, second: int, rest: memoryview) -> int:
         """Handle a frame with a full header. Returns how much of `rest` belongs to it."""
-        raise ProtocolError("this wire takes no cargo")
+        raise ProtocolError("this wire takes no eager data")
 
-    def _deliver(self, frame: bytes, cargo: EagerData | None) -> None:
+    def _deliver(self, frame: bytes, eager_data: EagerData | None) -> None:
         if self._sink is not None:
-            self._sink.on_frame(frame, cargo)
+            self._sink.on_frame(frame, eager_data)
 
 
 def _check_size(size: int) -> None:

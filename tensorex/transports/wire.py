@@ -1,4 +1,4 @@
-"""The data link that a busy session moves to, since a gRPC message costs ten of its own."""
+"""A wire carries a session's frames. A busy session leaves gRPC for one that costs a tenth."""
 
 from __future__ import annotations
 
@@ -18,23 +18,23 @@ class EagerData(NamedTuple):
 
 
 class Sink(Protocol):
-    def on_frame(self, frame: bytes, cargo: EagerData | None) -> None: ...
+    def on_frame(self, frame: bytes, eager_data: EagerData | None) -> None: ...
 
     def close(self) -> None:
         """The wire broke."""
 
     def refuse(self, error: ProtocolError) -> None:
-        """It brought something malformed."""
+        """The wire brought something malformed."""
 
 
 class Wire(ABC):
     """Carries frames both ways, whole and in order. Every call is made on the event loop."""
 
-    # False if `send` may read the cargo after it has returned. The receiver of lent memory must
-    # then claim it, as after any one-sided read.
+    # False if `send` may read the eager data after it has returned. The receiver of lent memory
+    # must then claim it, as after any one-sided read.
     copies_eager_data: ClassVar[bool] = True
-    # True if a read fills a `recv`'s own target with no copy at all, which cargo cannot. Then only
-    # the values of a channel, which travel ahead of their calls, are pushed to a receiver.
+    # True if a read fills a `recv`'s target with no copy, which eager data cannot do. Then only a
+    # channel's values, which travel ahead of their `recv`, are sent as eager data.
     prefers_reads: ClassVar[bool] = False
 
     @abstractmethod
@@ -46,11 +46,11 @@ class Wire(ABC):
         return False
 
     def takes(self, regions: Sequence[Region]) -> bool:
-        """Whether a value of over SMALL_BYTES can be the cargo of the next frame."""
+        """Whether a value of over SMALL_BYTES can be the eager data of the next frame."""
         return False
 
     @abstractmethod
-    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+    def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
         """Send a frame of any size now, or queue it. This neither raises nor calls the sink."""
 
     @abstractmethod
@@ -59,4 +59,4 @@ class Wire(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Drop what is queued, and deliver no more. Cargo that was delivered stays valid."""
+        """Drop what is queued, and deliver no more. Eager data that was delivered stays valid."""

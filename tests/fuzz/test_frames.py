@@ -19,7 +19,7 @@ from tensorex.memory.pool import Pool
 from tensorex.memory.slabs import SharedSlab
 from tensorex.protocol import messages as records
 from tensorex.transports.base import pack
-from tensorex.transports.local import HOLD_BYTES, SharedWire
+from tensorex.transports.local import RING_BYTES, SharedWire
 from tensorex.transports.socket_wire import SocketWire
 from tensorex.transports.tcp.wire import TcpWire
 from tensorex.v1 import transport_pb2
@@ -172,7 +172,7 @@ def connected_pair():
         return socket.create_connection(server.getsockname()), server.accept()[0]
 
 
-POOL, HOLD = Pool(SharedSlab.create, 4 << 20, 4 << 20), SharedSlab.create(2 * HOLD_BYTES)
+POOL, HOLD = Pool(SharedSlab.create, 4 << 20, 4 << 20), SharedSlab.create(2 * RING_BYTES)
 WIRES = {
     "plain": SocketWire,
     "shared": lambda sock: SharedWire(sock, HOLD, half=0),

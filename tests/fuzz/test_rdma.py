@@ -21,9 +21,9 @@ from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters
 from tensorex.transports.rdma.device.queues import check_address
 from tensorex.transports.rdma.device.spans import Span, from_options, pair_up
-from tensorex.transports.rdma.device.verbs import Move, Window
+from tensorex.transports.rdma.device.verbs import MemoryWindow, RdmaOp
 from tensorex.transports.rdma.wire import rings, wire
-from tensorex.transports.rdma.wire.eager import MAX_EAGER_BYTES, MOST
+from tensorex.transports.rdma.wire.eager import MAX_BUFFERS, MAX_EAGER_BYTES
 from tensorex.transports.rdma.wire.rings import BATCH, CELLS, Kind
 from tensorex.v1.rdma_pb2 import RdmaAddress, RdmaNotice, RdmaOptions, RdmaWant, RdmaWireEnd
 
@@ -31,7 +31,7 @@ fuzz = settings(derandomize=True, database=None, deadline=None, max_examples=100
 CELL = 64
 RING = CELLS * CELL
 PEER_RING = Span(1 << 40, RING, 7)
-VALUE = 1000  # the size of the cargo that the wire under test sends
+VALUE = 1000  # the size of the eager data that the wire under test sends
 
 
 def unsigned(bits, *likely):
@@ -51,8 +51,8 @@ def offers(draw):
     return RdmaOptions(addresses=columns[0], sizes=columns[1], keys=columns[2])
 
 
-def assert_postable(move):
-    assert 0 <= move.remote_address <= move.remote_address + move.nbytes < 1 << 64
+def assert_postable(op):
+    assert 0 <= op.remote_address <= op.remote_address + op.nbytes < 1 << 64
 
 
 @fuzz
@@ -62,13 +62,13 @@ def test_an_offer_is_refused_or_fills_exactly_its_targets(offer, cut):
     first = min(cut, nbytes)
     targets = [Span(0, first, 1), Span(first, nbytes - first, 2)]
     with suppress(TransportError):
-        moves = pair_up(targets, from_options(offer))
+        ops = pair_up(targets, from_options(offer))
         assert len(offer.addresses) == len(offer.sizes) == len(offer.keys)
         filled = 0
-        for move in moves:
-            assert_postable(move)
-            assert move.local_address == filled
-            filled += move.nbytes
+        for op in ops:
+            assert_postable(op)
+            assert op.local_address == filled
+            filled += op.nbytes
         assert filled == nbytes
 
 
@@ -104,12 +104,12 @@ class Queue:
     def connect(self, peer):
         pass
 
-    def new_window(self):
-        return Window(None, next(self.keys))
+    def new_memory_window(self):
+        return MemoryWindow(None, next(self.keys))
 
     def write(self, write):
         if self.failure is None:
-            self.posted.append(write.move)
+            self.posted.append(write.op)
             if write.on_done:
                 asyncio.get_running_loop().call_soon(lambda: self.failure or write.on_done())
 
@@ -125,18 +125,20 @@ class Queue:
 class Peer:
     """The far end of a real wire, which fills its ring by the rules or not. It is the sink too."""
 
-    def __init__(self, *, cargo=True):
+    def __init__(self, *, eager_data=True):
         self.held, self.delivered, self.broken, self.cell = 0, [], False, 0
         self.failure = None
         self.ring = np.zeros(RING, np.uint8)
-        rdma = SimpleNamespace(
+        context = SimpleNamespace(
             allocator=SimpleNamespace(pool=self),
             counters=Counters(),
             exposed=SimpleNamespace(device=None, registered=self.registered, handle=str),
             sources=self.sources,
         )
-        self.wire = wire.RdmaWire(rdma)
-        end = RdmaWireEnd(ring_address=PEER_RING.address, ring_key=7, ring_bytes=RING, cargo=cargo)
+        self.wire = wire.RdmaWire(context)
+        end = RdmaWireEnd(
+            ring_address=PEER_RING.address, ring_key=7, ring_bytes=RING, cargo=eager_data
+        )
         outgoing = wire.Ring(region_of(np.zeros(RING, np.uint8)), Span(0, RING, 0))
         self.wire.connect(region_of(self.ring), outgoing, end, end)
         self.wire.start(self)
@@ -158,8 +160,8 @@ class Peer:
         async with self.registered(regions) as local:
             yield 0, local
 
-    def on_frame(self, frame, cargo):
-        self.delivered.append((frame, cargo))
+    def on_frame(self, frame, eager_data):
+        self.delivered.append((frame, eager_data))
 
     def refuse(self, error):
         self.failure = str(error)
@@ -173,8 +175,8 @@ class Peer:
 
     def message(self, kind, rest):
         while True:
-            room = min(BATCH, CELLS - self.cell) * CELL
-            part, rest = rest[:room], rest[room:]
+            bytes_left = min(BATCH, CELLS - self.cell) * CELL
+            part, rest = rest[:bytes_left], rest[bytes_left:]
             self.ring[self.cell * CELL :][: len(part)] = np.frombuffer(part, np.uint8)
             self.cell = (self.cell + (-(-len(part) // CELL) or 1)) % CELLS
             self.word((Kind.FRAGMENT if rest else kind).word(len(part)))
@@ -184,9 +186,9 @@ class Peer:
     def notice(self, notice):
         self.message(Kind.NOTICE, notice.SerializeToString())
 
-    def cargo(self, nbytes):
+    def eager_data(self, nbytes):
         self.cell = (self.cell + 1) % CELLS
-        self.word(Kind.CARGO.word(nbytes))
+        self.word(Kind.EAGER.word(nbytes))
 
     def be_sent_a_value(self):
         self.wire.send(b"value", [region_of(np.zeros(VALUE, np.uint8))])
@@ -201,7 +203,7 @@ def converse():
         for name, *arguments in steps:
             getattr(peer, name)(*arguments)
             await asyncio.sleep(0)
-            assert peer.held <= 2 * MOST + len(steps)
+            assert peer.held <= 2 * MAX_BUFFERS + len(steps)
         await asyncio.sleep(0)
         assert peer.failure == peer.wire.queue.failure
         assert peer.broken == (peer.failure is not None)
@@ -229,8 +231,8 @@ fair = st.sampled_from([FRAME, want(VALUE), want(4 * VALUE), posted(4096), ("be_
 wild = st.one_of(
     st.builds(lambda kind, count: ("word", kind << 28 | count), st.integers(0, 15), counts),
     st.tuples(st.just("message"), st.sampled_from(list(Kind)), st.binary(max_size=12)),
-    st.tuples(st.just("cargo"), counts),
-    st.builds(want, unsigned(64, VALUE, MAX_EAGER_BYTES), unsigned(32, MOST)),
+    st.tuples(st.just("eager_data"), counts),
+    st.builds(want, unsigned(64, VALUE, MAX_EAGER_BYTES), unsigned(32, MAX_BUFFERS)),
     offers().map(lambda offer: ("notice", RdmaNotice(posted=offer))),
 )
 
@@ -243,15 +245,19 @@ def test_a_wire_breaks_or_stays_within_what_each_end_named(converse, before, odd
     steps = [FRAME, *before, *odd, *after, FRAME]
     peer = converse(steps)
     assert peer.delivered[0] == (b"frame", None)
-    assert all(0 < cargo.region.nbytes <= MAX_EAGER_BYTES for _, cargo in peer.delivered if cargo)
+    assert all(
+        0 < eager_data.region.nbytes <= MAX_EAGER_BYTES
+        for _, eager_data in peer.delivered
+        if eager_data
+    )
     named = [PEER_RING]
     for notice in (step[1].posted for step in steps if step[0] == "notice"):
         named += map(Span, notice.addresses, notice.sizes, notice.keys)
-    for move in peer.wire.queue.posted:
-        if isinstance(move, Move) and move.nbytes:
-            assert_postable(move)
+    for op in peer.wire.queue.posted:
+        if isinstance(op, RdmaOp) and op.nbytes:
+            assert_postable(op)
             assert any(
-                key == move.remote_key and 0 <= move.remote_address - at <= size - move.nbytes
+                key == op.remote_key and 0 <= op.remote_address - at <= size - op.nbytes
                 for at, size, key in named
             )
 
@@ -275,15 +281,15 @@ FRAGMENT = "word", Kind.FRAGMENT.word(BATCH * CELL)
         ([("word", Kind.FRAME.word(RING + 1))], "past the end of the message buffer"),
         ([("word", Kind.CREDITS.word(1))], "credits that were not spent"),
         ([("word", 6 << 28)], "unknown kind 6"),
-        ([want(VALUE), FRAGMENT, ("cargo", 1)], "in the middle of a message"),
-        ([want(VALUE), ("cargo", 1), ("cargo", 1)], "twice for one frame"),
-        ([want(VALUE), ("cargo", 0)], "wrote 0 bytes"),
-        ([want(1024), ("cargo", 1025)], "wrote 1025 bytes to a buffer of 1024"),
-        ([("message", Kind.COPIED_CARGO, b"")], "cargo of 0 bytes"),
+        ([want(VALUE), FRAGMENT, ("eager_data", 1)], "in the middle of a message"),
+        ([want(VALUE), ("eager_data", 1), ("eager_data", 1)], "twice for one frame"),
+        ([want(VALUE), ("eager_data", 0)], "wrote 0 bytes"),
+        ([want(1024), ("eager_data", 1025)], "wrote 1025 bytes to a buffer of 1024"),
+        ([("message", Kind.COPIED_EAGER, b"")], "eager data of 0 bytes"),
         ([want(MAX_EAGER_BYTES + 1)], "wants a tensor buffer of"),
-        ([want(VALUE), want(VALUE, MOST + 1)], "was not posted"),
+        ([want(VALUE), want(VALUE, MAX_BUFFERS + 1)], "was not posted"),
         ([posted(MAX_EAGER_BYTES + 1)], "posted a tensor buffer of"),
-        ([posted(VALUE)] * (MOST + 1), f"more than {MOST} tensor buffers"),
+        ([posted(VALUE)] * (MAX_BUFFERS + 1), f"more than {MAX_BUFFERS} tensor buffers"),
         ([("notice", RdmaNotice())], "no known kind"),
         ([("message", Kind.NOTICE, b"\xff")], "malformed notice"),
     ],
@@ -294,8 +300,8 @@ def test_each_bound_has_its_own_reason(converse, steps, reason, monkeypatch):
     assert reason in converse(steps).failure
 
 
-def test_a_wire_with_no_cargo_posts_no_buffer(converse):
-    peer = converse([want(VALUE)], cargo=False)
+def test_a_wire_with_no_eager_data_posts_no_buffer(converse):
+    peer = converse([want(VALUE)], eager_data=False)
     assert "carries none" in peer.failure
     assert not peer.wire.queue.posted
 

@@ -79,7 +79,7 @@ async def test_a_busy_loop_does_not_fail_the_data_ports_handshake(authority, mon
     settings = {"transports": ["tcp"], **authority.issue("127.0.0.1")}
 
     async def hog():
-        while not ports._strangers:
+        while not ports._unauthenticated:
             await asyncio.sleep(0)
         time.sleep(2.5)
 

@@ -165,7 +165,7 @@ async def wire_of_a_client(worker, transport):
 @pytest.mark.parametrize("transport", ["shm", "cma", "tcp"])
 @pytest.mark.parametrize(
     ("header", "cause"),
-    [((MAX_FRAME_BYTES + 1, 0, 0, 0), "over the limit"), ((0, 2**31, 0, 0), "cargo")],
+    [((MAX_FRAME_BYTES + 1, 0, 0, 0), "over the limit"), ((0, 2**31, 0, 0), "eager data")],
     ids=["frame", "cargo"],
 )
 async def test_an_oversized_frame_on_a_wire(a, transport, header, cause, caplog):
@@ -221,7 +221,7 @@ async def test_strangers_at_the_data_port_make_way_for_a_client(a):
         async with tx.connect(a.address, transports=["tcp"]) as client:
             await client.send("x", noise(), to="a")
             assert_same(await a.recv("x", src="a"), noise())
-        assert len(a._endpoint.transports["tcp"]._listener._strangers) <= MAX_STRANGERS
+        assert len(a._endpoint.transports["tcp"]._listener._unauthenticated) <= MAX_STRANGERS
         assert strangers[0].recv(1, socket.MSG_DONTWAIT) == b""
 
 

@@ -105,7 +105,7 @@ class SimulatedCuda:
         EVENTS[event_handle].hold_up(stream)
 
     def export_event(self, event):
-        return f"{os.getpid()} {event.descriptor}".encode()
+        return f"{os.getpid()} {event.fd}".encode()
 
     def open_event(self, gpu, handle):
         self.calls["open_event"] += 1
@@ -114,19 +114,19 @@ class SimulatedCuda:
     def export_memory(self, gpu, allocation):
         buffer = self.memory.find(allocation.address)
         assert buffer.exportable
-        inode = os.fstat(buffer.descriptor).st_ino
-        return f"{os.getpid()} {buffer.descriptor} {inode} {self.uuids[gpu].hex()}".encode()
+        inode = os.fstat(buffer.fd).st_ino
+        return f"{os.getpid()} {buffer.fd} {inode} {self.uuids[gpu].hex()}".encode()
 
     def open_memory(self, gpu, handle):
         pid, number, inode, uuid = handle.decode().split()
         if uuid != self.uuids[gpu].hex():
             raise FailedPreconditionError("simulated GPUs have no peer access")
-        descriptor = _open_foreign(pid, number)
-        if (found := os.fstat(descriptor)).st_ino != int(inode):
-            os.close(descriptor)
+        fd = _open_foreign(pid, number)
+        if (found := os.fstat(fd)).st_ino != int(inode):
+            os.close(fd)
             raise FailedPreconditionError("the handle's memory was freed")
         self.calls["open_memory"] += 1
-        return self.memory.add(Buffer(gpu, found.st_size, descriptor, exportable=False)).address
+        return self.memory.add(Buffer(gpu, found.st_size, fd, exportable=False)).address
 
     def close_memory(self, gpu, address):
         self.calls["close_memory"] += 1
@@ -173,17 +173,17 @@ class SimulatedCuda:
         return f"ffff:{gpu:02x}:00.0"
 
     def export_dma_buf(self, gpu, address, nbytes):
-        """A descriptor, but no dma-buf: only a driver can make one."""
+        """A file descriptor, but no dma-buf: only a driver can make one."""
         _assert_off_the_loop()
         assert address % mmap.PAGESIZE == nbytes % mmap.PAGESIZE == 0
-        return os.dup(self.memory.find(address).descriptor)
+        return os.dup(self.memory.find(address).fd)
 
     def sync_memory_operations(self, gpu, address):
         _assert_off_the_loop()
         buffer = self.memory.find(address)
         if self.peer_memory and buffer.address not in self._mapped:
             access = mmap.PROT_READ | mmap.PROT_WRITE
-            _map_at(buffer.address, buffer.nbytes, access, mmap.MAP_SHARED, buffer.descriptor)
+            _map_at(buffer.address, buffer.nbytes, access, mmap.MAP_SHARED, buffer.fd)
             self._mapped[buffer.address] = buffer.nbytes
 
     def remote_writes(self, gpu):
@@ -199,11 +199,11 @@ def _assert_off_the_loop():
     assert threading.current_thread() is not threading.main_thread(), "it blocks the loop"
 
 
-def _map_at(address, nbytes, access, flags, descriptor):
+def _map_at(address, nbytes, access, flags, fd):
     libc, map_fixed = ctypes.CDLL(None), 0x10
     libc.mmap.restype = ctypes.c_ssize_t
     where, size, offset = ctypes.c_void_p(address), ctypes.c_size_t(nbytes), ctypes.c_long(0)
-    assert libc.mmap(where, size, access, flags | map_fixed, descriptor, offset) == address
+    assert libc.mmap(where, size, access, flags | map_fixed, fd, offset) == address
 
 
 def _open_foreign(pid, number):

@@ -21,16 +21,16 @@ class Buffer:
 
     _ids = itertools.count(1)
 
-    def __init__(self, gpu, nbytes, descriptor=None, exportable=True):
+    def __init__(self, gpu, nbytes, fd=None, exportable=True):
         self.gpu, self.nbytes, self.exportable = gpu, nbytes, exportable
-        self.id, self.address, self.own = next(self._ids), 0, descriptor is None
-        self.descriptor = descriptor
-        if self.own and nbytes < 4096:  # thousands of these must not use up descriptors
+        self.id, self.address, self.own = next(self._ids), 0, fd is None
+        self.fd = fd
+        if self.own and nbytes < 4096:  # thousands of these must not use up file descriptors
             self.exportable, self.bytes = False, np.full(nbytes, POISON, np.uint8)
             return
         if self.own:
-            self.descriptor = new_memfd(nbytes)
-        self.bytes = np.frombuffer(mmap.mmap(self.descriptor, nbytes), np.uint8)
+            self.fd = new_memfd(nbytes)
+        self.bytes = np.frombuffer(mmap.mmap(self.fd, nbytes), np.uint8)
 
 
 class AddressSpace:
@@ -61,8 +61,8 @@ class AddressSpace:
             buffer = self.buffers.pop(address)
             if buffer.own:
                 buffer.bytes[: 1 << 24] = POISON
-            if buffer.descriptor is not None:
-                os.close(buffer.descriptor)
+            if buffer.fd is not None:
+                os.close(buffer.fd)
             self._holes.setdefault(buffer.nbytes, []).append(address)
 
     def find(self, address):

@@ -53,12 +53,12 @@ def _run(jobs, faults):
 class Event:
     """Counts records and completions, in shared memory if another process is to see it."""
 
-    def __init__(self, gpu, descriptor=None):
-        self.gpu, self.handle, self.descriptor = gpu, id(self), descriptor
+    def __init__(self, gpu, fd=None):
+        self.gpu, self.handle, self.fd = gpu, id(self), fd
         self._counts = np.zeros(2, np.int64)
-        if descriptor is not None:
-            self._counts = np.frombuffer(mmap.mmap(descriptor, 16), np.int64)
-            weakref.finalize(self, os.close, descriptor)
+        if fd is not None:
+            self._counts = np.frombuffer(mmap.mmap(fd, 16), np.int64)
+            weakref.finalize(self, os.close, fd)
         EVENTS[self.handle] = self
 
     def record(self, stream):

@@ -43,7 +43,7 @@ from tensorex_client.client import Client
 
 T = TypeVar("T")
 NAME = "tensorex-bench"
-PARTING_SECONDS = 0.5
+FINISH_SECONDS = 0.5
 CLEANUP_SECONDS = 3.0
 
 
@@ -88,17 +88,17 @@ async def meet(
     talking = asyncio.create_task(talk(meeting))
     # Nothing is sent under this name, so the call ends only when the other end cleans up or dies.
     # An abort would say so too, but every worker of the job would have to remember it.
-    parted = asyncio.create_task(node.recv(f"{NAME}-parted", src=other, step=meeting.step))
+    peer_left = asyncio.create_task(node.recv(f"{NAME}-parted", src=other, step=meeting.step))
     try:
-        await asyncio.wait([talking, parted], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([talking], timeout=PARTING_SECONDS)  # it may have left after success
-        return talking.result() if talking.done() else parted.result()
+        await asyncio.wait([talking, peer_left], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([talking], timeout=FINISH_SECONDS)  # it may have left after success
+        return talking.result() if talking.done() else peer_left.result()
     except AbortedError as error:
         raise error.reworded(f"the bench at {other} stopped early ({error})") from None
     finally:
         talking.cancel()
-        parted.cancel()
-        await asyncio.gather(talking, parted, return_exceptions=True)
+        peer_left.cancel()
+        await asyncio.gather(talking, peer_left, return_exceptions=True)
         with suppress(TensorexError, TimeoutError):  # a daemon that is gone holds nothing
             await asyncio.wait_for(node.cleanup(meeting.step), CLEANUP_SECONDS)
 
@@ -149,7 +149,7 @@ MIN_ROUNDS = 3
 TALLY = "tally"
 
 
-class Transfer(TypedDict):
+class Measurement(TypedDict):
     bytes: int
     rounds: int
     median_seconds: float
@@ -164,7 +164,7 @@ class Report(TypedDict):
     sender: str
     receiver: str
     latency_seconds: float
-    transfers: list[Transfer]
+    transfers: list[Measurement]
 
 
 async def lead(meeting: Meeting, sizes: Sequence[int], seconds: float) -> Report:
@@ -175,7 +175,7 @@ async def lead(meeting: Meeting, sizes: Sequence[int], seconds: float) -> Report
         latency_seconds=ping["median_seconds"] / 2,
         transfers=[await _measure(meeting, size, seconds) for size in sizes],
     )
-    await meeting.say(report, "lend")  # so that it has arrived before this end cleans up
+    await meeting.say(report, "lend")  # so that it arrives before this end cleans up
     return report
 
 
@@ -194,7 +194,7 @@ async def follow(meeting: Meeting) -> Report:
         del heard  # hands the memory back to the pool before the next value needs it
 
 
-async def _measure(meeting: Meeting, size: int, seconds: float) -> Transfer:
+async def _measure(meeting: Meeting, size: int, seconds: float) -> Measurement:
     payload = np.random.default_rng().integers(256, size=size, dtype=np.uint8)
     for _ in range(WARM_UP_ROUNDS):
         await _round(meeting, payload)
@@ -205,7 +205,7 @@ async def _measure(meeting: Meeting, size: int, seconds: float) -> Transfer:
         times.append(await _round(meeting, payload))
     carried = await _tally(meeting) - before
     median = statistics.median(times)
-    return Transfer(
+    return Measurement(
         bytes=size,
         rounds=len(times),
         median_seconds=median,

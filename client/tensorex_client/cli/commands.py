@@ -83,10 +83,10 @@ def send(
 
     It goes through the worker at ADDRESS as one value: an array, or a dict of arrays.
     """
-    from tensorex_client.cli.files.transfers import Transfer, run
+    from tensorex_client.cli.files.transfers import FileTransfer, run
 
     name = file.stem if name is None else name
-    transfer = Transfer(address, file, to, name, step, timeout, credentials)
+    transfer = FileTransfer(address, file, to, name, step, timeout, credentials)
     run(partial(transfer.send, wait=wait), as_json)
 
 
@@ -108,10 +108,10 @@ def recv(
 
     It comes through the worker at ADDRESS, and is taken only once FILE is safely written.
     """
-    from tensorex_client.cli.files.transfers import Transfer, run
+    from tensorex_client.cli.files.transfers import FileTransfer, run
 
     name = file.stem if name is None else name
-    transfer = Transfer(address, file, src, name, step, timeout, credentials)
+    transfer = FileTransfer(address, file, src, name, step, timeout, credentials)
     run(transfer.recv, as_json)
 
 

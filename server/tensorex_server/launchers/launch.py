@@ -82,13 +82,13 @@ class Roster(Launch):
         self.name, self.tasks = name, tasks
         hosts = {address.host for address in tasks.values()}
         # All on one host, whose name then need not even resolve.
-        self._at_home = name in tasks and len(hosts) == 1 and not is_loopback(*hosts)
+        self._one_host = name in tasks and len(hosts) == 1 and not is_loopback(*hosts)
 
     async def _addresses(self, settings: Settings) -> tuple[Address, Address | None]:
         own = self.tasks.get(self.name)
         if own is None:  # no one will call it
             return settings.listen, None
-        if self._at_home:
+        if self._one_host:
             return Address(LOOPBACK, own.port), None
         if is_loopback(own.host):
             return own, None
@@ -97,11 +97,11 @@ class Roster(Launch):
             if not is_loopback(found.host):
                 await listening_address(Address(found.host, 0))
                 return found, own
-        # Here its name means loopback, or a proxy, or nothing yet: the interface cannot be known.
+        # This host resolves its own name to loopback, a proxy or nothing: the interface is unknown.
         return Address(every_interface(), own.port), own
 
     async def meet(self, settings: Settings, address: str) -> Peers:
         others = [(name, at) for name, at in self.tasks.items() if name != self.name]
-        if self._at_home and is_loopback(host := settings.listen.host):
+        if self._one_host and is_loopback(host := settings.listen.host):
             return tuple((name, Address(host, at.port)) for name, at in others)
         return tuple(others)

@@ -86,7 +86,7 @@ class RollCall:
 
 
 STORE_SECONDS = 30  # for one request to the store
-KNOCK_SECONDS = 2
+PROBE_SECONDS = 2
 FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.25
 
 _meeting: dict[tuple[Address, int], Torchrun] = {}  # a rank answers one roll call at a time
@@ -102,10 +102,10 @@ class Torchrun(Launch):
         self._master = Address.parse("MASTER_ADDR with MASTER_PORT", str(store))
         local = number("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_WORLD_SIZE") or 1, 1)
         self._one_host = local == self._size
-        # As `init_process_group` has it, with which rank 0 then shares the one server.
+        # The rule of `init_process_group`, with which rank 0 then shares the store's server.
         agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._serves = self._rank == 0 and not agent_serves
-        self._own_ip = ""  # on the way to the store
+        self._own_ip = ""  # of the interface that reaches the store
 
     async def place(self, settings: Settings) -> Settings:
         problem: object = "it did not answer"
@@ -113,7 +113,7 @@ class Torchrun(Launch):
             async with asyncio.timeout(settings.connect_timeout):
                 while not self._own_ip:
                     try:
-                        self._own_ip = await waiters.run(self._knock)
+                        self._own_ip = await waiters.run(self._probe_store)
                     except OSError as error:
                         problem = error
                         await asyncio.sleep(LONGEST_PAUSE)
@@ -121,11 +121,11 @@ class Torchrun(Launch):
             raise self._store_failed(problem) from None
         return await super().place(settings)
 
-    def _knock(self) -> str:
-        """PyTorch's own wait for a store cannot be cancelled, and fills the log."""
+    def _probe_store(self) -> str:
+        """Connect once. PyTorch's own wait for a store cannot be cancelled, and fills the log."""
         if self._serves:
             self._open_store()
-        with socket.create_connection(self._master, KNOCK_SECONDS) as sock:
+        with socket.create_connection(self._master, PROBE_SECONDS) as sock:
             return str(sock.getsockname()[0])
 
     async def _addresses(self, settings: Settings) -> tuple[Address, Address | None]:

@@ -1,7 +1,7 @@
 """The HTTP port that Prometheus scrapes.
 
-prometheus_client's own server would read the worker from other threads, and give each stranger
-a thread for as long as it liked.
+prometheus_client's own server would read the worker from other threads, and give each
+unauthenticated connection a thread for as long as it liked.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Every CUDA call that tensorex makes. A GPU is this process's index for it.
 
-They go through CuPy, but for those that it lacks or makes with the GIL held although they can
-wait for the device: those go to the driver library. Calls marked "blocks" belong on a thread.
+Most go through CuPy. A call goes to the driver library if CuPy lacks it, or would hold the GIL
+while it waits for the device. Calls marked "blocks" belong on a thread.
 """
 
 from __future__ import annotations
@@ -200,7 +200,7 @@ class Cuda:
         return event
 
     def _destroy_event(self, gpu: int, handle: int) -> None:
-        with suppress(TensorexError), self._on(gpu):  # it fails once the context has
+        with suppress(TensorexError), self._on(gpu):  # fails if the context has failed
             self._runtime.eventDestroy(handle)
 
     def record(self, event: Event, stream: Any) -> None:
@@ -282,18 +282,18 @@ class Cuda:
         return text.value.decode().lower()
 
     def export_dma_buf(self, gpu: int, address: int, nbytes: int) -> int:
-        """Blocks. A descriptor for whole host pages of an allocation, which the caller closes."""
-        descriptor = ctypes.c_int(-1)
+        """Blocks. A dma-buf for whole host pages of an allocation. The caller closes its fd."""
+        fd = ctypes.c_int(-1)
         with self._on(gpu):
             self._call(
                 "cuMemGetHandleForAddressRange",
-                ctypes.byref(descriptor),
+                ctypes.byref(fd),
                 ctypes.c_uint64(address),
                 ctypes.c_size_t(nbytes),
                 _DMA_BUF_FD,
                 ctypes.c_ulonglong(0),
             )
-        return descriptor.value
+        return fd.value
 
     def sync_memory_operations(self, gpu: int, address: int) -> None:
         """Blocks. Synchronous copies to this allocation then end before they return."""

@@ -26,7 +26,7 @@ from tensorex.threads import waiters
 log = logging.getLogger("tensorex")
 
 SLAB_BYTES = 32 * MIB
-IDLE_BYTES = GIB  # what a pool may keep from the frameworks for good
+IDLE_BYTES = GIB  # the idle memory that a pool is slow to give back
 BUFFER_BYTES = 128 * MIB
 BUFFERS = 4
 SMALL_COPY_BYTES = 64 * KIB  # not worth pinning a buffer for
@@ -43,7 +43,7 @@ class Devices:
     def __init__(self) -> None:
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._buffers = CapacityLimiter(BUFFERS)
-        self._pinned: dict[Block, int | None] = {}  # None if it was refused
+        self._pinned: dict[Block, int | None] = {}  # with the GPU; None if pinning failed
         self._pinning = threading.Lock()
 
     @property
@@ -95,7 +95,7 @@ class Devices:
             with reading(sources[0].fence), own_stream(gpu) as stream:
                 cuda().copy(gpu, stream, moves)
 
-        # The driver takes unpinned memory through a copy on the calling thread, so share that.
+        # The driver copies unpinned memory on the calling thread, so spread that over threads.
         unpinned = staging is None and any(region.gpu is None for region in regions)
         sizes = enumerate(target.nbytes for target in targets)
         work = batches(sizes, MAX_JOB_BYTES if unpinned else 16 * GIB)

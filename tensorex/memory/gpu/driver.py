@@ -106,7 +106,7 @@ def release_later(release: Callable[..., None], *arguments: object) -> None:
 
 
 async def released() -> None:
-    """Wait for the releases so far. Unlike they, this can be cancelled."""
+    """Wait for the releases so far. Cancelling the wait does not cancel them."""
     loop = asyncio.get_running_loop()
     done: asyncio.Future[None] = loop.create_future()
     chores.post(partial(call_on, loop, resolve, done, None))

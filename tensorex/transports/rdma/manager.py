@@ -43,7 +43,7 @@ _LEAST_WINDOW_BYTES = 4 * KIB  # a page, which is the least that can be register
 MAX_DEVICES = 256  # of a peer's, each of which may have connections of its own
 
 
-class Route(NamedTuple):
+class DevicePair(NamedTuple):
     """The device at each end of a connection, as that end numbers them."""
 
     reader: int
@@ -58,18 +58,18 @@ class RdmaTransport(Transport):
         self.counters = Counters()
         self.registries: list[Registry] = []  # one for each device
         self.window_bytes = 0
-        self.rdma: RdmaContext | None = None
+        self.wire_context: RdmaContext | None = None
         self._gpus: GpuDirect | None = None
 
     async def start(self) -> None:
         settings = read_settings()
         library()  # the commonest reason to be unavailable is reported first
         quotas = process_quotas()
-        self.window_bytes = quotas.piece_bytes
+        self.window_bytes = quotas.granule_bytes
         devices = open_devices(settings, self.context.listen_ip)
         self.registries = [Registry(each, register_host, quotas, self.counters) for each in devices]
         self._gpus = GpuDirect(devices, quotas, self.counters, self.context.allocator)
-        self.rdma = RdmaContext(
+        self.wire_context = RdmaContext(
             allocator=self.context.allocator,
             counters=self.counters,
             exposed=Registry(devices[DEFAULT_DEVICE], expose_host, quotas, self.counters),
@@ -81,14 +81,14 @@ class RdmaTransport(Transport):
     async def stop(self) -> None:
         if self._gpus is not None:
             await self._gpus.close()
-        if self.rdma is not None:
-            self.rdma.exposed.close()
+        if self.wire_context is not None:
+            self.wire_context.exposed.close()
         for registry in self.registries:
             registry.close()
             registry.device.close()
 
-    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
-        return RdmaManager(line, self)
+    def manager(self, control: ControlChannel) -> RemoteMemoryManager:
+        return RdmaManager(control, self)
 
     @asynccontextmanager
     async def registered(
@@ -100,34 +100,34 @@ class RdmaTransport(Transport):
         device = DEFAULT_DEVICE if first_gpu is None else await self._gpus.nearest_device(first_gpu)
         spans: list[Span] = []
         async with AsyncExitStack() as held:
-            for gpu, run in groupby(regions, lambda region: region.gpu):
+            for gpu, group in groupby(regions, lambda region: region.gpu):
                 registry = (
                     self.registries[device]
                     if gpu is None
                     else await self._gpus.registry(gpu, device, writing=writing)
                 )
                 spans += await held.enter_async_context(
-                    registry.registered(list(run), writing=writing, local=local)
+                    registry.registered(list(group), writing=writing, local=local)
                 )
             await wait_until_ready(regions)  # last, so that registering overlaps the kernels
             yield device, spans
 
 
 class RdmaManager(RemoteMemoryManager):
-    def __init__(self, line: ControlChannel, transport: RdmaTransport) -> None:
-        super().__init__(line)
+    def __init__(self, control: ControlChannel, transport: RdmaTransport) -> None:
+        super().__init__(control)
         self._registries, self._counters = transport.registries, transport.counters
         self._registered = transport.registered
         self.window_bytes = self._own_window_bytes = transport.window_bytes
-        self._reading: dict[Route, ReadQueue] = {}
-        self._serving: dict[Route, QueuePair] = {}
-        assert transport.rdma is not None
-        self._handshake = Handshake(line, transport.rdma)
+        self._reading: dict[DevicePair, ReadQueue] = {}
+        self._serving: dict[DevicePair, QueuePair] = {}
+        assert transport.wire_context is not None
+        self._handshake = Handshake(control, transport.wire_context)
         self._connecting = asyncio.Lock()
         self._stopped = False
 
     async def start(self) -> None:
-        await self._queue(Route(DEFAULT_DEVICE, DEFAULT_DEVICE))
+        await self._queue(DevicePair(DEFAULT_DEVICE, DEFAULT_DEVICE))
 
     async def stop(self) -> None:
         self._stopped = True
@@ -147,19 +147,19 @@ class RdmaManager(RemoteMemoryManager):
         return await self._handshake.answer(question)
 
     def _serve(self, asked: RdmaConnect) -> RdmaAccept:
-        route = Route(asked.reader_device, asked.holder_device)
-        _check_device(route.reader)
-        if route.holder >= len(self._registries):
-            raise TransportError(f"the holder has no RDMA device number {route.holder}")
-        if replaced := self._serving.pop(route, None):
+        devices = DevicePair(asked.reader_device, asked.holder_device)
+        _check_device(devices.reader)
+        if devices.holder >= len(self._registries):
+            raise TransportError(f"the holder has no RDMA device number {devices.holder}")
+        if replaced := self._serving.pop(devices, None):
             replaced.close()
-        pair = QueuePair(self._registries[route.holder].device)
+        pair = QueuePair(self._registries[devices.holder].device)
         try:
             pair.connect(asked.address)
         except BaseException:
             pair.close()
             raise
-        self._serving[route] = pair
+        self._serving[devices] = pair
         return RdmaAccept(address=pair.address, window_bytes=self._own_window_bytes)
 
     @asynccontextmanager
@@ -178,31 +178,31 @@ class RdmaManager(RemoteMemoryManager):
         async with self._registered(targets, writing=True, local=True) as (device, spans):
             reads = pair_up(spans, remote)
             while reads:
-                queue = await self._queue(Route(device, offer.device))
+                queue = await self._queue(DevicePair(device, offer.device))
                 await queue.run(reads)
         for gpu in {target.gpu for target in targets if target.gpu is not None}:
             await make_visible(gpu)
 
-    async def _queue(self, route: Route) -> ReadQueue:
-        """The route's connection, which is made anew if it has been closed."""
+    async def _queue(self, devices: DevicePair) -> ReadQueue:
+        """The connection between two devices, which is made anew if it has been closed."""
         async with self._connecting:
             self._check_running()
-            queue = self._reading.get(route)
+            queue = self._reading.get(devices)
             if queue is None or queue.closed:
-                queue = ReadQueue(self._registries[route.reader].device, self._counters)
-                self._reading[route] = queue
+                queue = ReadQueue(self._registries[devices.reader].device, self._counters)
+                self._reading[devices] = queue
                 try:
-                    await self._connect(queue, route)
+                    await self._connect(queue, devices)
                 except BaseException:
                     queue.close()
                     raise
             return queue
 
-    async def _connect(self, queue: ReadQueue, route: Route) -> None:
+    async def _connect(self, queue: ReadQueue, devices: DevicePair) -> None:
         question = RdmaConnect(
-            reader_device=route.reader, holder_device=route.holder, address=queue.address
+            reader_device=devices.reader, holder_device=devices.holder, address=queue.address
         )
-        accepted = unpack(await self.line.ask(question), RdmaAccept)
+        accepted = unpack(await self.control.ask(question), RdmaAccept)
         self._check_running()
         if accepted.window_bytes < _LEAST_WINDOW_BYTES:
             raise TransportError(f"the peer's staging window has {accepted.window_bytes} bytes")

@@ -14,7 +14,7 @@ from tensorex.quantities import MIB
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.queues import CompletionQueue, QueuePair, describe, explain
-from tensorex.transports.rdma.device.verbs import Move
+from tensorex.transports.rdma.device.verbs import RdmaOp
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 BATCH_BYTES = 8 * MIB  # posted with one call, and answered by one completion
@@ -27,7 +27,7 @@ STALL_SECONDS = 30.0
 
 @dataclass(eq=False)
 class _Transfer:
-    unposted: deque[Move]
+    unposted: deque[RdmaOp]
     ended: asyncio.Future[str | None]  # with the reason, if it failed
     batches: int = 0  # in flight
 
@@ -35,7 +35,7 @@ class _Transfer:
 class _Batch(NamedTuple):
     label: int
     transfer: _Transfer
-    reads: list[Move]
+    reads: list[RdmaOp]
     nbytes: int
 
 
@@ -60,7 +60,7 @@ class ReadQueue:
         self._free_slots, self._free_bytes = device.queue_depth, IN_FLIGHT_BYTES
         # Half the queue at most, so that one batch runs while another is replaced.
         self._batch_slots = min(verbs.CHAIN_LENGTH, max(1, device.queue_depth // 2))
-        self._patience = max(STALL_SECONDS, 2 * device.settings.retry_seconds)
+        self._timeout = max(STALL_SECONDS, 2 * device.settings.retry_seconds)
         self._progressed = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -70,7 +70,7 @@ class ReadQueue:
         self._max_message = min(self.address.max_message, peer.max_message)
         self._counters.connections += 1
 
-    async def run(self, reads: deque[Move]) -> None:
+    async def run(self, reads: deque[RdmaOp]) -> None:
         """Do READs, and take them off `reads`. None is under way once this has ended.
 
         Some are left if the queue was closed on another transfer's account.
@@ -128,19 +128,19 @@ class ReadQueue:
             except TransportError as error:
                 self.close(str(error))
         if self._posted and self._watchdog is None:
-            self._watchdog = self._loop.call_later(self._patience / 4, self._watch)
+            self._watchdog = self._loop.call_later(self._timeout / 4, self._watch)
 
     def _cut_batch(self, transfer: _Transfer) -> _Batch:
-        reads: list[Move] = []
-        room = BATCH_BYTES
-        while transfer.unposted and room and len(reads) < self._batch_slots:
+        reads: list[RdmaOp] = []
+        bytes_left = BATCH_BYTES
+        while transfer.unposted and bytes_left and len(reads) < self._batch_slots:
             read = transfer.unposted.popleft()
-            if read.nbytes > (most := min(room, self._max_message)):
+            if read.nbytes > (most := min(bytes_left, self._max_message)):
                 read, rest = _split(read, most)
                 transfer.unposted.appendleft(rest)
             reads.append(read)
-            room -= read.nbytes
-        return _Batch(next(self._labels), transfer, reads, BATCH_BYTES - room)
+            bytes_left -= read.nbytes
+        return _Batch(next(self._labels), transfer, reads, BATCH_BYTES - bytes_left)
 
     def _account(self, batch: _Batch, change: int) -> None:
         batch.transfer.batches += change
@@ -175,12 +175,12 @@ class ReadQueue:
 
     def _watch(self) -> None:
         self._watchdog = None
-        self._collect()  # a loop that was blocked may have news waiting
-        if self._posted and self._loop.time() - self._progressed > self._patience:
-            self.close(f"a READ from {self._peer} made no progress for {self._patience:g} s")
+        self._collect()  # a loop that was blocked may have completions waiting
+        if self._posted and self._loop.time() - self._progressed > self._timeout:
+            self.close(f"a READ from {self._peer} made no progress for {self._timeout:g} s")
 
 
-def _split(read: Move, nbytes: int) -> tuple[Move, Move]:
+def _split(read: RdmaOp, nbytes: int) -> tuple[RdmaOp, RdmaOp]:
     return read._replace(nbytes=nbytes), read._replace(
         local_address=read.local_address + nbytes,
         remote_address=read.remote_address + nbytes,

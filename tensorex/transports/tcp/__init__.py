@@ -1,4 +1,4 @@
-"""`tcp`: kept connections, with vectored I/O straight between socket and tensor."""
+"""`tcp`: persistent data connections, with vectored I/O straight between socket and tensor."""
 
 from tensorex.transports.tcp.manager import TcpTransport
 

@@ -74,11 +74,13 @@ class Splicer:
 
 _REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
 _CALL_BYTES = 64 * MIB
-READER_PATIENCE = 6  # seconds. It sends too little for a busy holder to leave unread.
-HOLDER_PATIENCE = 60  # a live reader that stops for longer has to ask again
+# The seconds of silence that break a connection. Linux also counts a peer that does not read as
+# silent. A reader's requests always fit in the holder's socket, so its timeout can be short.
+READER_TIMEOUT = 6
+HOLDER_TIMEOUT = 60  # a live reader that stops for longer has to ask again
 
 
-class Run:
+class RegionChain:
     """Regions laid back to back, to be addressed by byte."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
@@ -88,31 +90,31 @@ class Run:
 
     def cut(self, start: int, end: int) -> Iterator[list[Region]]:
         """The bytes from `start` to `end`, in lists that one system call can take."""
-        span = []
+        regions = []
         index = bisect_right(self._starts, start) - 1
         while start < end:
             size = min(end, self._starts[index + 1]) - start
-            span.append(self._regions[index].slice(start - self._starts[index], size))
+            regions.append(self._regions[index].slice(start - self._starts[index], size))
             start, index = start + size, index + 1
-        for batch in batches(enumerate(region.nbytes for region in span), _CALL_BYTES):
-            yield select(span, batch)
+        for batch in batches(enumerate(region.nbytes for region in regions), _CALL_BYTES):
+            yield select(regions, batch)
 
 
 class DataConnection:
-    def __init__(self, sock: socket.socket, patience: int) -> None:
+    def __init__(self, sock: socket.socket, timeout: int) -> None:
         sock.setblocking(True)
         tune(sock)
-        break_on_silence(sock, patience)
-        # What waits in the socket goes cold. This does not limit what is in flight.
+        break_on_silence(sock, timeout)
+        # Unsent bytes fall out of the CPU's cache, so keep few. Bytes in flight are not limited.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 * KIB)
         self._sock = sock
 
-    def fetch(self, ticket: int, targets: Run, start: int, end: int) -> None:
+    def fetch(self, ticket: int, targets: RegionChain, start: int, end: int) -> None:
         self._sock.sendall(_REQUEST.pack(ticket, start, end))
         for regions in targets.cut(start, end):
             self._fill([region.view() for region in regions])
 
-    def serve(self, offers: Mapping[int, Run]) -> None:
+    def serve(self, offers: Mapping[int, RegionChain]) -> None:
         """Answer requests until the connection ends or one is bad."""
         # Neither splice nor OpenSSL has MSG_NOSIGNAL.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
@@ -123,14 +125,14 @@ class DataConnection:
         self.interrupt()
 
     def _serve_one(
-        self, offers: Mapping[int, Run], send: Callable[[Sequence[Region]], None]
+        self, offers: Mapping[int, RegionChain], send: Callable[[Sequence[Region]], None]
     ) -> bool:
         self._fill([request := memoryview(bytearray(_REQUEST.size))])
         ticket, start, end = _REQUEST.unpack(request)
-        run = offers.get(ticket)
-        if run is None or not start < end <= run.nbytes:
+        chain = offers.get(ticket)
+        if chain is None or not start < end <= chain.nbytes:
             return False
-        for regions in run.cut(start, end):
+        for regions in chain.cut(start, end):
             if ticket not in offers:
                 return False
             with reading(regions[0].fence, self.interrupt):
@@ -154,7 +156,7 @@ class DataConnection:
         hang_up(self._sock)
 
     def close(self) -> None:
-        """Only when no thread uses the lane, or its descriptor could be reused under it."""
+        """Call it only when no thread uses the socket, since its fd may then be reused."""
         self._sock.close()
 
 
@@ -173,10 +175,9 @@ class _TlsDataConnection(DataConnection):
             self._sock.sendall(region.view())
 
 
-def data_connection_on(sock: socket.socket, patience: int) -> DataConnection:
-    return (_TlsDataConnection if isinstance(sock, ssl.SSLSocket) else DataConnection)(
-        sock, patience
-    )
+def data_connection_on(sock: socket.socket, timeout: int) -> DataConnection:
+    kind = _TlsDataConnection if isinstance(sock, ssl.SSLSocket) else DataConnection
+    return kind(sock, timeout)
 
 
 def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:

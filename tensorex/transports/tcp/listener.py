@@ -19,7 +19,7 @@ from tensorex.tls import Tls
 from tensorex.transports.tcp.sockets import break_on_silence, hang_up, receive
 
 SECRET_BYTES = 16
-PAUSE_SECONDS = 0.1  # when descriptors have run out
+PAUSE_SECONDS = 0.1  # when file descriptors have run out
 
 
 def _family(ip: str) -> socket.AddressFamily:
@@ -41,14 +41,14 @@ class Listener:
         self._sock = guard_socket(sock)
         self.port: int = sock.getsockname()[1]
         self.expected: dict[bytes, Callable[[socket.socket], None]] = {}  # by fingerprint
-        self._strangers: dict[socket.socket, None] = {}  # the oldest makes way
+        self._unauthenticated: dict[socket.socket, None] = {}  # oldest first
         self._tasks = Tasks()
         asyncio.get_running_loop().add_reader(sock.fileno(), self._accept)
 
     async def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._sock.fileno())
         await self._tasks.close()
-        for sock in (self._sock, *self._strangers):
+        for sock in (self._sock, *self._unauthenticated):
             sock.close()
 
     def _accept(self) -> None:
@@ -62,10 +62,10 @@ class Listener:
         with suppress(OSError):
             if self._tls is not None:
                 sock = self._tls.answering.wrap_socket(sock, True, do_handshake_on_connect=False)
-            if len(self._strangers) >= MAX_STRANGERS:
-                del self._strangers[oldest := next(iter(self._strangers))]
+            if len(self._unauthenticated) >= MAX_STRANGERS:
+                del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
                 hang_up(oldest)
-            self._strangers[guard_socket(sock)] = None
+            self._unauthenticated[guard_socket(sock)] = None
             self._tasks.spawn(self._admit(sock))
 
     async def _listen_again(self) -> None:
@@ -73,18 +73,18 @@ class Listener:
         asyncio.get_running_loop().add_reader(self._sock.fileno(), self._accept)
 
     async def _admit(self, sock: socket.socket) -> None:
-        welcome = None
+        on_admitted = None
         try:
             with suppress(OSError):
                 secret = await receive(sock, SECRET_BYTES, GREETING_SECONDS)
-                welcome = self.expected.pop(fingerprint(secret), None)
+                on_admitted = self.expected.pop(fingerprint(secret), None)
         finally:
-            self._strangers.pop(sock, None)
-            (welcome or socket.socket.close)(sock)
+            self._unauthenticated.pop(sock, None)
+            (on_admitted or socket.socket.close)(sock)
 
 
 def fingerprint(secret: bytes) -> bytes:
-    """What a secret is looked up by, so that the time which that takes says nothing of it."""
+    """Secrets are looked up by their hash, so that the lookup's timing reveals nothing."""
     return hashlib.sha256(secret).digest()
 
 
@@ -94,7 +94,7 @@ async def dial(ip: str, port: int, secret: bytes, tls: Tls | None, name: str) ->
     if tls is not None:
         sock = tls.calling.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False)
     guard_socket(sock).setblocking(True)
-    # And no timeout: the handshake waits for the other end's loop, which may be busy.
+    # The socket has no timeout, because the handshake waits for a peer whose loop may be busy.
     break_on_silence(sock, int(GREETING_SECONDS))
 
     def connect() -> None:

@@ -1,4 +1,4 @@
-"""Opens lanes towards one peer, and stripes transfers over them."""
+"""Opens data connections towards one peer, and stripes transfers over them."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ from tensorex.transports.base import (
     unpack,
 )
 from tensorex.transports.tcp.data_connection import (
-    HOLDER_PATIENCE,
-    READER_PATIENCE,
+    HOLDER_TIMEOUT,
+    READER_TIMEOUT,
     DataConnection,
-    Run,
+    RegionChain,
     data_connection_on,
 )
 from tensorex.transports.tcp.listener import SECRET_BYTES, Listener, dial, fingerprint
@@ -42,8 +42,8 @@ from tensorex.transports.tcp.wire import wire_on
 from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import TcpDial, TcpOptions
 
-LANES = max(2, min(4, len(os.sched_getaffinity(0)) // 2))
-STRIPE_BYTES = 32 * MIB  # the most that a small transfer waits behind a large one, on each lane
+CONNECTIONS = max(2, min(4, len(os.sched_getaffinity(0)) // 2))
+STRIPE_BYTES = 32 * MIB  # the most that a small transfer waits behind a large one
 
 
 class TcpTransport(Transport):
@@ -60,38 +60,38 @@ class TcpTransport(Transport):
         if self._listener is not None:
             await self._listener.close()
 
-    def manager(self, line: ControlChannel) -> RemoteMemoryManager:
-        return TcpManager(line, self._listener, self.context)
+    def manager(self, control: ControlChannel) -> RemoteMemoryManager:
+        return TcpManager(control, self._listener, self.context)
 
 
 class TcpManager(PromptManager):
-    """Whichever end dialled the control stream dials the lanes too, for both directions."""
+    """The end that dialled the session also dials the data connections, for both directions."""
 
     def __init__(
-        self, line: ControlChannel, listener: Listener | None, context: TransportContext
+        self, control: ControlChannel, listener: Listener | None, context: TransportContext
     ) -> None:
-        super().__init__(line)
+        super().__init__(control)
         self._listener, self._pool, self._tls = listener, context.allocator.pool, context.tls
         self._expected: set[bytes] = set()
-        self._offers: dict[int, Run] = {}
+        self._offers: dict[int, RegionChain] = {}
         self._idle: list[DataConnection] = []
         self._busy: set[DataConnection] = set()
-        self._turns = asyncio.Semaphore(LANES)
+        self._limit = asyncio.Semaphore(CONNECTIONS)
         self._stopped = False
 
     async def stop(self) -> None:
         self._stopped = True
         for known in list(self._expected):
             self._stop_expecting(known)
-        for lane in self._busy:
-            lane.interrupt()
+        for connection in self._busy:
+            connection.interrupt()
         while self._idle:
             self._idle.pop().close()
 
     def offer(self, regions: Sequence[Region]) -> tuple[TcpOptions, Callable[[], object]]:
         require_host(regions)
         ticket = secrets.randbits(64)
-        self._offers[ticket] = Run(regions)
+        self._offers[ticket] = RegionChain(regions)
         return TcpOptions(ticket=ticket), partial(self._offers.pop, ticket)
 
     async def open_wire(self) -> Wire:
@@ -106,25 +106,25 @@ class TcpManager(PromptManager):
 
     async def answer(self, question: Packed) -> TcpDial | None:
         asked = unpack(question, TcpDial)
-        if (ip := self.line.dialed_ip) is None:
-            welcome = self._accept_wire if asked.wire else self._serve
-            return TcpDial(port=self._expect(asked.secret, welcome))
-        self._serve(await dial(ip, asked.port, asked.secret, self._tls, self.line.dialed_name))
+        if (ip := self.control.dialed_ip) is None:
+            on_admitted = self._accept_wire if asked.wire else self._serve
+            return TcpDial(port=self._expect(asked.secret, on_admitted))
+        self._serve(await dial(ip, asked.port, asked.secret, self._tls, self.control.dialed_name))
         return None
 
     def _accept_wire(self, sock: socket.socket) -> None:
         with suppress(OSError):
             sock.send(b"w", 0 if self._tls else socket.MSG_NOSIGNAL)
-        self.line.accept_wire(wire_on(sock, self._pool))
+        self.control.accept_wire(wire_on(sock, self._pool))
 
     def _serve(self, sock: socket.socket) -> None:
-        lane, loop = data_connection_on(sock, HOLDER_PATIENCE), asyncio.get_running_loop()
-        self._busy.add(lane)
+        connection, loop = data_connection_on(sock, HOLDER_TIMEOUT), asyncio.get_running_loop()
+        self._busy.add(connection)
 
         def serve() -> None:
-            lane.serve(self._offers)
-            call_on(loop, self._busy.discard, lane)
-            call_on(loop, lane.close)
+            connection.serve(self._offers)
+            call_on(loop, self._busy.discard, connection)
+            call_on(loop, connection.close)
 
         threading.Thread(target=serve, name="tensorex-tcp", daemon=True).start()
 
@@ -132,51 +132,53 @@ class TcpManager(PromptManager):
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
         require_host(targets)
-        ticket, run = unpack(options, TcpOptions).ticket, Run(targets)
-        stripe = min(STRIPE_BYTES, max(4 * MIB, -(-run.nbytes // LANES)))
-        starts = deque(range(0, run.nbytes, stripe))
+        ticket, chain = unpack(options, TcpOptions).ticket, RegionChain(targets)
+        stripe = min(STRIPE_BYTES, max(4 * MIB, -(-chain.nbytes // CONNECTIONS)))
+        starts = deque(range(0, chain.nbytes, stripe))
 
         async def fetch() -> None:
             while starts:
                 start = starts.popleft()
-                end = min(start + stripe, run.nbytes)
-                async with self._lane() as lane:
-                    await waiters.run(partial(lane.fetch, ticket, run, start, end), lane.interrupt)
+                end = min(start + stripe, chain.nbytes)
+                async with self._data_connection() as connection:
+                    await waiters.run(
+                        partial(connection.fetch, ticket, chain, start, end), connection.interrupt
+                    )
 
-        await run_all(fetch() for _ in range(min(LANES, len(starts))))
+        await run_all(fetch() for _ in range(min(CONNECTIONS, len(starts))))
 
     @asynccontextmanager
-    async def _lane(self) -> AsyncIterator[DataConnection]:
-        async with self._turns:
-            lane = (
+    async def _data_connection(self) -> AsyncIterator[DataConnection]:
+        async with self._limit:
+            connection = (
                 self._idle.pop()
                 if self._idle
-                else data_connection_on(await self._connect(), READER_PATIENCE)
+                else data_connection_on(await self._connect(), READER_TIMEOUT)
             )
-            self._busy.add(lane)
+            self._busy.add(connection)
             if self._stopped:
-                lane.interrupt()
+                connection.interrupt()
             reusable = False  # a connection that was interrupted mid-message is not
             try:
-                yield lane
+                yield connection
                 reusable = not self._stopped
             except OSError:
                 while self._idle:  # what broke this one has probably broken them all
                     self._idle.pop().close()
                 raise
             finally:
-                self._busy.discard(lane)
-                (self._idle.append if reusable else DataConnection.close)(lane)
+                self._busy.discard(connection)
+                (self._idle.append if reusable else DataConnection.close)(connection)
 
     async def _connect(self, *, wire: bool = False) -> socket.socket:
         secret = secrets.token_bytes(SECRET_BYTES)
-        if (ip := self.line.dialed_ip) is not None:
-            port = unpack(await self.line.ask(TcpDial(secret=secret, wire=wire)), TcpDial).port
-            return await dial(ip, port, secret, self._tls, self.line.dialed_name)
+        if (ip := self.control.dialed_ip) is not None:
+            port = unpack(await self.control.ask(TcpDial(secret=secret, wire=wire)), TcpDial).port
+            return await dial(ip, port, secret, self._tls, self.control.dialed_name)
         arrivals: asyncio.Queue[socket.socket] = asyncio.Queue()
         try:
             port = self._expect(secret, arrivals.put_nowait)
-            await self.line.ask(TcpDial(secret=secret, port=port))
+            await self.control.ask(TcpDial(secret=secret, port=port))
             async with asyncio.timeout(GREETING_SECONDS):
                 return await arrivals.get()
         except TimeoutError:
@@ -186,13 +188,13 @@ class TcpManager(PromptManager):
             if not arrivals.empty():
                 arrivals.get_nowait().close()
 
-    def _expect(self, secret: bytes, welcome: Callable[[socket.socket], None]) -> int:
+    def _expect(self, secret: bytes, on_admitted: Callable[[socket.socket], None]) -> int:
         assert self._listener is not None
         if len(secret) != SECRET_BYTES:
             raise TransportError(f"the secret of a TcpDial must be {SECRET_BYTES} bytes")
         self._expected = {known for known in self._expected if known in self._listener.expected}
         self._expected.add(fingerprint(secret))
-        self._listener.expected[fingerprint(secret)] = welcome
+        self._listener.expected[fingerprint(secret)] = on_admitted
         return self._listener.port
 
     def _stop_expecting(self, known: bytes) -> None:

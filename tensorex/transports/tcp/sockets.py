@@ -22,9 +22,9 @@ def tune(sock: socket.socket) -> None:
 
 
 def break_on_silence(sock: socket.socket, seconds: int) -> None:
-    """A path can be cut for the data port alone, where gRPC's keep-alive does not see it.
+    """Detect a cut that affects only the data port, which gRPC's keep-alive would not see.
 
-    Linux also takes a peer that does not read for silent, so this is not for every socket.
+    Linux also counts a peer that does not read as silent, so this does not suit every socket.
     """
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds // 2)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
@@ -34,7 +34,7 @@ def break_on_silence(sock: socket.socket, seconds: int) -> None:
 def hang_up(sock: socket.socket) -> None:
     """Wake the thread that is blocked on a socket."""
     with suppress(OSError):
-        # Not an SSLSocket's own, which first turns TLS off under that thread.
+        # Not `SSLSocket.shutdown`, which would turn TLS off while that thread uses it.
         socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
@@ -60,7 +60,7 @@ async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
             watch(sock.fileno(), resolve, ready, None)
             try:
                 await asyncio.wait([ready], timeout=seconds)
-                # The socket has the last word, since it may be this loop that was busy.
+                # Ask the socket too, since the timeout may mean only that this loop was busy.
                 is_late = not (ready.done() or _is_readable(sock))
             finally:
                 loop.remove_reader(sock.fileno())

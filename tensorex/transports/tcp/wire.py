@@ -1,4 +1,4 @@
-"""The wire over TCP, on which cargo follows its frame."""
+"""The wire over TCP, on which eager data follows its frame."""
 
 from __future__ import annotations
 
@@ -50,22 +50,22 @@ class TcpWire(SocketWire):
             and padded([region.nbytes for region in regions]) <= MAX_EAGER_BYTES
         )
 
-    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
-        if not cargo:
+    def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
+        if not eager_data:
             return super().send(frame)
-        pieces: list[bytes | memoryview] = []
-        for region in cargo:
-            pieces += region.view(), _PADDING[: -region.nbytes % ALIGNMENT]
-        nbytes = sum(map(len, pieces))
+        buffers: list[bytes | memoryview] = []
+        for region in eager_data:
+            buffers += region.view(), _PADDING[: -region.nbytes % ALIGNMENT]
+        nbytes = sum(map(len, buffers))
         head = pack_header(len(frame), nbytes, 0, 0) + frame
-        self._write([head, *pieces], len(head) + nbytes)
+        self._write([head, *buffers], len(head) + nbytes)
 
-    def _unload(self, frame: bytes, cargo: int, first: int, second: int, rest: memoryview) -> int:
+    def _receive(self, frame: bytes, nbytes: int, first: int, second: int, rest: memoryview) -> int:
         try:
-            region = self._pool.allocate_now(cargo).region().slice(0, cargo)
+            region = self._pool.allocate_now(nbytes).region().slice(0, nbytes)
         except ResourceExhaustedError as error:
             raise ConnectionError(str(error)) from None
-        self._filled = taken = min(cargo, len(rest))
+        self._filled = taken = min(nbytes, len(rest))
         region.view()[:taken] = rest[:taken]
         self._arriving = frame, region
         self._deliver_if_whole()
@@ -95,12 +95,12 @@ class TcpWire(SocketWire):
 class _TlsWire(TcpWire):
     _sock: ssl.SSLSocket
 
-    def _write(self, pieces: Sequence[bytes | memoryview], nbytes: int) -> None:
-        # As one piece, since OpenSSL wants a write that it could not end repeated no shorter.
-        super()._write((b"".join(pieces),), nbytes)
+    def _write(self, buffers: Sequence[bytes | memoryview], nbytes: int) -> None:
+        # Joined, since OpenSSL requires that an unfinished write is retried with no fewer bytes.
+        super()._write((b"".join(buffers),), nbytes)
 
-    def _put(self, pieces: Sequence[bytes | memoryview]) -> int:
-        data, sent = memoryview(pieces[0]), 0
+    def _put(self, buffers: Sequence[bytes | memoryview]) -> int:
+        data, sent = memoryview(buffers[0]), 0
         with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
             while sent < len(data):
                 sent += self._sock.send(data[sent:])
@@ -112,7 +112,7 @@ class _TlsWire(TcpWire):
     def _read(self) -> bool:
         with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
             while super()._read():
-                # The rest of a record that was read in part wakes no one.
+                # OpenSSL may still hold part of a record, which would not wake the loop.
                 if self._closed or not (self._arriving or self._sock.pending()):
                     return True
             return False

@@ -66,14 +66,14 @@ async def two_workers(*, wired=True):
         yield a, b
 
 
-class DirectLine:
+class DirectControl:
     dialed_ip = None
-    twin = None
+    peer = None
     wire = None
 
     async def ask(self, question):
         await asyncio.sleep(0)
-        return pack(await self.twin.answer(pack(question)))
+        return pack(await self.peer.answer(pack(question)))
 
     def tell(self, notice):
         self.told = asyncio.create_task(self.ask(notice))
@@ -101,8 +101,8 @@ class Ends:
             await transport.stop()
 
     async def connect(self):
-        self.holder, self.reader = (each.manager(DirectLine()) for each in self.transports)
-        self.reader.line.twin = self.holder
+        self.holder, self.reader = (each.manager(DirectControl()) for each in self.transports)
+        self.reader.control.peer = self.holder
         await self.reader.start()
 
     async def disconnect(self):

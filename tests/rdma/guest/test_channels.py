@@ -7,13 +7,18 @@ import pytest
 
 from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import total_size
-from tensorex.transports.rdma.wire.eager import FEWEST, MAX_EAGER_BYTES, MOST, SHRINK_AFTER
+from tensorex.transports.rdma.wire.eager import (
+    MAX_BUFFERS,
+    MAX_EAGER_BYTES,
+    MIN_BUFFERS,
+    SHRINK_AFTER,
+)
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB, counters, session_of, wired_workers
 
 pytestmark = pytest.mark.anyio
-CARGO = 70_000  # just too large for a frame
+PUSHED = 70_000  # just too large for a frame
 MODES = ["copy", "lend", "give"]
 
 
@@ -27,8 +32,8 @@ def grpc_frames(*nodes):
 
 @pytest.mark.parametrize("mode", MODES)
 async def test_sizes_that_grow_and_shrink_arrive_in_order_with_no_grpc_frame(mode):
-    shrinking = [CARGO] * (SHRINK_AFTER + FEWEST)  # the last use up the large buffers
-    sizes = [100, CARGO, 300_000, 0, 5 * MIB + 1, *shrinking, 7]
+    shrinking = [PUSHED] * (SHRINK_AFTER + MIN_BUFFERS)  # the last use up the large buffers
+    sizes = [100, PUSHED, 300_000, 0, 5 * MIB + 1, *shrinking, 7]
     if mode == "lend":
         sizes.insert(-3, MAX_EAGER_BYTES + 1)  # it is READ, and those behind it come first
     values = [noise(size, seed) for seed, size in enumerate(sizes)]
@@ -55,7 +60,7 @@ async def test_sizes_that_grow_and_shrink_arrive_in_order_with_no_grpc_frame(mod
 
 @pytest.mark.parametrize("reachable", [True, False], ids=["direct", "staged"])
 async def test_gpu_values_are_held_across_a_regrow(reachable, monkeypatch):
-    sizes = [CARGO, 2 * CARGO, 4 * CARGO, 8 * CARGO]
+    sizes = [PUSHED, 2 * PUSHED, 4 * PUSHED, 8 * PUSHED]
     expected = [noise(size, size) for size in sizes]
     with open_medium("simulated") as gpu:
         monkeypatch.setattr(gpu.cuda, "peer_memory", reachable)
@@ -104,21 +109,21 @@ def costs(*nodes):
 async def test_a_pool_tensor_costs_no_registration_no_copy_and_no_grpc_frame(way, copied):
     async with wired_workers() as (a, b):
         sender, receiver = channel(a, b)
-        out = await b.empty(CARGO, np.uint8) if way == "recv into out" else None
+        out = await b.empty(PUSHED, np.uint8) if way == "recv into out" else None
 
         async def cross(seed, mode):
-            value = await a.empty(CARGO, np.uint8)
-            value[:] = noise(CARGO, seed)
+            value = await a.empty(PUSHED, np.uint8)
+            value[:] = noise(PUSHED, seed)
             if way == "channel":
                 calls = receiver.recv(), sender.send(value, mode=mode)
             else:
                 calls = b.recv("y", src="a", out=out), a.send("y", value, to="b", mode=mode)
-            assert_same((await asyncio.gather(*calls))[0], noise(CARGO, seed))
+            assert_same((await asyncio.gather(*calls))[0], noise(PUSHED, seed))
 
         async with sender, receiver:
             await cross(0, "lend")
             before, reads = costs(a, b), counters(b).work_requests
-            count = MOST + 2 if way == "channel" else 4  # more than there are tensor buffers
+            count = MAX_BUFFERS + 2 if way == "channel" else 4  # more than there are tensor buffers
             for seed in range(1, count + 1):
                 await cross(seed, "lend" if seed % 2 else "give")
             await a.flush()
@@ -150,13 +155,13 @@ async def test_a_lent_value_that_is_overwritten_while_it_is_held_is_never_return
         async with sender, receiver:
             receiving = asyncio.ensure_future(receiver.recv())
             # The second's regrow holds back the news of the withdrawal, but not the first's bytes.
-            values = [noise(CARGO), noise(MIB)]
+            values = [noise(PUSHED), noise(MIB)]
             lendings = [asyncio.ensure_future(sender.send(each, mode="lend")) for each in values]
             await asked.wait()
             await withdraw_and_overwrite(lendings, values)
             overwritten.set()
-            await sender.send(noise(CARGO, 1))
-            assert_same(await receiving, noise(CARGO, 1))
+            await sender.send(noise(PUSHED, 1))
+            assert_same(await receiving, noise(PUSHED, 1))
             assert counters(b).regrows == 1
 
 
@@ -164,9 +169,9 @@ async def test_a_lent_value_that_is_withdrawn_after_it_has_crossed_is_never_retu
     async with wired_workers() as (a, b):
         sender, receiver = channel(a, b)
         async with sender, receiver:
-            value = noise(CARGO)
+            value = noise(PUSHED)
             lending = asyncio.ensure_future(sender.send(value, mode="lend"))
             await eventually(lambda: receiver._feed.arrived)
             await withdraw_and_overwrite([lending], [value])
-            await sender.send(noise(CARGO, 1))
-            assert_same(await receiver.recv(), noise(CARGO, 1))
+            await sender.send(noise(PUSHED, 1))
+            assert_same(await receiver.recv(), noise(PUSHED, 1))

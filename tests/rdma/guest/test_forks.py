@@ -8,7 +8,7 @@ from tests.rdma.guest.support import resources
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_channel_works_on_after_forks_with_cargo_under_way():
+async def test_a_channel_works_on_after_forks_with_eager_data_under_way():
     source = """
         from tests.rdma.guest.support import counters, session_of
 
@@ -47,7 +47,7 @@ async def test_a_channel_works_on_after_forks_with_cargo_under_way():
     """
     before = resources()
     with Program(source) as program:
-        assert await program.line() == "0 0"  # all of it went as cargo, from where it lay
+        assert await program.line() == "0 0"  # all of it went as eager data, from where it lay
         await program.succeeds()
         assert "Error" not in program.stderr
     after = resources()

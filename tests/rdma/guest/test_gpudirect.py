@@ -36,7 +36,7 @@ def reachable(gpu, monkeypatch):
 
 
 def settled(gpu, array, index=0):
-    """A region that carries no marker, so its upload must have ended."""
+    """A region that carries no ready event, so its upload must have ended."""
     tensor = gpu.upload(array, index)
     tensor.get()
     return Region(tensor.data.ptr, array.nbytes, tensor, index)
@@ -87,7 +87,7 @@ async def test_every_pairing_is_direct_and_registered_once(reachable, caplog):
         assert (counters(a).registrations, counters(b).registrations) == tuple(np.add(before, 2))
 
 
-async def test_one_offer_may_cross_pieces_gpus_and_the_host(reachable, monkeypatch):
+async def test_one_offer_may_cross_granules_gpus_and_the_host(reachable, monkeypatch):
     monkeypatch.setattr(gpu_registry, "PIECE_BYTES", MIB // 4)
     sent = [noise(MIB, seed) for seed in range(3)]
     sources = [settled(reachable, sent[0]), region_of(sent[1]), settled(reachable, sent[2], 1)]

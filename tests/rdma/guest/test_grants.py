@@ -8,8 +8,8 @@ from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.transports.base import pack
 from tensorex.transports.rdma.device.spans import Span, from_options, to_options
-from tensorex.transports.rdma.device.verbs import Move
-from tensorex.transports.rdma.wire.eager import MOST
+from tensorex.transports.rdma.device.verbs import RdmaOp
+from tensorex.transports.rdma.wire.eager import MAX_BUFFERS
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB, Ends
@@ -27,7 +27,7 @@ async def read(manager, span):
 
 
 def registered_spans(registry):
-    """The start of each of a registry's pieces, under its remote key."""
+    """The start of each of a registry's granules, under its remote key."""
     handles = [pin.registration.handle for pin in registry._pins.values()]
     assert handles
     return [Span(handle.buf, SOME, handle.rkey) for handle in handles]
@@ -35,21 +35,21 @@ def registered_spans(registry):
 
 async def write(end, address, key):
     """Write ones over a wire, unknown to its peer. Returns why the wire broke, if it did."""
-    outbox = end.wire._outbox
-    at = outbox._ring.nbytes - SOME  # a cell that no test reaches
-    outbox._view[at:] = b"\1" * SOME
-    source = outbox._local
-    await end.wire.queue.complete(Move(source.address + at, source.key, address, key, SOME))
+    ring_writer = end.wire._ring_writer
+    at = ring_writer._ring.nbytes - SOME  # a cell that no test reaches
+    ring_writer._view[at:] = b"\1" * SOME
+    source = ring_writer._local
+    await end.wire.queue.complete(RdmaOp(source.address + at, source.key, address, key, SOME))
     return end.wire.queue.failure
 
 
 async def with_buffers(a, b):
     """Send a value, and wait until `b` has shut its buffer and `a` knows of all the others."""
     a.wire.send(b"value", await a.pooled(SIZE))
-    cargo = await b.expect(b"value", SIZE)
-    await eventually(lambda: len(a.wire._dispatch._buffers) == MOST)
+    eager_data = await b.expect(b"value", SIZE)
+    await eventually(lambda: len(a.wire._sender._buffers) == MAX_BUFFERS)
     await b.wire.drain()
-    return cargo
+    return eager_data
 
 
 @pytest.mark.parametrize("place", ["host", "staging", "gpu"])
@@ -57,7 +57,7 @@ async def test_a_target_cannot_be_read_until_it_is_offered(place, monkeypatch):
     with open_medium("simulated") as gpu:
         monkeypatch.setattr(gpu.cuda, "peer_memory", True)
         async with Ends() as ends, ends.transports[1].context.allocator.inbound.buffer() as staging:
-            ends.holder.line.twin = ends.reader
+            ends.holder.control.peer = ends.reader
             if place == "gpu":
                 tensor = gpu.upload(np.zeros(SIZE, np.uint8))
                 tensor.get()
@@ -78,7 +78,7 @@ async def test_a_target_cannot_be_read_until_it_is_offered(place, monkeypatch):
             assert (ends.counters.registrations, ends.counters.deregistrations) == (2, 1)
 
 
-async def test_a_key_to_read_ends_with_its_piece_and_does_not_write():
+async def test_a_key_to_read_ends_with_its_granule_and_does_not_write():
     source = noise(8 * MIB + SIZE)
     async with wired() as (ends, a, _):
         offered = region_of(source).slice(0, SIZE)
@@ -98,9 +98,11 @@ async def test_nothing_that_a_wire_uses_can_be_read():
         b.wire.send(b"back", [region_of(source := noise(SIZE))])
         await a.expect(b"back", SIZE)
         holder = ends.transports[0]
-        spans = registered_spans(holder.registries[0]) + registered_spans(holder.rdma.exposed)
+        spans = registered_spans(holder.registries[0]) + registered_spans(
+            holder.wire_context.exposed
+        )
         assert source.ctypes.data in [span.address for span in spans]
-        windows = a.wire._outbox._remote, *a.wire._dispatch._buffers[0]
+        windows = a.wire._ring_writer._remote, *a.wire._sender._buffers[0]
         for span in (*spans, *windows):
             with pytest.raises(TransportError, match=REFUSED):
                 await read(ends.reader, span._replace(nbytes=SOME))
@@ -111,9 +113,9 @@ async def test_a_key_to_write_works_on_its_own_wire_only(memory):
     async with wired() as (ends, a, b):
         await with_buffers(a, b)
         if memory == "ring":
-            (address, nbytes, key), region = a.wire._outbox._remote, b.wire._inbox._ring
+            (address, nbytes, key), region = a.wire._ring_writer._remote, b.wire._ring_reader._ring
         else:
-            ((address, nbytes, key),) = a.wire._dispatch._buffers[0]
+            ((address, nbytes, key),) = a.wire._sender._buffers[0]
             region = b.wire._buffers._posted[0].region
         last = np.asarray(region)[nbytes - SOME : nbytes]
         other, _ = await open_wire(ends)
@@ -126,12 +128,13 @@ async def test_a_key_to_write_works_on_its_own_wire_only(memory):
 async def test_a_delivered_value_cannot_be_written_again():
     async with wired() as (ends, a, b):
         await with_buffers(a, b)
-        ((address, _, key),) = a.wire._dispatch._buffers[0]
-        cargo = await with_buffers(a, b)
-        assert cargo.region.address == address
+        ((address, _, key),) = a.wire._sender._buffers[0]
+        eager_data = await with_buffers(a, b)
+        assert eager_data.region.address == address
         assert REFUSED in await write(a, address, key)
-        for span in registered_spans(ends.transports[0].rdma.exposed):  # nor by the pool's own key
+        # Nor by the pool's own key.
+        for span in registered_spans(ends.transports[0].wire_context.exposed):
             if 0 <= address - span.address < 8 * MIB:
                 other, _ = await open_wire(ends)
                 assert REFUSED in await write(other, address, span.key)
-        assert_same(np.asarray(cargo.region)[:SIZE], noise(SIZE))
+        assert_same(np.asarray(eager_data.region)[:SIZE], noise(SIZE))

@@ -35,7 +35,7 @@ async def test_malformed_questions_harm_no_other_connection():
         ]:
             with pytest.raises(TransportError, match=reason):
                 await ends.holder.answer(pack(question))
-        assert ends.holder.line.wire is b.wire
+        assert ends.holder.control.wire is b.wire
         assert resources()["qp"] == before["qp"]
         a.wire.send(b"still")
         assert await b.frames(1) == [b"still"]

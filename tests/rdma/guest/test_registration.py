@@ -29,7 +29,7 @@ async def test_a_users_memory_is_registered_once_and_read_afresh_each_time():
             await lend(a, b, source, out)
             assert_same(out, source)
             source[:] = noise(source.nbytes, seed)
-        assert list(registrations(a, b) - before) == [2, 2]  # pieces of 8 MiB
+        assert list(registrations(a, b) - before) == [2, 2]  # granules of 8 MiB
         for _ in range(2):
             await lend(b, a, out[MIB:], source[:-MIB])  # other views, the other way
             assert_same(source[:-MIB], out[MIB:])
@@ -49,7 +49,7 @@ async def test_the_pool_is_registered_once():
         assert list(registrations(a, b)) == list(warm)
 
 
-async def test_the_loop_runs_between_pieces():
+async def test_the_loop_runs_between_granules():
     async with Ends() as ends:
         seen = set()
 

@@ -30,7 +30,7 @@ async def test_the_default_address_is_roce_v2_over_ipv4():
         gid = ends.transports[0].registries[0].device.port.gid
         assert gid.roce_v2
         assert str(gid.address.ipv4_mapped).startswith("10.77.0.")
-        assert reading_state(ends).ah_attr.sgid_index == gid.slot
+        assert reading_state(ends).ah_attr.sgid_index == gid.table_index
 
 
 async def test_settings_reach_the_queue_pair(monkeypatch):

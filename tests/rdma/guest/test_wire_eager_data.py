@@ -1,4 +1,4 @@
-"""Cargo is written from where it lies into the receiver's pool, whose buffers follow its size."""
+"""Eager data goes from where it lies into the receiver's pool, whose buffers follow its size."""
 
 import weakref
 from dataclasses import replace
@@ -12,7 +12,7 @@ from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import shared_block
 from tensorex.transports.rdma.wire import eager
-from tensorex.transports.rdma.wire.eager import FEWEST, MOST, SHRINK_AFTER
+from tensorex.transports.rdma.wire.eager import MAX_BUFFERS, MIN_BUFFERS, SHRINK_AFTER
 from tests.harness import eventually, noise
 from tests.media import open_medium
 from tests.rdma.guest.support import MIB
@@ -38,19 +38,19 @@ async def test_in_the_steady_state_a_value_is_two_writes_with_no_registration_an
             regions = await a.pooled(*sizes, seed=seed)
             before = a.counters.writes
             a.wire.send(b"value", regions)
-            assert a.counters.writes - before == 2  # the cargo and the frame, inside `send`
-            cargo = await b.expect(b"value", *sizes, seed=seed)
-            assert cargo.keepable
-            assert shared_block(cargo.region)
+            assert a.counters.writes - before == 2  # the eager data and the frame, inside `send`
+            eager_data = await b.expect(b"value", *sizes, seed=seed)
+            assert eager_data.keepable
+            assert shared_block(eager_data.region)
         assert replace(a.counters, writes=0) == replace(sender, writes=0)
         await eventually(lambda: b.counters.bindings - receiver.bindings >= 2 * 24)
         assert replace(b.counters, writes=0, bindings=0) == replace(receiver, writes=0, bindings=0)
-        assert len(b.wire.queue._pair._windows) <= 2 * MOST + 2  # they are reused
+        assert len(b.wire.queue._pair._windows) <= 2 * MAX_BUFFERS + 2  # they are reused
         assert a.counters.payload_copies == 0
 
 
 async def test_values_that_outgrow_the_buffers_keep_their_places_in_both_directions():
-    sizes = [SMALL, 300_000, SMALL, MIB + 1, 200_000, 9 * MIB, SMALL]  # the last but one has pieces
+    sizes = [SMALL, 300_000, SMALL, MIB + 1, 200_000, 9 * MIB, SMALL]  # 9 MiB is two granules
     async with wired() as (_, a, b):
         values = {end: [await end.pooled(size, seed=size) for size in sizes] for end in (a, b)}
         for end in (a, b):
@@ -62,8 +62,8 @@ async def test_values_that_outgrow_the_buffers_keep_their_places_in_both_directi
             for number, size in enumerate(sizes):
                 kept.append(await end.expect(b"value %d" % number, size, seed=size))
                 assert await end.frames(1) == [b"after %d" % number]
-            for size, cargo in zip(sizes, kept, strict=True):
-                assert np.array_equal(cargo.region.slice(0, size), noise(size, size))
+            for size, eager_data in zip(sizes, kept, strict=True):
+                assert np.array_equal(eager_data.region.slice(0, size), noise(size, size))
             assert (end.counters.regrows, end.counters.payload_copies) == (3, 0)
 
 
@@ -71,9 +71,9 @@ async def test_buffers_shrink_after_many_small_values_and_grow_again():
     async with wired() as (_, a, b):
         await cross(a, b, 6 * MIB)
         blocks = []
-        for seed in range(SHRINK_AFTER + FEWEST):
-            cargo = await cross(a, b, SMALL, seed=seed)
-            blocks.append((cargo.region.owner.nbytes, cargo.keepable))
+        for seed in range(SHRINK_AFTER + MIN_BUFFERS):
+            eager_data = await cross(a, b, SMALL, seed=seed)
+            blocks.append((eager_data.region.owner.nbytes, eager_data.keepable))
         assert blocks == [(6 * MIB, False)] * (len(blocks) - 1) + [(81920, True)]
         assert (await cross(a, b, MIB)).keepable
         assert b.counters.regrows == 1
@@ -88,19 +88,21 @@ async def test_separate_tensors_are_laid_out_and_many_tiny_ones_are_copied_first
 
 
 @pytest.mark.parametrize(("reachable", "copies"), [(True, 0), (False, 1)])
-async def test_a_gpu_value_is_held_with_its_marker_across_a_regrow(reachable, copies, monkeypatch):
+async def test_a_gpu_value_is_held_with_its_ready_event_across_a_regrow(
+    reachable, copies, monkeypatch
+):
     with open_medium("simulated") as gpu:
         monkeypatch.setattr(gpu.cuda, "peer_memory", reachable)
         async with wired() as (_, a, b):
-            tensor, marker = gpu.upload(noise(MIB, 1)), gpu.cuda.new_event(0)
+            tensor, event = gpu.upload(noise(MIB, 1)), gpu.cuda.new_event(0)
             tensor.get()
             region = Region(tensor.data.ptr, MIB, tensor, 0)
             assert a.wire.takes([region])
             a.wire.send(b"first", [region.slice(0, SMALL)])  # so that no trial hides a missing wait
             await b.expect(b"first", SMALL, seed=1)
             gpu.write_slowly(tensor, noise(MIB), 1.0)
-            gpu.cuda.record(marker, gpu.cuda.current_stream(0))
-            region.ready, alive = marker, weakref.ref(tensor)
+            gpu.cuda.record(event, gpu.cuda.current_stream(0))
+            region.ready, alive = event, weakref.ref(tensor)
             a.wire.send(b"gpu", [region])
             a.wire.send(b"behind")
             del tensor, region
@@ -153,11 +155,11 @@ async def test_closing_in_mid_flight_fences_the_buffers_and_lets_go_of_the_sourc
         a.wire.send(b"first", [region_of(source)])
         _, delivered = await b.next()
         posted = b.wire._buffers._posted
-        await eventually(lambda: len(posted) == FEWEST)
+        await eventually(lambda: len(posted) == MIN_BUFFERS)
         await b.wire.drain()
         await a.wire.drain()
         blocks, alive = [np.asarray(buffer.region) for buffer in posted], weakref.ref(source)
-        for _ in range(FEWEST + 1):  # the last is held
+        for _ in range(MIN_BUFFERS + 1):  # the last is held
             a.wire.send(b"lost", [region_of(source)])
         del source
         b.wire.close()

@@ -16,7 +16,7 @@ from tensorex.transports.rdma.wire import handshake
 from tensorex.transports.rdma.wire.rings import CELLS, Kind
 from tensorex.transports.rdma.wire.writes import NOTHING, Write
 from tests.harness import noise, patience
-from tests.rdma.guest.support import MIB, DirectLine, Ends, pinned_bytes, resources
+from tests.rdma.guest.support import MIB, DirectControl, Ends, pinned_bytes, resources
 from tests.rdma.guest.wires import End, open_wire, wired
 
 pytestmark = pytest.mark.anyio
@@ -96,15 +96,15 @@ async def test_poll_delivers_with_no_turn_of_the_loop_which_still_wakes_afterwar
 
 
 async def test_a_blocked_receiver_stops_the_sender_and_breaks_nothing():
-    class LineToThread(DirectLine):
+    class ControlToThread(DirectControl):
         async def ask(self, question):
-            return pack(await there(self.twin.answer(pack(question))))
+            return pack(await there(self.peer.answer(pack(question))))
 
     def there(coroutine):
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
 
     async def receive_after_blocking():
-        b = End(holder.line.wire, transports[1])
+        b = End(holder.control.wire, transports[1])
         b.wire.start(b)
         blocked.set()
         unblock.wait(patience())
@@ -116,8 +116,11 @@ async def test_a_blocked_receiver_stops_the_sender_and_breaks_nothing():
     transports = [RdmaTransport(TransportContext(Allocator(0))) for _ in range(2)]
     await transports[0].start()
     await there(transports[1].start())
-    dialler, holder = transports[0].manager(LineToThread()), transports[1].manager(DirectLine())
-    dialler.line.twin = holder
+    dialler, holder = (
+        transports[0].manager(ControlToThread()),
+        transports[1].manager(DirectControl()),
+    )
+    dialler.control.peer = holder
     try:
         a = End(await dialler.open_wire(), transports[0])
         a.wire.start(a)
@@ -157,7 +160,7 @@ async def test_a_lost_peer_closes_the_sink_from_the_loop_and_ends_a_drain(monkey
 
 
 @pytest.mark.parametrize(
-    "word", [Kind.CREDITS.word(1), Kind.CARGO.word(8), Kind.FRAME.word(2 * MIB), 15 << 28]
+    "word", [Kind.CREDITS.word(1), Kind.EAGER.word(8), Kind.FRAME.word(2 * MIB), 15 << 28]
 )
 async def test_a_word_that_makes_no_sense_breaks_the_wire_after_the_frames_before_it(word):
     async with wired() as (_, a, b):
@@ -181,8 +184,8 @@ async def test_a_wire_that_fails_its_trial_reaches_neither_session(monkeypatch):
         monkeypatch.setattr(ends.holder, "answer", misdirect)
         with pytest.raises(TransportError, match="ports reach each other"):
             await ends.reader.open_wire()
-        await ends.reader.line.told
-        assert ends.holder.line.wire is None
+        await ends.reader.control.told
+        assert ends.holder.control.wire is None
         assert resources()["qp"] == before
 
 
@@ -191,9 +194,9 @@ async def test_stopping_the_managers_breaks_their_wires_and_leaves_nothing():
     async with Ends() as ends:
         a, b = await open_wire(ends)
         a.wire.send(b"value", await a.pooled(MIB))
-        cargo = await b.expect(b"value", MIB)
+        eager_data = await b.expect(b"value", MIB)
         a.wire.send(b"held", await a.pooled(2 * MIB))
     await a.broken.wait()
     await b.broken.wait()
     assert (resources()["qp"], resources()["mr"], pinned_bytes()) == before
-    assert np.array_equal(cargo.region, noise(MIB))
+    assert np.array_equal(eager_data.region, noise(MIB))

@@ -16,15 +16,12 @@ class End:
     violation = None
 
     def __init__(self, wire, transport):
-        self.wire, self.counters, self.allocator = (
-            wire,
-            transport.counters,
-            transport.context.allocator,
-        )
+        self.wire, self.counters = wire, transport.counters
+        self.allocator = transport.context.allocator
         self.arrived, self.broken = asyncio.Queue(), asyncio.Event()
 
-    def on_frame(self, frame, cargo):
-        self.arrived.put_nowait((frame, cargo))
+    def on_frame(self, frame, eager_data):
+        self.arrived.put_nowait((frame, eager_data))
 
     def refuse(self, error):
         self.violation = error
@@ -38,7 +35,7 @@ class End:
     async def frames(self, count):
         async with asyncio.timeout(patience()):
             arrived = [await self.arrived.get() for _ in range(count)]
-        assert not any(cargo for _, cargo in arrived)
+        assert not any(eager_data for _, eager_data in arrived)
         return [frame for frame, _ in arrived]
 
     async def pooled(self, *sizes, seed=0):
@@ -49,16 +46,16 @@ class End:
         return regions
 
     async def expect(self, frame, *sizes, seed=0):
-        got, cargo = await self.next()
-        assert (got, cargo.region.nbytes) == (frame, padded(sizes))
-        for index, part in enumerate(lay_out(cargo.region, sizes)):
+        got, eager_data = await self.next()
+        assert (got, eager_data.region.nbytes) == (frame, padded(sizes))
+        for index, part in enumerate(lay_out(eager_data.region, sizes)):
             assert_same(np.asarray(part), noise(part.nbytes, seed + index))
-        return cargo
+        return eager_data
 
 
 async def open_wire(ends, *, start=True):
     dialled = await ends.reader.open_wire()
-    pair = End(dialled, ends.transports[1]), End(ends.holder.line.wire, ends.transports[0])
+    pair = End(dialled, ends.transports[1]), End(ends.holder.control.wire, ends.transports[0])
     if start:
         for end in pair:
             end.wire.start(end)

@@ -22,7 +22,7 @@ class OutputFile:
         """Refuses a path that could not be written, before anything is received."""
         self._format, self._meter, self._label = format_of(path), meter, repr(str(path))
         try:
-            self._path = Path(os.path.realpath(path))  # a link stays one
+            self._path = Path(os.path.realpath(path))  # so that a symbolic link is kept
             self._check_replaceable()
             self._scratch().cleanup()
             _sync(self._path.parent)
@@ -72,8 +72,8 @@ class OutputFile:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        os.fsync(fd)
     finally:
-        os.close(descriptor)
+        os.close(fd)

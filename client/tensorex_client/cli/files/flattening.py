@@ -18,7 +18,7 @@ def is_tree(value: Any) -> bool:
 
 
 def flatten(value: Any, name: str) -> Tensors:
-    """Each leaf under its path, joined by dots. A lone one goes under `name`."""
+    """Each leaf under its path, joined by dots. A value that is one leaf goes under `name`."""
     tensors: Tensors = {}
     for path, leaf in _leaves(value, ()):
         key = ".".join(path) if path else name

@@ -30,7 +30,7 @@ _SUMMARIES = {
 
 
 @dataclass(frozen=True)
-class Transfer:
+class FileTransfer:
     address: str
     file: Path
     other: str

@@ -48,13 +48,13 @@ def total_bytes(tensors: Tensors) -> int:
 def split(tensors: Tensors, limit: int) -> list[Tensors]:
     """Batches of at most `limit` bytes. A larger tensor is a batch of its own."""
     batches: list[Tensors] = []
-    room = -1
+    bytes_left = -1
     for name, tensor in tensors.items():
-        if tensor.nbytes > room:
+        if tensor.nbytes > bytes_left:
             batches.append({})
-            room = limit
+            bytes_left = limit
         batches[-1][name] = tensor
-        room -= tensor.nbytes
+        bytes_left -= tensor.nbytes
     return batches
 
 
@@ -89,14 +89,14 @@ class Trial:
 async def run_trial(transport: str, tensors: Tensors) -> Trial:
     """Raises FailedPreconditionError if this machine rules the transport out."""
     batches = split(tensors, BATCH_BYTES)
-    memory = max(map(total_bytes, batches)) + GIB  # the tree's description counts too
+    memory = max(map(total_bytes, batches)) + GIB  # the descriptor counts too
     async with _two_clients(transport, memory) as (sender, receiver):
         rounds: list[float] = []
         while _wants_another(rounds):
             rounds.append(sum([await _move(sender, receiver, batch) for batch in batches]))
         counted = +Counter((await receiver.stats()).bytes_received)
     sizes = [total_bytes(batch) for batch in batches] * len(rounds)
-    # Small batches ride with the control messages, which begin on gRPC and then move.
+    # Small batches travel inline, in control messages, which begin on gRPC and move to a wire.
     small = sum(size for size in sizes if size <= SMALL_BYTES)
     on_grpc = min(counted["grpc"], small)
     expected = Counter({"grpc": on_grpc}) + Counter({transport: sum(sizes) - on_grpc})

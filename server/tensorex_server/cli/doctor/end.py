@@ -21,11 +21,11 @@ from tensorex.quantities import MIB
 from tensorex_server.cli.doctor.facts import GpuDirectLog, cuda_facts, transport_facts
 from tensorex_server.worker import Worker
 
-NBYTES = MIB  # too large to ride in a control message
+NBYTES = MIB  # too large to travel inline
 Reply = dict[str, Any]
 
 
-class End:
+class ChildWorker:
     """Each public method is an order. A reply with a `reason` says that it failed."""
 
     _worker: Worker
@@ -101,7 +101,7 @@ def _digest(array: Any) -> str:
     return hashlib.sha256(array).hexdigest()
 
 
-async def _obey(end: End, parent: socket.socket) -> None:
+async def _obey(end: ChildWorker, parent: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     orders: asyncio.Queue[bytes] = asyncio.Queue()
 
@@ -126,4 +126,4 @@ async def _obey(end: End, parent: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(_obey(End(sys.argv[1]), socket.socket(fileno=sys.stdin.fileno())))
+    uvloop.run(_obey(ChildWorker(sys.argv[1]), socket.socket(fileno=sys.stdin.fileno())))

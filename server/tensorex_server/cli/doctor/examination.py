@@ -37,14 +37,14 @@ class Child:
     def __init__(
         self, role: str, process: subprocess.Popen[bytes], line: socket.socket, log: IO[str]
     ) -> None:
-        self._role, self._process, self._line, self._log = role, process, line, log
+        self._role, self._process, self._socket, self._log = role, process, line, log
 
     def ask(self, deadline: float, order: str, **arguments: Any) -> dict[str, Any]:
-        """Have it call a method of its `End`. After an error it is of no further use."""
+        """Have it call a method of its `ChildWorker`. After an error it is of no further use."""
         try:
-            self._line.settimeout(max(deadline - time.monotonic(), 1e-3))
-            self._line.sendall(json.dumps([order, arguments]).encode() + b"\n")
-            with self._line.makefile("rb") as replies:
+            self._socket.settimeout(max(deadline - time.monotonic(), 1e-3))
+            self._socket.sendall(json.dumps([order, arguments]).encode() + b"\n")
+            with self._socket.makefile("rb") as replies:
                 reply = replies.readline()
         except TimeoutError:
             raise DeadlineExceededError(
@@ -56,10 +56,10 @@ class Child:
         if not reply.endswith(b"\n"):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
-            raise UnavailableError(self.obituary() or f"the {self._role} hung up")
+            raise UnavailableError(self.exit_report() or f"the {self._role} hung up")
         return dict(json.loads(reply))
 
-    def obituary(self) -> str | None:
+    def exit_report(self) -> str | None:
         if (status := self._process.poll()) is None:
             return None
         self._log.seek(0)
@@ -136,7 +136,7 @@ def _take_turn(name: str, finding: Finding, children: tuple[Child, Child], deadl
         sender.ask(deadline, "stop")
     except TensorexError as error:
         # The survivor of a crash knows only that its peer is gone.
-        finding.reason = sender.obituary() or finding.reason or str(error)
+        finding.reason = sender.exit_report() or finding.reason or str(error)
         raise
     finding.works = finding.reason is None
 

@@ -39,8 +39,8 @@ def transport_facts(transport: Transport) -> Facts:
     if not isinstance(transport, RdmaTransport):
         return {}
     facts: Facts = {"devices": [_device(each.device) for each in transport.registries]}
-    if effective_limit() is not None and transport.rdma is not None:
-        largest = format_size(transport.rdma.quota_bytes)
+    if effective_limit() is not None and transport.wire_context is not None:
+        largest = format_size(transport.wire_context.quota_bytes)
         facts["staging"] = f"tensors over {largest} are copied at each end, as {describe_limit()}"
     return facts
 
@@ -90,7 +90,7 @@ def _device(device: Device) -> Facts:
         "name": device.name,
         "port": port.number,
         "link": "InfiniBand" if port.infiniband else "RoCE v2" if gid.roce_v2 else "RoCE v1",
-        "gid_index": gid.slot,
+        "gid_index": gid.table_index,
         "gid": str(gid.address.ipv4_mapped or gid.address),
         "mtu": port.mtu,
     }

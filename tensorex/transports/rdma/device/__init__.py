@@ -1,1 +1,1 @@
-"""Verbs devices: finding and opening them, and their queues."""
+"""Verbs devices: finding and opening them, their queues, and the limit on locked memory."""

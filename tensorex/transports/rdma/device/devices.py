@@ -17,7 +17,9 @@ MTUS = (256, 512, 1024, 2048, 4096)
 
 
 @dataclass(frozen=True)
-class Settings:
+class RdmaSettings:
+    """The RDMA_* environment variables."""
+
     devices: tuple[str, ...]  # empty for all
     port: int | None
     gid_index: int | None
@@ -35,9 +37,9 @@ class Settings:
         return 4.096e-6 * (1 << self.timeout) * (self.retry_count + 1)
 
 
-def read_settings() -> Settings:
+def read_settings() -> RdmaSettings:
     names = (name.strip() for name in os.environ.get("RDMA_DEVICE", "").split(","))
-    return Settings(
+    return RdmaSettings(
         devices=tuple(dict.fromkeys(filter(None, names))),
         port=_optional("RDMA_DEVICE_PORT", range(1, 256)),
         gid_index=_optional("RDMA_GID_INDEX", range(256)),
@@ -70,7 +72,7 @@ def _optional(variable: str, allowed: Sequence[int]) -> int | None:
 
 
 class Gid(NamedTuple):
-    slot: int  # its index in the port's table
+    table_index: int  # in the port's table of GIDs
     address: IPv6Address
     roce_v2: bool
 
@@ -89,7 +91,7 @@ class Port:
     max_message: int
 
 
-def choose_port(context: Handle, settings: Settings, listen_ip: str | None) -> Port:
+def choose_port(context: Handle, settings: RdmaSettings, listen_ip: str | None) -> Port:
     """The first active port with a usable address."""
     count = context.query_device().phys_port_cnt
     if settings.port is not None and settings.port > count:
@@ -121,7 +123,9 @@ def choose_port(context: Handle, settings: Settings, listen_ip: str | None) -> P
             infiniband=infiniband,
             lid=port.lid,
             gid=gid,
-            routed=not infiniband or gid.slot > 0 or bool(port.flags & verbs.IBV_QPF_GRH_REQUIRED),
+            routed=not infiniband
+            or gid.table_index > 0
+            or bool(port.flags & verbs.IBV_QPF_GRH_REQUIRED),
             mtu=min(settings.mtu, MTUS[port.active_mtu - 1]),
             max_message=port.max_msg_sz,
         )
@@ -151,25 +155,27 @@ def _gids(context: Handle, port: int, table_size: int) -> list[Gid]:
     ]
 
 
-def _gid_at(gids: list[Gid], slot: int) -> Gid:
+def _gid_at(gids: list[Gid], index: int) -> Gid:
     for gid in gids:
-        if gid.slot == slot:
+        if gid.table_index == index:
             return gid
-    known = ", ".join(f"{gid.slot} ({gid.address.ipv4_mapped or gid.address})" for gid in gids)
-    raise InvalidArgumentError(f"RDMA_GID_INDEX is {slot}, but the port has only {known}")
+    known = ", ".join(f"{g.table_index} ({g.address.ipv4_mapped or g.address})" for g in gids)
+    raise InvalidArgumentError(f"RDMA_GID_INDEX is {index}, but the port has only {known}")
 
 
 @dataclass(slots=True)
 class Counters:
+    """What would set the speed on a real NIC, counted so that it can be tested without one."""
+
     connections: int = 0  # made for reading
     registrations: int = 0
     deregistrations: int = 0
     work_requests: int = 0  # READs
     completions: int = 0  # of READs
-    writes: int = 0  # on wires: frames' fragments, cargo, notices and credits
+    writes: int = 0  # on wires: frames' fragments, eager data, notices and credits
     bindings: int = 0  # requests that open or shut a memory window
     regrows: int = 0  # times that a value outgrew this end's tensor buffers
-    payload_copies: int = 0  # of cargo that this end could not write from where it lay
+    payload_copies: int = 0  # of eager data that this end could not write from where it lay
 
 
 _MAX_READ_DEPTH = 255  # the field is one byte
@@ -184,7 +190,7 @@ _WIRE_REQUESTS = (
 class Device:
     """One port of one NIC, with the protection domain of its registrations and queue pairs."""
 
-    def __init__(self, name: str, settings: Settings, listen_ip: str | None) -> None:
+    def __init__(self, name: str, settings: RdmaSettings, listen_ip: str | None) -> None:
         self.name, self.settings = name, settings
         library = verbs.library()
         with ExitStack() as opened, verbs.attempting("open it"):
@@ -238,7 +244,7 @@ def _queues(completions: Handle, sends: int, receives: int) -> dict[str, object]
     }
 
 
-def open_devices(settings: Settings, listen_ip: str | None) -> list[Device]:
+def open_devices(settings: RdmaSettings, listen_ip: str | None) -> list[Device]:
     """Every usable device, the default first. If there is none, raise with each one's reason."""
     devices: list[Device] = []
     problems: dict[str, TensorexError] = {}
@@ -259,7 +265,7 @@ def open_devices(settings: Settings, listen_ip: str | None) -> list[Device]:
     return devices
 
 
-def _names(settings: Settings) -> list[str]:
+def _names(settings: RdmaSettings) -> list[str]:
     library = verbs.library()
     try:
         found = {device.name.decode(): device for device in library.get_device_list()}

@@ -23,9 +23,9 @@ def _immortal_table() -> dict[Handle, int | None]:
 _open = _immortal_table()
 
 
-def keep(handle: Handle, descriptor: int | None = None) -> Handle:
-    """Hold an object until it is closed. A child loses the object's descriptor, if it has one."""
-    _open[handle] = descriptor
+def keep(handle: Handle, fd: int | None = None) -> Handle:
+    """Hold an object until it is closed. `fd` is its file descriptor, which a child loses."""
+    _open[handle] = fd
     return handle
 
 
@@ -37,13 +37,13 @@ def close(handle: Handle) -> None:
 
 
 def _disown() -> None:
-    """An inherited descriptor would keep the parent's memory pinned after the parent's death."""
+    """An inherited file descriptor would keep the parent's memory pinned after its death."""
     global _open
     inherited, _open = _open, _immortal_table()
-    for descriptor in inherited.values():
-        if descriptor is not None:
+    for fd in inherited.values():
+        if fd is not None:
             null = os.open(os.devnull, os.O_RDWR)
-            os.dup2(null, descriptor, inheritable=False)
+            os.dup2(null, fd, inheritable=False)
             os.close(null)
 
 

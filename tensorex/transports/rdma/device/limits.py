@@ -20,7 +20,7 @@ _ALL_USERS = ["0", "0", "4294967295"]  # the uid_map of the first user namespace
 class Shares(NamedTuple):
     direct: int  # for tensors, where they lie
     staging: int  # for staging buffers, in each direction
-    piece: int  # the largest registration, and so the largest window
+    granule: int  # the largest registration, and so the largest window
 
 
 def share_out() -> Shares:
@@ -29,10 +29,10 @@ def share_out() -> Shares:
     # The last quarter is left to the device's queues and to other libraries.
     quarter = (memory if limit is None else min(limit, memory)) // 4
     staging = min(quarter, BUFFERS * WINDOW_BYTES)
-    piece = min(WINDOW_BYTES, staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE * mmap.PAGESIZE)
-    if piece == 0:
+    granule = min(WINDOW_BYTES, staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE * mmap.PAGESIZE)
+    if granule == 0:
         raise TransportError(f"too little memory can be registered: {describe_limit()}")
-    return Shares(3 * quarter - 2 * staging, staging, piece)
+    return Shares(3 * quarter - 2 * staging, staging, granule)
 
 
 def describe_limit() -> str:

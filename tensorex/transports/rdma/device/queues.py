@@ -23,14 +23,14 @@ class CompletionQueue:
         self._capacity = capacity
         loop = asyncio.get_running_loop()
         with ExitStack() as opened, verbs.attempting("create a completion queue"):
-            self._channel, descriptor = verbs.open_channel(device.context)
+            self._channel, fd = verbs.open_channel(device.context)
             opened.callback(handles.close, self._channel)
-            os.set_blocking(descriptor, False)  # pyverbs would wait with the GIL held
+            os.set_blocking(fd, False)  # pyverbs would wait with the GIL held
             self.handle = verbs.library().CQ(device.context, self._capacity, None, self._channel)
             opened.callback(handles.close, handles.keep(self.handle))
             self.handle.req_notify()
-            loop.add_reader(descriptor, on_ready)
-            opened.callback(loop.remove_reader, descriptor)
+            loop.add_reader(fd, on_ready)
+            opened.callback(loop.remove_reader, fd)
             self._opened = opened.pop_all()
 
     def take(self) -> list[Handle]:
@@ -61,16 +61,17 @@ _NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
 
 
 class QueuePair:
-    """A connection reads one way, so that either end can replace its own without agreement.
+    """One end of a reliable connection.
 
-    A wire's is never replaced, and writes both ways.
+    A connection for READs serves one direction, so its reader can replace it without agreement.
+    A wire's connection is never replaced, and both ends WRITE on it.
     """
 
     def __init__(
         self, device: Device, completions: Handle | None = None, *, writes: int = 0
     ) -> None:
-        """An end with no queue for `completions` is read from. One with a queue reads, unless it
-        is to have room for so many `writes` in each direction."""
+        """With `writes`, the depth of each queue, it is one end of a wire. Otherwise it is the
+        reader if it has a queue for `completions`, and else the holder."""
         self._device, self._reads = device, completions is not None and not writes
         if writes:
             self._access = verbs.IBV_ACCESS_REMOTE_WRITE
@@ -81,7 +82,7 @@ class QueuePair:
         else:
             self._access = verbs.IBV_ACCESS_REMOTE_READ
             self.handle = device.create_queue_pair(device.silent_queue, 1)
-        self._windows: list[verbs.Window] = []
+        self._windows: list[verbs.MemoryWindow] = []
         port = device.port
         self.address = RdmaAddress(
             queue_pair=self.handle.qp_num,
@@ -123,7 +124,7 @@ class QueuePair:
         if port.routed or peer.routed or other_subnet:
             route = library.GlobalRoute(
                 dgid=library.GID(peer.gid.hex(":", 2)),
-                sgid_index=port.gid.slot,
+                sgid_index=port.gid.table_index,
                 hop_limit=_HOP_LIMIT,
                 traffic_class=settings.traffic_class,
             )
@@ -135,14 +136,14 @@ class QueuePair:
             gr=route,
         )
 
-    def new_window(self) -> verbs.Window:
-        """One that ends with the connection."""
-        self._windows.append(verbs.new_window(self._device.domain))
+    def new_memory_window(self) -> verbs.MemoryWindow:
+        """A memory window that is closed with the connection."""
+        self._windows.append(verbs.new_memory_window(self._device.domain))
         return self._windows[-1]
 
     def close(self) -> None:
         """Once this returns, the device touches no memory on the connection's behalf."""
-        while self._windows:  # first, as a device may keep a queue pair for the windows bound on it
+        while self._windows:  # first, as a bound memory window may keep its queue pair alive
             handles.close(self._windows.pop().handle)
         handles.close(self.handle)
 

@@ -1,4 +1,4 @@
-"""Runs of registered bytes, and the work requests that join two of them."""
+"""Spans, which are ranges of registered memory, and the READs or WRITEs between them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorex.errors import TransportError
-from tensorex.transports.rdma.device.verbs import Move
+from tensorex.transports.rdma.device.verbs import RdmaOp
 from tensorex.v1.rdma_pb2 import RdmaOptions
 
 _ADDRESSES = 1 << 64
@@ -42,7 +42,7 @@ def from_options(options: RdmaOptions) -> list[Span]:
 
 
 def remote_span(address: int, nbytes: int, key: int) -> Span:
-    """One that a peer has named."""
+    """A span that a peer has named, once its bounds are checked."""
     if not 0 < nbytes < _ADDRESSES - address:
         raise TransportError(f"the peer named {nbytes} bytes at {address:#x}, which cannot be")
     return Span(address, nbytes, key)
@@ -63,11 +63,11 @@ def subrange(spans: Sequence[Span], offset: int, nbytes: int) -> list[Span]:
     return parts
 
 
-def pair_up(local: Sequence[Span], remote: Sequence[Span]) -> deque[Move]:
-    """The moves between two runs of spans, however differently they are cut."""
+def pair_up(local: Sequence[Span], remote: Sequence[Span]) -> deque[RdmaOp]:
+    """The operations that copy between two lists of spans, however differently they are cut."""
     if size_of(local) != size_of(remote):
         raise TransportError("the offer does not hold the bytes that were asked for")
-    moves: deque[Move] = deque()
+    ops: deque[RdmaOp] = deque()
     others = iter(remote)
     there = available = remote_key = 0
     for here, wanted, local_key in local:
@@ -75,7 +75,7 @@ def pair_up(local: Sequence[Span], remote: Sequence[Span]) -> deque[Move]:
             while not available:
                 there, available, remote_key = next(others)
             nbytes = min(wanted, available)
-            moves.append(Move(here, local_key, there, remote_key, nbytes))
+            ops.append(RdmaOp(here, local_key, there, remote_key, nbytes))
             here, there = here + nbytes, there + nbytes
             wanted, available = wanted - nbytes, available - nbytes
-    return moves
+    return ops

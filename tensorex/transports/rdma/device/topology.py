@@ -26,7 +26,7 @@ def aperture_bytes(sysfs: Path, gpu_bus_id: str) -> int | None:
     """The GPU's largest BAR, which bounds how much of its memory other devices can reach."""
     try:
         lines = (sysfs / "bus/pci/devices" / gpu_bus_id / "resource").read_text().splitlines()
-        bars = [[int(field, 16) for field in line.split()] for line in lines[:6]]
+        bars = [[int(field, 16) for field in control.split()] for control in lines[:6]]
         return max((last - first + 1 for first, last, _ in bars if last), default=None)
     except (OSError, ValueError):
         return None

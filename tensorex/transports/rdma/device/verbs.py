@@ -1,4 +1,4 @@
-"""The one door to pyverbs: its import, its errors, and the ways in which its releases differ."""
+"""The wrapper around pyverbs: its import, its errors, and the ways in which its releases differ."""
 
 from __future__ import annotations
 
@@ -104,23 +104,23 @@ def errno_of(error: TransportError) -> int | None:
 
 
 def open_channel(context: Handle) -> tuple[Handle, int]:
-    """A completion channel and its descriptor, which older releases do not reveal."""
+    """A completion channel and its file descriptor, which older releases do not reveal."""
     kind = library().CompChannel
     if hasattr(kind, "fd"):
         channel = kind(context)
         return handles.keep(channel, channel.fd), channel.fd
     with _lock:
         for _ in range(_CHANNEL_ATTEMPTS):  # another thread may open or close one meanwhile
-            before = _event_descriptors()
+            before = _event_fds()
             channel = kind(context)
-            if len(new := _event_descriptors() - before) == 1:
-                descriptor = new.pop()
-                return handles.keep(channel, descriptor), descriptor
+            if len(new := _event_fds() - before) == 1:
+                fd = new.pop()
+                return handles.keep(channel, fd), fd
             channel.close()
-    raise TransportError("cannot find a completion channel's descriptor in /proc/self/fd")
+    raise TransportError("cannot find a completion channel's file descriptor in /proc/self/fd")
 
 
-def _event_descriptors() -> set[int]:
+def _event_fds() -> set[int]:
     found = set()
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
@@ -129,7 +129,7 @@ def _event_descriptors() -> set[int]:
     return found
 
 
-class Move(NamedTuple):
+class RdmaOp(NamedTuple):
     """One READ or WRITE."""
 
     local_address: int
@@ -139,7 +139,7 @@ class Move(NamedTuple):
     nbytes: int
 
 
-def post_reads(queue_pair: Handle, reads: Sequence[Move], label: int) -> None:
+def post_reads(queue_pair: Handle, reads: Sequence[RdmaOp], label: int) -> None:
     """Post READs in one call. Only the last reports success, but any reports its failure."""
     with _lock:
         links = _chain()[-len(reads) :]
@@ -169,43 +169,45 @@ def _chain() -> list[tuple[Handle, Handle]]:
     return links[::-1]
 
 
-def post_write(queue_pair: Handle, move: Move, word: int | None, label: int, signal: bool) -> None:
+def post_write(queue_pair: Handle, op: RdmaOp, word: int | None, label: int, signal: bool) -> None:
     """A `word` goes as immediate data, and uses up one of the peer's receives."""
     with _lock:
         request, source = _write()
-        source.addr, source.length, source.lkey = move.local_address, move.nbytes, move.local_key
-        request.num_sge = 1 if move.nbytes else 0  # some devices take a length of 0 for 2 GiB
+        source.addr, source.length, source.lkey = op.local_address, op.nbytes, op.local_key
+        request.num_sge = 1 if op.nbytes else 0  # some devices take a length of 0 for 2 GiB
         request.opcode = IBV_WR_RDMA_WRITE if word is None else IBV_WR_RDMA_WRITE_WITH_IMM
         request.imm_data = socket.htonl(word or 0)
         request.wr_id, request.send_flags = label, IBV_SEND_SIGNALED if signal else 0
-        request.set_wr_rdma(move.remote_key, move.remote_address)
+        request.set_wr_rdma(op.remote_key, op.remote_address)
         queue_pair.post_send(request)
 
 
-class Window(NamedTuple):
+class MemoryWindow(NamedTuple):
     handle: Handle
     key: int
 
 
 class Binding(NamedTuple):
-    window: Window
-    extent: Handle | None  # None invalidates the window
+    window: MemoryWindow
+    extent: Handle | None  # None invalidates the memory window
 
 
-def new_window(domain: Handle) -> Window:
+def new_memory_window(domain: Handle) -> MemoryWindow:
     with attempting("create a type 2 memory window"):
         handle = handles.keep(library().MW(domain, IBV_MW_TYPE_2))
-    return Window(handle, handle.rkey)
+    return MemoryWindow(handle, handle.rkey)
 
 
 def extent(registration: Handle, address: int, nbytes: int) -> Handle:
-    """The bytes that a window is to open for writing."""
+    """The bytes that a memory window is to open for writing."""
     return library().MWBindInfo(registration, address, nbytes, IBV_ACCESS_REMOTE_WRITE)
 
 
 def post_binding(queue_pair: Handle, binding: Binding, label: int, signal: bool) -> None:
-    """By the extended calls, which can keep a window's key. A `SendWR` changes it, and pyverbs has
-    no way to note the new one, so the window could be bound only once."""
+    """It uses the extended calls, which keep a memory window's key.
+
+    A `SendWR` changes the key, and pyverbs cannot record the new one, so it could bind only once.
+    """
     queue_pair.wr_start()
     queue_pair.wr_id, queue_pair.wr_flags = label, IBV_SEND_SIGNALED if signal else 0
     if binding.extent is None:
@@ -235,7 +237,7 @@ def _write() -> tuple[Handle, Handle]:
 
 @cache
 def _receive() -> Handle:
-    """It names no memory, as a WRITE says where it lands. Older releases make none without."""
+    """A receive with no memory, since a WRITE names its target. Older releases demand an SGE."""
     unused = handles.keep(library().SGE(0, 0, 0))
     request = handles.keep(library().RecvWR(wr_id=RECEIVE_LABEL, num_sge=1, sg=[unused]))
     request.num_sge = 0

@@ -45,12 +45,8 @@ class GpuDirect:
     def __init__(
         self, devices: Sequence[Device], quotas: Quotas, counters: Counters, allocator: Allocator
     ) -> None:
-        self._devices, self._quotas, self._counters, self._allocator = (
-            devices,
-            quotas,
-            counters,
-            allocator,
-        )
+        self._devices, self._quotas = devices, quotas
+        self._counters, self._allocator = counters, allocator
         self._nearest: dict[int, int] = {}
         # By GPU and device. A registry is None if its trial failed.
         self._registries: dict[tuple[int, int], GpuRegistry | None] = {}
@@ -119,7 +115,7 @@ PATTERN_BYTES = 4 * KIB  # fits under any locked-memory limit
 
 
 async def working_method(device: Device, gpu: int, allocator: Allocator) -> Method | None:
-    """The first that passes, with the outcome logged. Raises if the GPU has no room to try."""
+    """The first method that passes its trial, which is logged. Raises if the GPU is too full."""
 
     def allocate() -> Region:
         address = cuda().allocate(gpu, BUFFER_BYTES)

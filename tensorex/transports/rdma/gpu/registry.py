@@ -48,13 +48,13 @@ async def _dma_buf(gpu: int, address: int, nbytes: int) -> AsyncIterator[Registe
     origin = address - offset
 
     def export() -> int:
-        descriptor = cuda().export_dma_buf(gpu, origin, pinned_size(address, nbytes))
-        exported.callback(os.close, descriptor)  # here, as a cancelled caller never sees it
-        return descriptor
+        fd = cuda().export_dma_buf(gpu, origin, pinned_size(address, nbytes))
+        exported.callback(os.close, fd)  # here, as a cancelled caller never sees it
+        return fd
 
-    def register(descriptor: int, device: Device, access: int) -> Registration:
+    def register(fd: int, device: Device, access: int) -> Registration:
         with verbs.attempting(f"register a dma-buf of {format_size(nbytes)} with {device.name}"):
-            handle = verbs.library().DmaBufMR(device.domain, nbytes, access, descriptor, offset)
+            handle = verbs.library().DmaBufMR(device.domain, nbytes, access, fd, offset)
         return Registration(handle, origin, access)
 
     with ExitStack() as exported:  # a registration has its own reference to the dma-buf
@@ -83,11 +83,11 @@ METHODS = (
 
 
 # Not whole allocations: a framework's may be most of the GPU, and pyverbs holds the GIL.
-PIECE_BYTES = 32 * MIB
+GRANULE_BYTES = 32 * MIB
 CENSUS_SECONDS = 1.0
 
 
-class _Piece(NamedTuple):
+class _Granule(NamedTuple):
     allocation: DeviceAllocation  # with its buffer id, since a new one may reuse the address
     address: int
     nbytes: int
@@ -99,7 +99,7 @@ class GpuRegistry:
     ) -> None:
         self._device, self._gpu, self._method = device, gpu, method
         self._quota, self._counters = quota, counters
-        self._cache: dict[_Piece, Pin] = {}
+        self._cache: dict[_Granule, Pin] = {}
         self._pins: set[Pin] = set()  # also those that are retired but still in use
         self._census: asyncio.TimerHandle | None = None
         self._closed = False
@@ -109,15 +109,15 @@ class GpuRegistry:
         self, regions: Sequence[Region], *, writing: bool, local: bool
     ) -> AsyncIterator[list[Span]]:
         cuts = list(_cut_up(regions))
-        pieces = dict.fromkeys(piece for piece, _, _ in cuts)
-        self._check_worthwhile(list(pieces), total_size(regions))
-        held: dict[_Piece, Pin] = {}
+        granules = dict.fromkeys(granule for granule, _, _ in cuts)
+        self._check_worthwhile(list(granules), total_size(regions))
+        held: dict[_Granule, Pin] = {}
         spans: list[Span] = []
         try:
-            for piece in pieces:
-                held[piece] = self._acquire(piece, local) or await self._pin(piece, local)
-            for piece, address, nbytes in cuts:
-                append_span(spans, held[piece].registration.span(address, nbytes, local=local))
+            for granule in granules:
+                held[granule] = self._acquire(granule, local) or await self._pin(granule, local)
+            for granule, address, nbytes in cuts:
+                append_span(spans, held[granule].registration.span(address, nbytes, local=local))
             yield spans
         finally:
             with lock:
@@ -133,47 +133,49 @@ class GpuRegistry:
                 self._quota.retire(pin)
                 self._quota.close(pin)
 
-    def _check_worthwhile(self, pieces: list[_Piece], nbytes: int) -> None:
+    def _check_worthwhile(self, granules: list[_Granule], nbytes: int) -> None:
         # Parts of an allocation that cannot stay registered would only evict one another.
-        if max(nbytes, *(piece.allocation.nbytes for piece in pieces)) > self._quota.capacity:
+        if max(nbytes, *(granule.allocation.nbytes for granule in granules)) > self._quota.capacity:
             raise NeedsStagingError("this memory does not fit in the GPU's BAR space")
-        tiny = sum(piece.nbytes < TINY_BYTES and piece not in self._cache for piece in pieces)
+        tiny = sum(
+            granule.nbytes < TINY_BYTES and granule not in self._cache for granule in granules
+        )
         if tiny > max(FEW_TINY, nbytes // TINY_BYTES):
             raise NeedsStagingError("copying these small tensors costs less than registering them")
 
-    def _acquire(self, piece: _Piece, local: bool) -> Pin | None:
+    def _acquire(self, granule: _Granule, local: bool) -> Pin | None:
         with lock:
             if self._closed:
                 raise TransportError("the transport was stopped")
-            if pin := fit_for(self._cache.get(piece), local=local):
+            if pin := fit_for(self._cache.get(granule), local=local):
                 self._quota.acquire(pin)
             return pin
 
-    async def _pin(self, piece: _Piece, local: bool) -> Pin:
+    async def _pin(self, granule: _Granule, local: bool) -> Pin:
         try:
             try:
-                return await self._register(piece, local)
+                return await self._register(granule, local)
             except (TransportError, ResourceExhaustedError) as error:
                 if isinstance(error, TransportError) and verbs.errno_of(error) != errno.ENOMEM:
                     raise
             with lock:
                 self._quota.evict_idle()  # other processes use the BAR too
-            return await self._register(piece, local)
+            return await self._register(granule, local)
         except (TransportError, ResourceExhaustedError, FailedPreconditionError) as error:
             raise NeedsStagingError(str(error)) from None
 
-    async def _register(self, piece: _Piece, local: bool) -> Pin:
-        async with self._method.prepare(self._gpu, piece.address, piece.nbytes) as register:
+    async def _register(self, granule: _Granule, local: bool) -> Pin:
+        async with self._method.prepare(self._gpu, granule.address, granule.nbytes) as register:
             with lock:
-                if known := self._acquire(piece, local):  # another transfer got there first
+                if known := self._acquire(granule, local):  # another transfer got there first
                     return known
-                if not self._quota.make_room(piece.nbytes):
+                if not self._quota.make_room(granule.nbytes):
                     raise NeedsStagingError("other transfers have used up the GPU's BAR space")
-                pin = self._cache[piece] = Pin(
+                pin = self._cache[granule] = Pin(
                     register(self._device, access_for(local=local)),
-                    piece.nbytes,
+                    granule.nbytes,
                     self._quota,
-                    lambda _: self._forget(piece),
+                    lambda _: self._forget(granule),
                     self._note_closed,
                 )
                 self._pins.add(pin)
@@ -183,8 +185,8 @@ class GpuRegistry:
         self._plan_census()
         return pin
 
-    def _forget(self, piece: _Piece) -> None:
-        del self._cache[piece]
+    def _forget(self, granule: _Granule) -> None:
+        del self._cache[granule]
 
     def _note_closed(self, pin: Pin) -> None:
         self._pins.remove(pin)
@@ -198,15 +200,15 @@ class GpuRegistry:
         """CUDA tells nobody of a free, and registered memory cannot go back to the device."""
         self._census = None
         with lock:
-            known = {piece.allocation for piece in self._cache}
+            known = {granule.allocation for granule in self._cache}
             freed = {each for each in known if cuda().allocation(each.address) != each}
-            for pin in [pin for piece, pin in self._cache.items() if piece.allocation in freed]:
+            for pin in [pin for granule, pin in self._cache.items() if granule.allocation in freed]:
                 self._quota.retire(pin)
         self._plan_census()
 
 
-def _cut_up(regions: Sequence[Region]) -> Iterator[tuple[_Piece, int, int]]:
-    """The regions' bytes, as an address and a size in each piece that they touch."""
+def _cut_up(regions: Sequence[Region]) -> Iterator[tuple[_Granule, int, int]]:
+    """The regions' bytes, as an address and a size in each granule that they touch."""
     found = None
     for region in regions:
         address, end = region.address, region.address + region.nbytes
@@ -216,8 +218,10 @@ def _cut_up(regions: Sequence[Region]) -> Iterator[tuple[_Piece, int, int]]:
         if found is None or not found.exportable or end > found.address + found.nbytes:
             raise NeedsStagingError("only memory from cudaMalloc is registered")
         while address < end:
-            start = address - (address - found.address) % PIECE_BYTES
-            piece = _Piece(found, start, min(PIECE_BYTES, found.address + found.nbytes - start))
-            nbytes = min(end, start + piece.nbytes) - address
-            yield piece, address, nbytes
+            start = address - (address - found.address) % GRANULE_BYTES
+            granule = _Granule(
+                found, start, min(GRANULE_BYTES, found.address + found.nbytes - start)
+            )
+            nbytes = min(end, start + granule.nbytes) - address
+            yield granule, address, nbytes
             address += nbytes

@@ -30,12 +30,12 @@ class Registration:
 
 
 def access_for(*, local: bool) -> int:
-    """Peers may read what is offered to them, and nothing that only this end's requests name."""
+    """Peers may read only memory that is offered. `local` memory is for this end's requests."""
     return verbs.IBV_ACCESS_LOCAL_WRITE | (0 if local else verbs.IBV_ACCESS_REMOTE_READ)
 
 
 def register_host(device: Device, address: int, nbytes: int, access: int) -> Registration:
-    """It is not writable if its pages do not allow that."""
+    """The registration is read-only if the pages are."""
     try:
         return _register(device, address, nbytes, access)
     except TransportError as error:
@@ -45,7 +45,7 @@ def register_host(device: Device, address: int, nbytes: int, access: int) -> Reg
 
 
 def expose_host(device: Device, address: int, nbytes: int, access: int) -> Registration:
-    """Wires may open windows onto it."""
+    """Register memory so that wires can bind memory windows to it."""
     return _register(device, address, nbytes, access | verbs.IBV_ACCESS_MW_BIND)
 
 

@@ -35,8 +35,8 @@ class Pin:
 
 
 def fit_for(pin: Pin | None, *, local: bool) -> Pin | None:
-    """A cached pin, unless it is to be offered and peers may not read it. Then it is retired, and
-    the one that replaces it serves both uses."""
+    """The cached pin, if it suits this use. One that must be offered but that peers may not read
+    is retired, and its replacement serves both uses."""
     if pin is None or local or pin.registration.offered:
         return pin
     pin.quota.retire(pin)
@@ -119,14 +119,14 @@ class Quota:
 
 
 class Quotas:
-    """Three, so that waiting for room cannot deadlock.
+    """Tensors, outbound staging and inbound staging have a quota each, so waits cannot deadlock.
 
-    An offer holds its room until the peer has read it, and the peer's read needs room there. But a
-    read waits only for other reads, and memory that is registered where it lies never waits.
+    An offer uses quota until the peer has read it, and that read needs quota at the peer. But a
+    read waits only for other reads, and a tensor that is registered where it lies never waits.
     """
 
     def __init__(self, shares: Shares) -> None:
-        self.piece_bytes = shares.piece
+        self.granule_bytes = shares.granule
         self.direct = Quota(shares.direct)
         self.outbound, self.inbound = Quota(shares.staging), Quota(shares.staging)
         self._gpus: dict[int, Quota] = {}

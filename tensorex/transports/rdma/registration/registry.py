@@ -30,11 +30,11 @@ from tensorex.transports.rdma.registration.quotas import Pin, Quota, Quotas, fit
 
 
 class Cut(NamedTuple):
-    """Some bytes of one piece of an allocation."""
+    """Some bytes of one granule of an allocation."""
 
     allocation: Allocation
-    piece: int  # the piece's address
-    piece_bytes: int
+    granule: int  # the granule's address
+    granule_bytes: int
     address: int
     nbytes: int
 
@@ -43,33 +43,33 @@ class Transient:
     """The anchor of memory whose life cannot be followed: it is registered for one transfer."""
 
 
-def cut_up(regions: Sequence[Region], piece_bytes: int) -> list[Cut]:
+def cut_up(regions: Sequence[Region], granule_bytes: int) -> list[Cut]:
     cuts = []
-    for run in _runs(regions):
-        allocation = _allocation_of(run)
+    for joined in _joined(regions):
+        allocation = _allocation_of(joined)
         limit = allocation.address + allocation.nbytes
-        address, end = run.address, run.address + run.nbytes
+        address, end = joined.address, joined.address + joined.nbytes
         while address < end:
-            piece = address - (address - allocation.address) % piece_bytes
-            size = min(piece_bytes, limit - piece)
-            nbytes = min(end, piece + size) - address
-            cuts.append(Cut(allocation, piece, size, address, nbytes))
+            granule = address - (address - allocation.address) % granule_bytes
+            size = min(granule_bytes, limit - granule)
+            nbytes = min(end, granule + size) - address
+            cuts.append(Cut(allocation, granule, size, address, nbytes))
             address += nbytes
     return cuts
 
 
-def _runs(regions: Sequence[Region]) -> Iterator[Region]:
+def _joined(regions: Sequence[Region]) -> Iterator[Region]:
     """Join neighbours, such as the parts of a staged window."""
-    run = None
+    last = None
     for region in regions:
-        if run and region.owner is run.owner and region.address == run.address + run.nbytes:
-            run.nbytes += region.nbytes
+        if last and region.owner is last.owner and region.address == last.address + last.nbytes:
+            last.nbytes += region.nbytes
             continue
-        if run:
-            yield run
-        run = region.slice(0, region.nbytes)
-    if run:
-        yield run
+        if last:
+            yield last
+        last = region.slice(0, region.nbytes)
+    if last:
+        yield last
 
 
 def _allocation_of(region: Region) -> Allocation:
@@ -80,11 +80,11 @@ def _allocation_of(region: Region) -> Allocation:
 
 
 @dataclass(eq=False)
-class _Entry:
+class _CachedAllocation:
     key: int
     anchor: weakref.ref[object]
     extent: tuple[int, int]
-    pins: dict[int, Pin] = field(default_factory=dict)  # by the piece's address
+    pins: dict[int, Pin] = field(default_factory=dict)  # by the granule's address
     stop_watching: Callable[[], object] = lambda: None
 
 
@@ -96,31 +96,31 @@ class Cache:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._entries: dict[int, _Entry] = {}
-        self._homes: dict[Pin, tuple[_Entry, int]] = {}
+        self._entries: dict[int, _CachedAllocation] = {}
+        self._homes: dict[Pin, tuple[_CachedAllocation, int]] = {}
 
     def find(self, cut: Cut) -> Pin | None:
         entry = self._entry(cut)
-        return entry.pins.get(cut.piece) if entry else None
+        return entry.pins.get(cut.granule) if entry else None
 
     def add(self, cut: Cut, pin: Pin) -> None:
         entry = self._entry(cut)
         if entry is None:
             anchor, address, nbytes = cut.allocation
-            entry = _Entry(id(anchor), weakref.ref(anchor), (address, nbytes))
-            # A finaliser runs on any thread and inside any statement, so it only leaves word.
+            entry = _CachedAllocation(id(anchor), weakref.ref(anchor), (address, nbytes))
+            # A finaliser runs on any thread and inside any statement, so it defers to the loop.
             entry.stop_watching = on_death(anchor, call_on, self._loop, self._drain, entry)
             self._entries[entry.key] = entry
-        entry.pins[cut.piece] = pin
-        self._homes[pin] = entry, cut.piece
+        entry.pins[cut.granule] = pin
+        self._homes[pin] = entry, cut.granule
 
     def remove(self, pin: Pin) -> None:
-        entry, piece = self._homes.pop(pin)
-        del entry.pins[piece]
+        entry, granule = self._homes.pop(pin)
+        del entry.pins[granule]
         if not entry.pins:
             self._unlist(entry)
 
-    def _entry(self, cut: Cut) -> _Entry | None:
+    def _entry(self, cut: Cut) -> _CachedAllocation | None:
         anchor, address, nbytes = cut.allocation
         entry = self._entries.get(id(anchor))
         if entry is None or (entry.anchor() is anchor and entry.extent == (address, nbytes)):
@@ -130,13 +130,13 @@ class Cache:
         self._loop.call_soon(self._drain, entry)
         return None
 
-    def _unlist(self, entry: _Entry) -> None:
+    def _unlist(self, entry: _CachedAllocation) -> None:
         entry.stop_watching()
         if self._entries.get(entry.key) is entry:
             del self._entries[entry.key]
 
-    def _drain(self, entry: _Entry) -> None:
-        """One piece in each turn of the loop, because deregistering holds the GIL too."""
+    def _drain(self, entry: _CachedAllocation) -> None:
+        """One granule in each turn of the loop, because deregistering holds the GIL too."""
         with lock:
             if entry.pins:
                 pin = next(iter(entry.pins.values()))
@@ -146,8 +146,8 @@ class Cache:
 
 # Registering less than this is taken to cost as much as copying this much.
 TINY_BYTES = 64 * KIB
-FEW_TINY = 8  # never worth the round trips of staging
-MANY_TINY = 512  # always worth them: windows then stage these, and not their large neighbours
+FEW_TINY = 8  # up to this many tiny allocations are never worth the round trips of staging
+MANY_TINY = 512  # more are always staged, though their large neighbours are not
 
 
 class Registry:
@@ -170,10 +170,10 @@ class Registry:
     ) -> AsyncIterator[list[Span]]:
         """Keep regions registered: as targets if `writing`, for this end's requests if `local`."""
         staged = all(isinstance(region.owner, StagingBlock) for region in regions)
-        cuts = cut_up(regions, self._quotas.piece_bytes)
+        cuts = cut_up(regions, self._quotas.granule_bytes)
         if not staged:
             self._check_worthwhile(cuts, total_size(regions))
-        elif len(cuts) > 1:  # waiting for room for one piece while holding another could deadlock
+        elif len(cuts) > 1:  # waiting for room for one granule while holding another could deadlock
             raise TransportError("the window is larger than the two ends agreed")
         held: list[Pin] = []
         spans: list[Span] = []
@@ -213,7 +213,7 @@ class Registry:
             raise NeedsStagingError("this memory does not fit in the locked-memory limit")
         with lock:
             tiny = {
-                cut.piece
+                cut.granule
                 for cut in cuts
                 if cut.allocation.nbytes < TINY_BYTES and self._cache.find(cut) is None
             }
@@ -249,11 +249,11 @@ class Registry:
             await released
 
     def _pin(self, cut: Cut, local: bool, quota: Quota, evictable: Quota | Quotas) -> Pin | None:
-        """Find or make a piece's registration, and hold it. None if the quota has no room."""
+        """Find or make a granule's registration, and hold it. None if the quota has no room."""
         pin = fit_for(self._cache.find(cut), local=local)
         if pin is None:
-            arguments = self.device, cut.piece, cut.piece_bytes, access_for(local=local)
-            cost = pinned_size(cut.piece, cut.piece_bytes)
+            arguments = self.device, cut.granule, cut.granule_bytes, access_for(local=local)
+            cost = pinned_size(cut.granule, cut.granule_bytes)
             if not quota.make_room(cost):
                 return None
             try:

@@ -1,1 +1,1 @@
-"""The wire over RDMA, which carries a session's frames and eager values."""
+"""The wire over RDMA, which carries a session's frames and their eager data."""

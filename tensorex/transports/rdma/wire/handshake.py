@@ -1,4 +1,4 @@
-"""Opens a wire towards one peer, and proves it before either end's session is given it."""
+"""Opens a wire towards one peer, and tests it before either end's session gets it."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from tensorex.transports.base import ControlChannel, holds, unpack
 from tensorex.transports.rdma.device.limits import describe_limit
 from tensorex.transports.rdma.wire.eager import RdmaContext
 from tensorex.transports.rdma.wire.wire import RdmaWire, Ring
-from tensorex.transports.rdma.wire.writes import NOTHING, Grant
+from tensorex.transports.rdma.wire.writes import NOTHING, WriteAccess
 from tensorex.v1.rdma_pb2 import RdmaWireEnd, RdmaWireTrial
 
 RING_SIZES = (16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB)
 WIRES_IN_QUOTA = 8  # at least, with two rings each
 
 
-class _Half(NamedTuple):
+class _WireEnd(NamedTuple):
     wire: RdmaWire
     incoming: Region
-    grant: Grant  # of the incoming ring
+    access: WriteAccess  # of the incoming ring
     outgoing: Ring
     end: RdmaWireEnd
 
@@ -36,32 +36,32 @@ class _Half(NamedTuple):
         if peer.ring_bytes not in RING_SIZES:
             raise TransportError(f"the peer's message buffer has {peer.ring_bytes} bytes")
         self.wire.connect(self.incoming, self.outgoing, self.end, peer)
-        # Bound twice, to prove that the device can reuse a window as tensor buffers do. It is
-        # awaited since the peer may write as soon as it hears from this end over gRPC.
-        (binding,) = self.grant.bindings
+        # Bound twice, to prove that the device can reuse a memory window, as tensor buffers do.
+        # It is awaited since the peer may write as soon as this end's answer reaches it.
+        (binding,) = self.access.bindings
         for request in (binding, binding._replace(extent=None), binding):
             await self.wire.queue.complete(request)
         _check_open(self.wire)
 
 
 class Handshake:
-    def __init__(self, line: ControlChannel, rdma: RdmaContext) -> None:
-        self._line, self._rdma = line, rdma
+    def __init__(self, control: ControlChannel, context: RdmaContext) -> None:
+        self._control, self._context = control, context
         self._wires: list[RdmaWire] = []
         self._untried: tuple[RdmaWire | None, bool] = None, False  # and whether it is connected
         self._stopped = False
 
     async def dial(self) -> RdmaWire:
         with self._new_wire() as wire:
-            half = await self._equip(wire)
+            own = await self._prepare(wire)
             try:
-                await half.connect(unpack(await self._line.ask(half.end), RdmaWireEnd))
+                await own.connect(unpack(await self._control.ask(own.end), RdmaWireEnd))
                 await wire.queue.complete(NOTHING)  # its acknowledgement proves both directions
                 _check_open(wire)
             except BaseException:
-                self._line.tell(RdmaWireTrial(passed=False))
+                self._control.tell(RdmaWireTrial(passed=False))
                 raise
-            await self._line.ask(RdmaWireTrial(passed=True))
+            await self._control.ask(RdmaWireTrial(passed=True))
             return wire
 
     async def answer(self, question: Packed) -> RdmaWireEnd | None:
@@ -72,7 +72,7 @@ class Handshake:
             if not connected:
                 untried.close()
             _check_open(untried)
-            self._line.accept_wire(untried)
+            self._control.accept_wire(untried)
             return None
         if untried is not None:
             untried.close()
@@ -81,10 +81,10 @@ class Handshake:
         peer = unpack(question, RdmaWireEnd)
         with self._new_wire() as wire:
             self._untried = wire, False
-            half = await self._equip(wire)
-            await half.connect(peer)
+            own = await self._prepare(wire)
+            await own.connect(peer)
             self._untried = wire, True
-            return half.end
+            return own.end
 
     async def stop(self) -> None:
         self._stopped = True
@@ -93,10 +93,10 @@ class Handshake:
 
     @contextmanager
     def _new_wire(self) -> Iterator[RdmaWire]:
-        """One that is closed if the block fails."""
+        """A wire that is closed if the `with` block fails."""
         if self._stopped:
             raise TransportError("the connection was closed")
-        wire = RdmaWire(self._rdma)
+        wire = RdmaWire(self._context)
         self._wires = [*(each for each in self._wires if each.queue.failure is None), wire]
         try:
             yield wire
@@ -104,27 +104,27 @@ class Handshake:
             wire.close()
             raise
 
-    async def _equip(self, wire: RdmaWire) -> _Half:
-        rdma, hold = self._rdma, wire.resources.enter_async_context
-        fitting = [size for size in RING_SIZES if 2 * size * WIRES_IN_QUOTA <= rdma.quota_bytes]
+    async def _prepare(self, wire: RdmaWire) -> _WireEnd:
+        context, enter = self._context, wire.resources.enter_async_context
+        fitting = [size for size in RING_SIZES if 2 * size * WIRES_IN_QUOTA <= context.quota_bytes]
         if not fitting:
             raise TransportError(f"there is no room for message buffers: {describe_limit()}")
         try:
             incoming, outgoing = _new_ring(fitting[-1]), _new_ring(fitting[-1])
-            exposed = await hold(rdma.exposed.registered([incoming], writing=True, local=True))
-            _, (local,) = await hold(rdma.sources([outgoing]))
+            exposed = await enter(context.exposed.registered([incoming], writing=True, local=True))
+            _, (local,) = await enter(context.sources([outgoing]))
         except (NeedsStagingError, ResourceExhaustedError) as error:
             raise TransportError(f"there is no room for message buffers: {error}") from None
-        grant = wire.windows.reserve(exposed)
-        (remote,) = grant.spans
+        access = wire.windows.reserve(exposed)
+        (remote,) = access.spans
         end = RdmaWireEnd(
             address=wire.queue.address,
             ring_address=remote.address,
             ring_key=remote.key,
             ring_bytes=remote.nbytes,
-            cargo=rdma.quota_bytes >= SLAB_BYTES,
+            cargo=context.quota_bytes >= SLAB_BYTES,
         )
-        return _Half(wire, incoming, grant, Ring(outgoing, local), end)
+        return _WireEnd(wire, incoming, access, Ring(outgoing, local), end)
 
 
 def _new_ring(nbytes: int) -> Region:

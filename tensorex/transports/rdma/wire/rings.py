@@ -1,8 +1,9 @@
 """Messages of any size through a ring in the peer's memory, under credits.
 
-A ring has CELLS cells, and a credit stands for one cell and one posted receive. Every WRITE with a
-word spends at least one, except those that give credits back, which have receives set aside. An
-end empties its ring whatever else it waits for, so two full ends cannot deadlock.
+A WRITE notifies the peer with a word: 32 bits of immediate data. A ring has CELLS cells, and a
+credit stands for one cell and one posted receive. Every WRITE with a word spends at least one
+credit, except those that give credits back, which have receives set aside. An end empties its ring
+whatever else it waits for, so two full ends cannot deadlock.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from tensorex.errors import TransportError
 from tensorex.limits import MAX_FRAME_BYTES
 from tensorex.memory.regions import Region
 from tensorex.transports.rdma.device.spans import Span
-from tensorex.transports.rdma.device.verbs import Move
+from tensorex.transports.rdma.device.verbs import RdmaOp
 from tensorex.transports.rdma.wire.writes import NOTHING, Write, WriteQueue
 
 CELLS = 256
@@ -34,8 +35,8 @@ class Kind(IntEnum):
     FRAGMENT = 1  # of a message whose last WRITE gives its kind
     FRAME = 2
     NOTICE = 3
-    COPIED_CARGO = 4  # the next frame's, which could not go to a tensor buffer
-    CARGO = 5  # the next frame's, in the oldest tensor buffer; its cell stays empty
+    COPIED_EAGER = 4  # the next frame's, which could not go to a tensor buffer
+    EAGER = 5  # the next frame's, in the oldest tensor buffer; its cell stays empty
 
     def word(self, count: int) -> int:
         return self << _COUNT_BITS | count
@@ -56,14 +57,14 @@ class _Cursor:
         return offset, cells
 
 
-class Outbox:
-    """Copies messages to a registered ring of its own, and writes them to the same place there."""
+class RingWriter:
+    """Copies each message into a local ring, and WRITEs it to the same offset in the peer's."""
 
     def __init__(self, queue: WriteQueue, ring: Region, local: Span, remote: Span) -> None:
         self._queue, self._ring, self._local, self._remote = queue, ring, local, remote
         self._view, self._cursor = ring.view(), _Cursor(ring.nbytes)
         self._credits = CELLS
-        # Each step of one of these needs a credit.
+        # Unfinished messages. Each step of one posts a WRITE, and needs a credit.
         self._waiting: deque[Iterator[None]] = deque()
         self.empty = asyncio.Event()
         self.empty.set()
@@ -72,8 +73,10 @@ class Outbox:
         self._waiting.append(self._write_message(kind, memoryview(message)))
         self._spend()
 
-    def put_cargo(self, moves: Sequence[Move], nbytes: int, on_done: Callable[[], None]) -> None:
-        self._waiting.append(self._write_cargo(moves, nbytes, on_done))
+    def put_eager_data(
+        self, ops: Sequence[RdmaOp], nbytes: int, on_done: Callable[[], None]
+    ) -> None:
+        self._waiting.append(self._write_eager_data(ops, nbytes, on_done))
         self._spend()
 
     def credit(self, credits: int) -> None:
@@ -100,25 +103,25 @@ class Outbox:
     def _write_message(self, kind: Kind, rest: memoryview) -> Iterator[None]:
         local, remote, cursor = self._local, self._remote, self._cursor
         while True:
-            room = min(self._credits, BATCH, CELLS - cursor.cell) * cursor.cell_bytes
-            nbytes = min(room, len(rest))
+            bytes_left = min(self._credits, BATCH, CELLS - cursor.cell) * cursor.cell_bytes
+            nbytes = min(bytes_left, len(rest))
             offset = self._pay(nbytes)
             self._view[offset : offset + nbytes], rest = rest[:nbytes], rest[nbytes:]
-            move = Move(
+            op = RdmaOp(
                 local.address + offset, local.key, remote.address + offset, remote.key, nbytes
             )
-            self._queue.write(Write(move, (Kind.FRAGMENT if rest else kind).word(nbytes)))
+            self._queue.write(Write(op, (Kind.FRAGMENT if rest else kind).word(nbytes)))
             if not rest:
                 return
             yield
 
-    def _write_cargo(
-        self, moves: Sequence[Move], nbytes: int, on_done: Callable[[], None]
+    def _write_eager_data(
+        self, ops: Sequence[RdmaOp], nbytes: int, on_done: Callable[[], None]
     ) -> Iterator[None]:
         self._pay(0)
-        for move in moves[:-1]:
-            self._queue.write(Write(move))
-        self._queue.write(Write(moves[-1], Kind.CARGO.word(nbytes), on_done))
+        for op in ops[:-1]:
+            self._queue.write(Write(op))
+        self._queue.write(Write(ops[-1], Kind.EAGER.word(nbytes), on_done))
         yield from ()
 
     def _pay(self, nbytes: int) -> int:
@@ -127,9 +130,9 @@ class Outbox:
         return offset
 
 
-class Inbox:
-    def __init__(self, queue: WriteQueue, ring: Region, outbox: Outbox) -> None:
-        self._queue, self._ring, self._outbox = queue, ring, outbox
+class RingReader:
+    def __init__(self, queue: WriteQueue, ring: Region, ring_writer: RingWriter) -> None:
+        self._queue, self._ring, self._ring_writer = queue, ring, ring_writer
         self._view, self._cursor = ring.view(), _Cursor(ring.nbytes)
         self._fragments: list[bytes] = []
         self._gathered = self._owed = 0
@@ -139,13 +142,13 @@ class Inbox:
         for word in words:
             kind, count = divmod(word, 1 << _COUNT_BITS)
             if kind == Kind.CREDITS:
-                self._outbox.credit(count)
+                self._ring_writer.credit(count)
                 continue
-            if kind > Kind.CARGO:
+            if kind > Kind.EAGER:
                 raise TransportError(f"the peer sent a message of unknown kind {kind}")
-            if kind == Kind.CARGO and self._fragments:
-                raise TransportError("the peer sent cargo in the middle of a message")
-            nbytes = 0 if kind == Kind.CARGO else count
+            if kind == Kind.EAGER and self._fragments:
+                raise TransportError("the peer sent eager data in the middle of a message")
+            nbytes = 0 if kind == Kind.EAGER else count
             if self._gathered + nbytes > MAX_FRAME_BYTES:
                 raise TransportError(f"the peer sent a message of over {MAX_FRAME_BYTES} bytes")
             self._fragments.append(self._empty(nbytes))

@@ -22,7 +22,7 @@ def begin(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
     return asyncio.create_task(_Begun(coroutine, awaited))
 
 
-class Job:
+class SerialTask:
     """One coroutine at a time, each run by `begin`."""
 
     def __init__(self) -> None:

@@ -20,17 +20,17 @@ from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.handles import Handle
 from tensorex.transports.rdma.device.queues import CompletionQueue, QueuePair, describe, explain
 from tensorex.transports.rdma.device.spans import Span
-from tensorex.transports.rdma.device.verbs import Binding, Move, Window
+from tensorex.transports.rdma.device.verbs import Binding, MemoryWindow, RdmaOp
 from tensorex.transports.rdma.registration.registry import Registry
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 # A completion wakes the loop, so few WRITEs ask for one. It frees the slots of those before it.
 SIGNAL_EVERY = 64
-NOTHING = Move(0, 0, 0, 0, 0)  # a device checks neither key of an empty WRITE
+NOTHING = RdmaOp(0, 0, 0, 0, 0)  # a device checks neither key of an empty WRITE
 
 
 class Write(NamedTuple):
-    move: Move | Binding  # a binding takes its turn among the WRITEs, but stays at this end
+    op: RdmaOp | Binding  # a binding takes its turn among the WRITEs, but stays at this end
     word: int | None = None  # for the peer, once the bytes are in place
     on_done: Callable[[], None] | None = None
 
@@ -71,17 +71,17 @@ class WriteQueue:
             self._unposted.append(write)
             self._post()
 
-    def new_window(self) -> Window:
+    def new_memory_window(self) -> MemoryWindow:
         if self.failure is not None:
             raise TransportError(self.failure)
-        return self._pair.new_window()
+        return self._pair.new_memory_window()
 
     async def flush(self) -> None:
         """Wait until the peer's device has every WRITE so far, or the queue has closed."""
         if self._completed != self._posted:
             await self.complete(NOTHING)
 
-    async def complete(self, request: Move | Binding) -> None:
+    async def complete(self, request: RdmaOp | Binding) -> None:
         """Post a request, and wait until it is done or the queue has closed."""
         if self.failure is not None:
             return
@@ -117,19 +117,19 @@ class WriteQueue:
 
     def _post(self) -> None:
         while self._unposted and self._posted - self._completed < self._depth:
-            move, word, on_done = self._unposted.popleft()
+            op, word, on_done = self._unposted.popleft()
             self._posted += 1
             if on_done is not None:
                 self._callbacks[self._posted] = on_done
             signal = on_done is not None or self._posted % SIGNAL_EVERY == 0
             try:
                 with verbs.attempting("post to a wire"):
-                    if isinstance(move, Move):
+                    if isinstance(op, RdmaOp):
                         self._counters.writes += 1
-                        verbs.post_write(self._pair.handle, move, word, self._posted, signal)
+                        verbs.post_write(self._pair.handle, op, word, self._posted, signal)
                     else:
                         self._counters.bindings += 1
-                        verbs.post_binding(self._pair.handle, move, self._posted, signal)
+                        verbs.post_binding(self._pair.handle, op, self._posted, signal)
             except TransportError as error:
                 self.fail(str(error))
 
@@ -164,38 +164,38 @@ class WriteQueue:
         return True
 
 
-class Grant(NamedTuple):
+class WriteAccess(NamedTuple):
     spans: list[Span]  # as the peer names them
     bindings: list[Binding]
 
 
-class Windows:
-    """They are reused, since making one costs about as much as a registration."""
+class MemoryWindows:
+    """A wire's memory windows. They are reused: making one costs about as much as a registration."""
 
     def __init__(self, queue: WriteQueue, registry: Registry) -> None:
         self._queue, self._registry = queue, registry
-        self._idle: deque[Window] = deque()
+        self._idle: deque[MemoryWindow] = deque()
 
-    def reserve(self, local: Sequence[Span]) -> Grant:
-        """Windows for spans that the registry holds. Their keys open nothing yet."""
+    def reserve(self, local: Sequence[Span]) -> WriteAccess:
+        """Memory windows for spans that the registry holds. Their keys open nothing yet."""
         while len(self._idle) < len(local):
-            self._idle.append(self._queue.new_window())
-        grant = Grant([], [])
+            self._idle.append(self._queue.new_memory_window())
+        access = WriteAccess([], [])
         for address, nbytes, key in local:
             window = self._idle.popleft()
             extent = verbs.extent(self._registry.handle(key), address, nbytes)
-            grant.spans.append(Span(address, nbytes, window.key))
-            grant.bindings.append(Binding(window, extent))
-        return grant
+            access.spans.append(Span(address, nbytes, window.key))
+            access.bindings.append(Binding(window, extent))
+        return access
 
-    def open(self, grant: Grant) -> None:
+    def open(self, access: WriteAccess) -> None:
         """It takes effect before any later WRITE of this end's reaches the peer."""
-        for binding in grant.bindings:
+        for binding in access.bindings:
             self._queue.write(Write(binding))
 
-    def revoke(self, grant: Grant, on_done: Callable[[], None]) -> None:
+    def revoke(self, access: WriteAccess, on_done: Callable[[], None]) -> None:
         """The memory must stay registered and reserved until `on_done`, or the queue's end."""
-        windows = [binding.window for binding in grant.bindings]
+        windows = [binding.window for binding in access.bindings]
 
         def recycle() -> None:
             self._idle += windows
