@@ -22,7 +22,8 @@ from tensorex_client.cli.files.flattening import Tensors
 from tensorex_client.cli.files.formats import FORMATS
 from tensorex_client.cli.files.meter import Meter
 from tensorex_client.client import Client
-from tensorex_server.cli.demo.daemons import START_SECONDS, child_daemon
+from tensorex_server.cli.children import START_SECONDS
+from tensorex_server.cli.demo.daemons import child_daemon
 
 _COMPARED_BYTES = MIB  # at a time, as a comparison allocates as much again
 

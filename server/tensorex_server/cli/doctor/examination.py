@@ -11,14 +11,12 @@ import secrets
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 from rich.table import Column
 
@@ -26,18 +24,16 @@ from tensorex.errors import DeadlineExceededError, TensorexError, UnavailableErr
 from tensorex.quantities import format_size
 from tensorex_client.cli.console import plain_console, plain_table
 from tensorex_client.cli.terminal import printable
-from tensorex_server.cli.demo.daemons import START_SECONDS, private_environment
+from tensorex_server.cli.children import START_SECONDS, Child, child_process
 from tensorex_server.cli.doctor.facts import Facts, machine_facts
 
-_COMMAND = (sys.executable, "-P", "-m", "tensorex_server.cli.doctor.end")
+_MODULE = "tensorex_server.cli.doctor.end"
 _EXIT_SECONDS = 2.0  # a process that is stuck in a driver cannot be killed, and is not waited for
 
 
-class Child:
-    def __init__(
-        self, role: str, process: subprocess.Popen[bytes], line: socket.socket, log: IO[str]
-    ) -> None:
-        self._role, self._process, self._socket, self._log = role, process, line, log
+class WorkerProcess:
+    def __init__(self, role: str, child: Child, sock: socket.socket) -> None:
+        self._role, self._child, self._socket = role, child, sock
 
     def ask(self, deadline: float, order: str, **arguments: Any) -> dict[str, Any]:
         """Have it call a method of its `ChildWorker`. After an error it is of no further use."""
@@ -55,46 +51,32 @@ class Child:
             reply = b""
         if not reply.endswith(b"\n"):
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS)
+                self._child.process.wait(_EXIT_SECONDS)
             raise UnavailableError(self.exit_report() or f"the {self._role} hung up")
         return dict(json.loads(reply))
 
     def exit_report(self) -> str | None:
-        if (status := self._process.poll()) is None:
+        if (status := self._child.process.poll()) is None:
             return None
-        self._log.seek(0)
-        last_words = self._log.read().strip().rpartition("\n")[2]
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"the {self._role} died ({cause}): {last_words or 'it said nothing'}"
+        return f"the {self._role} died ({cause}): {self._child.last_line()}"
 
 
 @contextmanager
-def pair() -> Iterator[tuple[Child, Child]]:
+def pair() -> Iterator[tuple[WorkerProcess, WorkerProcess]]:
     token = secrets.token_urlsafe()
     with _child("sender", token) as sender, _child("receiver", token) as receiver:
         yield sender, receiver
 
 
 @contextmanager
-def _child(role: str, token: str) -> Iterator[Child]:
+def _child(role: str, token: str) -> Iterator[WorkerProcess]:
     # Replies go back through its standard input, since libraries print to the other two.
     ours, theirs = socket.socketpair()
-    with ours, tempfile.TemporaryFile("a+", errors="replace") as log:
-        with theirs:
-            process = subprocess.Popen(
-                [*_COMMAND, role],
-                stdin=theirs.fileno(),
-                stdout=log,
-                stderr=log,
-                env=private_environment(token),
-                process_group=0,  # so that Ctrl-C reaches only the parent, which then tidies up
-            )
-        try:
-            yield Child(role, process, ours, log)
-        finally:
-            process.kill()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_SECONDS)
+    start = child_process(_MODULE, role, token=token, stdin=theirs.fileno(), wait=_EXIT_SECONDS)
+    with ours, theirs, start as child:
+        theirs.close()  # so that the child's death closes the connection
+        yield WorkerProcess(role, child, ours)
 
 
 @dataclass
@@ -124,7 +106,9 @@ def examine(names: Iterable[str], seconds: float) -> dict[str, Finding]:
     return findings
 
 
-def _take_turn(name: str, finding: Finding, children: tuple[Child, Child], deadline: float) -> None:
+def _take_turn(
+    name: str, finding: Finding, children: tuple[WorkerProcess, WorkerProcess], deadline: float
+) -> None:
     """Raises if the children are of no further use."""
     sender, receiver = children
     try:
@@ -141,8 +125,10 @@ def _take_turn(name: str, finding: Finding, children: tuple[Child, Child], deadl
     finding.works = finding.reason is None
 
 
-def _transfer(name: str, facts: Facts, sender: Child, receiver: Child, deadline: float) -> None:
-    def ask(child: Child, order: str, **arguments: Any) -> dict[str, Any]:
+def _transfer(
+    name: str, facts: Facts, sender: WorkerProcess, receiver: WorkerProcess, deadline: float
+) -> None:
+    def ask(child: WorkerProcess, order: str, **arguments: Any) -> dict[str, Any]:
         reply = child.ask(deadline, order, **arguments)
         facts.update(reply.get("facts", {}))
         if "reason" in reply:
