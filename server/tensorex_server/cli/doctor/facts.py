@@ -66,7 +66,7 @@ class GpuDirectLog(logging.Handler):
         self.lines: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.module in ("gpudirect", "gpu_trial"):
+        if record.module == "gpudirect":
             self.lines.append(record.getMessage())
 
     def facts(self) -> Facts:
