@@ -65,5 +65,5 @@ def check_open(fence: Fence | None) -> None:
 def reading(
     fence: Fence | None, interrupt: Callable[[], None] | None = None
 ) -> AbstractContextManager[None]:
-    """Raises LeaseLostError if the sender has taken the memory back. `interrupt` must end the read."""
+    """Raises LeaseLostError if the lend has ended. `interrupt` must end the read."""
     return _UNFENCED if fence is None else fence.reading(interrupt)

@@ -1,4 +1,4 @@
-"""Boxes, which are strided views of a part's bytes, and the chunks in which a published value is read."""
+"""Boxes (strided views of a part's bytes), and the chunks in which a published value is read."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ def run_daemon(worker: Worker) -> None:
     except Exception as error:
         if settings.log_format == "text":
             raise
-        # What reads JSON would choke on the command's own last line.
+        # A reader of JSON logs could not parse the command's plain error message.
         log.critical("%s", error, exc_info=not isinstance(error, TensorexError))
         raise SystemExit(1) from error
 

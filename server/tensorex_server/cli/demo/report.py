@@ -21,7 +21,7 @@ LEGEND = """\
 A round runs from send to the end of recv: client > daemon > daemon > client,
 all three hops on that transport. The first touches fresh memory. Warm is the
 best later one, and gives the speed unless the first was too slow to repeat.
-The path is what stats() counted: a small value rides in a control message."""
+The path is what stats() counted: a small value goes in a control message."""
 
 Outcome = Trial | TensorexError
 

@@ -170,7 +170,7 @@ class WriteAccess(NamedTuple):
 
 
 class MemoryWindows:
-    """A wire's memory windows. They are reused: making one costs about as much as a registration."""
+    """A wire's memory windows. They are reused, as making one costs about a registration."""
 
     def __init__(self, queue: WriteQueue, registry: Registry) -> None:
         self._queue, self._registry = queue, registry
