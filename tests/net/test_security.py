@@ -13,7 +13,7 @@ import pytest
 
 import tensorex as tx
 from tensorex.transports import local
-from tensorex.transports.tcp import listener as listener_module
+from tensorex.transports.tcp import sockets as listener_module
 from tensorex.v1.transport_pb2 import LocalDial
 from tests.certificates import Authority
 from tests.harness import Daemon, assert_same, eventually, free_address, noise, workers

@@ -34,7 +34,7 @@ from tensorex.transports.rdma.registration.host import expose_host, register_hos
 from tensorex.transports.rdma.registration.quotas import process_quotas
 from tensorex.transports.rdma.registration.registry import Registry
 from tensorex.transports.rdma.wire.eager import RdmaContext
-from tensorex.transports.rdma.wire.handshake import Handshake
+from tensorex.transports.rdma.wire.wire import Handshake
 from tensorex.transports.wire import Wire
 from tensorex.v1.rdma_pb2 import RdmaAccept, RdmaConnect, RdmaOptions
 

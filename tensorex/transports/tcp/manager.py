@@ -36,8 +36,7 @@ from tensorex.transports.tcp.data_connection import (
     RegionChain,
     data_connection_on,
 )
-from tensorex.transports.tcp.listener import SECRET_BYTES, Listener, dial, fingerprint
-from tensorex.transports.tcp.sockets import receive
+from tensorex.transports.tcp.sockets import SECRET_BYTES, Listener, dial, fingerprint, receive
 from tensorex.transports.tcp.wire import wire_on
 from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import TcpDial, TcpOptions

@@ -1,14 +1,26 @@
-"""What every connection to a data port needs, with TLS or without."""
+"""Dials, accepts and tunes the connections to a data port, with TLS or without.
+
+The port admits a connection only with a secret that the two ends agreed on their session.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import errno
+import hashlib
 import select
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from tensorex.concurrency import resolve
+from tensorex.concurrency import Tasks, resolve
+from tensorex.errors import FailedPreconditionError, TransportError
+from tensorex.forks import guard_socket
+from tensorex.limits import GREETING_SECONDS, MAX_STRANGERS
+from tensorex.threads import waiters
+from tensorex.tls import Tls
 
 _IDLE_SECONDS = 30
 
@@ -66,3 +78,100 @@ async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
                 loop.remove_reader(sock.fileno())
                 loop.remove_writer(sock.fileno())
     return data
+
+
+SECRET_BYTES = 16
+PAUSE_SECONDS = 0.1  # when file descriptors have run out
+
+
+def _family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+class Listener:
+    def __init__(self, ip: str, port: int, tls: Tls | None) -> None:
+        self._tls = tls
+        try:
+            sock = socket.create_server(
+                (ip, port), family=_family(ip), backlog=1024, dualstack_ipv6=ip == "::"
+            )
+        except OSError as error:
+            raise FailedPreconditionError(
+                f"cannot listen on data port {port} of {ip}: {error.strerror}"
+            ) from error
+        sock.setblocking(False)
+        self._sock = guard_socket(sock)
+        self.port: int = sock.getsockname()[1]
+        self.expected: dict[bytes, Callable[[socket.socket], None]] = {}  # by fingerprint
+        self._unauthenticated: dict[socket.socket, None] = {}  # oldest first
+        self._tasks = Tasks()
+        asyncio.get_running_loop().add_reader(sock.fileno(), self._accept)
+
+    async def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._sock.fileno())
+        await self._tasks.close()
+        for sock in (self._sock, *self._unauthenticated):
+            sock.close()
+
+    def _accept(self) -> None:
+        try:
+            sock = self._sock.accept()[0]
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # it stays readable meanwhile
+                asyncio.get_running_loop().remove_reader(self._sock.fileno())
+                self._tasks.spawn(self._listen_again())
+            return
+        with suppress(OSError):
+            if self._tls is not None:
+                sock = self._tls.answering.wrap_socket(sock, True, do_handshake_on_connect=False)
+            if len(self._unauthenticated) >= MAX_STRANGERS:
+                del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
+                hang_up(oldest)
+            self._unauthenticated[guard_socket(sock)] = None
+            self._tasks.spawn(self._admit(sock))
+
+    async def _listen_again(self) -> None:
+        await asyncio.sleep(PAUSE_SECONDS)
+        asyncio.get_running_loop().add_reader(self._sock.fileno(), self._accept)
+
+    async def _admit(self, sock: socket.socket) -> None:
+        on_admitted = None
+        try:
+            with suppress(OSError):
+                secret = await receive(sock, SECRET_BYTES, GREETING_SECONDS)
+                on_admitted = self.expected.pop(fingerprint(secret), None)
+        finally:
+            self._unauthenticated.pop(sock, None)
+            (on_admitted or socket.socket.close)(sock)
+
+
+def fingerprint(secret: bytes) -> bytes:
+    """Secrets are looked up by their hash, so that the lookup's timing reveals nothing."""
+    return hashlib.sha256(secret).digest()
+
+
+async def dial(ip: str, port: int, secret: bytes, tls: Tls | None, name: str) -> socket.socket:
+    """Connect to a data port, whose certificate must bear `name` if there is TLS."""
+    sock = socket.socket(_family(ip))
+    if tls is not None:
+        sock = tls.calling.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False)
+    guard_socket(sock).setblocking(True)
+    # The socket has no timeout, because the handshake waits for a peer whose loop may be busy.
+    break_on_silence(sock, int(GREETING_SECONDS))
+
+    def connect() -> None:
+        sock.connect((ip, port))
+        sock.sendall(secret)  # from here, since the loop may be too busy to do so in time
+
+    try:
+        # Not `sock_connect`: it starts libuv's threads, and a forked child then crashes at exit.
+        await waiters.run(connect, partial(hang_up, sock))
+    except BaseException as error:
+        sock.close()
+        if not isinstance(error, OSError):
+            raise
+        raise TransportError(
+            f"cannot reach data port {port} of {ip}: {error.strerror or 'timed out'} "
+            "(set `data_port` to one that the firewall lets through)"
+        ) from error
+    return sock

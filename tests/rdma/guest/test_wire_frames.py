@@ -12,7 +12,7 @@ from tensorex.errors import TransportError
 from tensorex.memory.allocator import Allocator
 from tensorex.transports.base import TransportContext, pack
 from tensorex.transports.rdma import RdmaTransport
-from tensorex.transports.rdma.wire import handshake
+from tensorex.transports.rdma.wire import wire
 from tensorex.transports.rdma.wire.rings import CELLS, Kind
 from tensorex.transports.rdma.wire.writes import NOTHING, Write
 from tests.harness import noise, patience
@@ -28,7 +28,7 @@ def numbered(count):
 
 @pytest.mark.parametrize("new_loop", [asyncio.SelectorEventLoop, uvloop.new_event_loop])
 def test_two_full_ends_wrap_their_rings_in_order_on_either_loop(new_loop, monkeypatch):
-    monkeypatch.setattr(handshake, "RING_SIZES", [16384])
+    monkeypatch.setattr(wire, "RING_SIZES", [16384])
     sizes = [0, 30, 63, 64, 65, 4096, 4097, 16384, 66_000, *range(100, 2000, 23)]
     there, back = ([noise(size, size + way).tobytes() for size in sizes] for way in (0, 1))
 

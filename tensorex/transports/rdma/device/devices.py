@@ -10,8 +10,8 @@ from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from tensorex.errors import InvalidArgumentError, TensorexError, TransportError
-from tensorex.transports.rdma.device import handles, verbs
-from tensorex.transports.rdma.device.handles import Handle
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.verbs import Handle
 
 MTUS = (256, 512, 1024, 2048, 4096)
 
@@ -195,26 +195,26 @@ class Device:
         library = verbs.library()
         with ExitStack() as opened, verbs.attempting("open it"):
             self.context = library.Context(name=name)
-            opened.callback(handles.close, handles.keep(self.context, self.context.cmd_fd))
+            opened.callback(verbs.close, verbs.keep(self.context, self.context.cmd_fd))
             self.port = choose_port(self.context, settings, listen_ip)
             limits = self.context.query_device()
             self.queue_depth: int = min(settings.queue_depth, limits.max_qp_wr, limits.max_cqe)
             self.reads_issued: int = min(limits.max_qp_init_rd_atom, _MAX_READ_DEPTH)
             self.reads_served: int = min(limits.max_qp_rd_atom, _MAX_READ_DEPTH)
-            self.domain = handles.keep(library.PD(self.context))
-            opened.callback(handles.close, self.domain)
+            self.domain = verbs.keep(library.PD(self.context))
+            opened.callback(verbs.close, self.domain)
             # A queue pair needs one, though serving a READ completes nothing.
-            self.silent_queue = handles.keep(library.CQ(self.context, 1))
-            opened.callback(handles.close, self.silent_queue)
+            self.silent_queue = verbs.keep(library.CQ(self.context, 1))
+            opened.callback(verbs.close, self.silent_queue)
             # Some devices open and look active, yet have no reliable connections.
-            handles.close(self.create_queue_pair(self.silent_queue, 1))
+            verbs.close(self.create_queue_pair(self.silent_queue, 1))
             self._opened = opened.pop_all()
 
     def create_queue_pair(self, completions: Handle, sends: int) -> Handle:
         library = verbs.library()
         wanted = library.QPInitAttr(**_queues(completions, sends, 1))
         with verbs.attempting("create a reliable connection"):
-            return handles.keep(library.QP(self.domain, wanted))
+            return verbs.keep(library.QP(self.domain, wanted))
 
     def create_wire_pair(self, completions: Handle, depth: int) -> Handle:
         library = verbs.library()
@@ -225,7 +225,7 @@ class Device:
             send_ops_flags=_WIRE_REQUESTS,
         )
         with verbs.attempting("create a connection that binds memory windows"):
-            return handles.keep(library.QPEx(self.context, wanted))
+            return verbs.keep(library.QPEx(self.context, wanted))
 
     def close(self) -> None:
         self._opened.close()

@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from ipaddress import IPv6Address
 
 from tensorex.errors import TransportError
-from tensorex.transports.rdma.device import handles, verbs
+from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import MTUS, Device
-from tensorex.transports.rdma.device.handles import Handle
+from tensorex.transports.rdma.device.verbs import Handle
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 
@@ -24,10 +24,10 @@ class CompletionQueue:
         loop = asyncio.get_running_loop()
         with ExitStack() as opened, verbs.attempting("create a completion queue"):
             self._channel, fd = verbs.open_channel(device.context)
-            opened.callback(handles.close, self._channel)
+            opened.callback(verbs.close, self._channel)
             os.set_blocking(fd, False)  # pyverbs would wait with the GIL held
             self.handle = verbs.library().CQ(device.context, self._capacity, None, self._channel)
-            opened.callback(handles.close, handles.keep(self.handle))
+            opened.callback(verbs.close, verbs.keep(self.handle))
             self.handle.req_notify()
             loop.add_reader(fd, on_ready)
             opened.callback(loop.remove_reader, fd)
@@ -144,8 +144,8 @@ class QueuePair:
     def close(self) -> None:
         """Once this returns, the device touches no memory on the connection's behalf."""
         while self._windows:  # first, as a bound memory window may keep its queue pair alive
-            handles.close(self._windows.pop().handle)
-        handles.close(self.handle)
+            verbs.close(self._windows.pop().handle)
+        verbs.close(self.handle)
 
 
 def check_address(peer: RdmaAddress) -> None:

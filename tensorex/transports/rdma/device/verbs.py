@@ -1,7 +1,14 @@
-"""The wrapper around pyverbs: its import, its errors, and the ways in which its releases differ."""
+"""The wrapper around pyverbs: its import, its errors, its objects and how its releases differ.
+
+No pyverbs object may close itself, above all in a forked child. A child shares its parent's device
+context, so a destructor that ran there would destroy the parent's queue pair or registration. Every
+object is therefore held from `keep` until `close`, and whatever is open at exit is left to the
+kernel.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import importlib
 import logging
@@ -12,12 +19,49 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorex.errors import TransportError
-from tensorex.transports.rdma.device import handles
-from tensorex.transports.rdma.device.handles import Handle
 from tensorex.transports.rdma.device.limits import describe_limit
+
+Handle: TypeAlias = Any  # a pyverbs object
+
+
+def _immortal_table() -> dict[Handle, int | None]:
+    table: dict[Handle, int | None] = {}
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
+    return table
+
+
+_open = _immortal_table()
+
+
+def keep(handle: Handle, fd: int | None = None) -> Handle:
+    """Hold an object until it is closed. `fd` is its file descriptor, which a child loses."""
+    _open[handle] = fd
+    return handle
+
+
+def close(handle: Handle) -> None:
+    """Close an object, unless it is closed already or was inherited."""
+    if handle in _open:
+        handle.close()
+        del _open[handle]
+
+
+def _disown() -> None:
+    """An inherited file descriptor would keep the parent's memory pinned after its death."""
+    global _open
+    inherited, _open = _open, _immortal_table()
+    for fd in inherited.values():
+        if fd is not None:
+            null = os.open(os.devnull, os.O_RDWR)
+            os.dup2(null, fd, inheritable=False)
+            os.close(null)
+
+
+os.register_at_fork(after_in_child=_disown)
+
 
 # Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
 IBV_ACCESS_LOCAL_WRITE = 1
@@ -108,14 +152,14 @@ def open_channel(context: Handle) -> tuple[Handle, int]:
     kind = library().CompChannel
     if hasattr(kind, "fd"):
         channel = kind(context)
-        return handles.keep(channel, channel.fd), channel.fd
+        return keep(channel, channel.fd), channel.fd
     with _lock:
         for _ in range(_CHANNEL_ATTEMPTS):  # another thread may open or close one meanwhile
             before = _event_fds()
             channel = kind(context)
             if len(new := _event_fds() - before) == 1:
                 fd = new.pop()
-                return handles.keep(channel, fd), fd
+                return keep(channel, fd), fd
             channel.close()
     raise TransportError("cannot find a completion channel's file descriptor in /proc/self/fd")
 
@@ -156,7 +200,7 @@ def _chain() -> list[tuple[Handle, Handle]]:
     verbs = library()
     links: list[tuple[Handle, Handle]] = []
     for _ in range(CHAIN_LENGTH):
-        target = handles.keep(verbs.SGE(0, 0, 0))
+        target = keep(verbs.SGE(0, 0, 0))
         request = verbs.SendWR(
             opcode=IBV_WR_RDMA_READ,
             num_sge=1,
@@ -165,7 +209,7 @@ def _chain() -> list[tuple[Handle, Handle]]:
             next_wr=links[-1][0] if links else None,
         )
         request.sg_list = target  # the constructor took a copy
-        links.append((handles.keep(request), target))
+        links.append((keep(request), target))
     return links[::-1]
 
 
@@ -194,7 +238,7 @@ class Binding(NamedTuple):
 
 def new_memory_window(domain: Handle) -> MemoryWindow:
     with attempting("create a type 2 memory window"):
-        handle = handles.keep(library().MW(domain, IBV_MW_TYPE_2))
+        handle = keep(library().MW(domain, IBV_MW_TYPE_2))
     return MemoryWindow(handle, handle.rkey)
 
 
@@ -229,8 +273,8 @@ def word_of(completion: Handle) -> int:
 
 @cache
 def _write() -> tuple[Handle, Handle]:
-    source = handles.keep(library().SGE(0, 0, 0))
-    request = handles.keep(library().SendWR(opcode=IBV_WR_RDMA_WRITE, num_sge=1, sg=[source]))
+    source = keep(library().SGE(0, 0, 0))
+    request = keep(library().SendWR(opcode=IBV_WR_RDMA_WRITE, num_sge=1, sg=[source]))
     request.sg_list = source
     return request, source
 
@@ -238,7 +282,7 @@ def _write() -> tuple[Handle, Handle]:
 @cache
 def _receive() -> Handle:
     """A receive with no memory, since a WRITE names its target. Older releases demand an SGE."""
-    unused = handles.keep(library().SGE(0, 0, 0))
-    request = handles.keep(library().RecvWR(wr_id=RECEIVE_LABEL, num_sge=1, sg=[unused]))
+    unused = keep(library().SGE(0, 0, 0))
+    request = keep(library().RecvWR(wr_id=RECEIVE_LABEL, num_sge=1, sg=[unused]))
     request.num_sge = 0
     return request

@@ -6,16 +6,16 @@ import errno
 
 from tensorex.errors import TransportError
 from tensorex.quantities import format_size
-from tensorex.transports.rdma.device import handles, verbs
+from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Device
-from tensorex.transports.rdma.device.handles import Handle
 from tensorex.transports.rdma.device.spans import Span
+from tensorex.transports.rdma.device.verbs import Handle
 
 
 class Registration:
     def __init__(self, handle: Handle, origin: int, access: int) -> None:
         """`origin` is the address in this process that the device calls 0."""
-        self.handle, self._origin = handles.keep(handle), origin
+        self.handle, self._origin = verbs.keep(handle), origin
         self.writable = bool(access & verbs.IBV_ACCESS_LOCAL_WRITE)  # by this end's device
         self.offered = bool(access & verbs.IBV_ACCESS_REMOTE_READ)
         # Read now, because reading them from a closed handle crashes the process.
@@ -26,7 +26,7 @@ class Registration:
         return Span(address - self._origin, nbytes, self.local_key if local else self._remote_key)
 
     def close(self) -> None:
-        handles.close(self.handle)
+        verbs.close(self.handle)
 
 
 def access_for(*, local: bool) -> int:

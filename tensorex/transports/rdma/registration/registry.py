@@ -22,9 +22,9 @@ from tensorex.quantities import KIB
 from tensorex.threads import call_on
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
-from tensorex.transports.rdma.device.handles import Handle
 from tensorex.transports.rdma.device.limits import pinned_size
 from tensorex.transports.rdma.device.spans import Span, append_span
+from tensorex.transports.rdma.device.verbs import Handle
 from tensorex.transports.rdma.registration.host import Registration, access_for
 from tensorex.transports.rdma.registration.quotas import Pin, Quota, Quotas, fit_for, lock
 

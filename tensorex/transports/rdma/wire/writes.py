@@ -17,10 +17,9 @@ from tensorex.concurrency import resolve
 from tensorex.errors import TransportError
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
-from tensorex.transports.rdma.device.handles import Handle
 from tensorex.transports.rdma.device.queues import CompletionQueue, QueuePair, describe, explain
 from tensorex.transports.rdma.device.spans import Span
-from tensorex.transports.rdma.device.verbs import Binding, MemoryWindow, RdmaOp
+from tensorex.transports.rdma.device.verbs import Binding, Handle, MemoryWindow, RdmaOp
 from tensorex.transports.rdma.registration.registry import Registry
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
