@@ -215,12 +215,12 @@ async def test_a_full_disk_or_a_signal_leaves_the_value_and_the_old_file(pair, t
             while not self._meter._is_stopped:
                 time.sleep(0.001)
 
-        write, destination.Destination._write = destination.Destination._write, limited
+        write, destination.OutputFile._write = destination.Destination._write, limited
         for path in argv[1:]:
             run(path)
-        destination.Destination._write = terminated
+        destination.OutputFile._write = terminated
         run(argv[1])
-        destination.Destination.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        destination.OutputFile.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         run(argv[1])
     """
     with Program(source, b.address, *paths) as program:

@@ -88,7 +88,7 @@ async def test_every_pairing_is_direct_and_registered_once(reachable, caplog):
 
 
 async def test_one_offer_may_cross_granules_gpus_and_the_host(reachable, monkeypatch):
-    monkeypatch.setattr(gpu_registry, "PIECE_BYTES", MIB // 4)
+    monkeypatch.setattr(gpu_registry, "GRANULE_BYTES", MIB // 4)
     sent = [noise(MIB, seed) for seed in range(3)]
     sources = [settled(reachable, sent[0]), region_of(sent[1]), settled(reachable, sent[2], 1)]
     out = settled(reachable, blank(3 * MIB))
