@@ -7,18 +7,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from tensorex.keys import Step
 from tensorex.quantities import check_seconds
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+BENCH_SIZES = "1KiB,1MiB,16MiB,256MiB"
+SECONDS = click.FloatRange(0, min_open=True)
 
-_CREDENTIALS = [
+
+def _together(*parameters: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator for several arguments and options, which `--help` lists in this order."""
+    return lambda command: reduce(lambda inner, each: each(inner), reversed(parameters), command)
+
+
+credential_flags = _together(
     click.option("--token", help="The shared secret. Other users can see flags: prefer a file."),
     click.option("--token-file", metavar="PATH", help="A file that holds it. [this user's own]"),
     click.option("--insecure/--secure", default=None, help="Demand and send no token."),
@@ -29,44 +36,32 @@ _CREDENTIALS = [
     click.option(
         "--plaintext-rdma/--no-plaintext-rdma", default=None, help="Allow rdma although TLS is on."
     ),
-]
-
-
-def credential_flags(command: Command) -> Command:
-    for option in reversed(_CREDENTIALS):
-        command = option(command)
-    return command
+)
 
 
 def _parse_step(text: str) -> Step:
     return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
 
 
-_SHARED = [
+_file_arguments = _together(
     click.argument("address"),
     click.argument("file", type=Path),
     click.option("--name", metavar="NAME", help="The value's name. [the file's, less its suffix]"),
     click.option("--step", type=_parse_step, metavar="STEP", help="An integer, or text. [none]"),
     click.option(
         "--timeout",
-        type=click.FloatRange(0, min_open=True),
+        type=SECONDS,
         metavar="S",
         help="The limit on connecting, and on the transfer. [60, and none]",
     ),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
-]
-
-
-def file_arguments(command: Command) -> Command:
-    for parameter in reversed(_SHARED):
-        command = parameter(command)
-    return command
+)
 
 
 @click.command()
 @click.option("--to", required=True, metavar="WORKER", help="The worker that is to receive it.")
 @click.option("--wait", is_flag=True, help="Return only once it has been received.")
-@file_arguments
+@_file_arguments
 @credential_flags
 def send(
     address: str,
@@ -92,7 +87,7 @@ def send(
 
 @click.command()
 @click.option("--from", "src", required=True, metavar="WORKER", help="The worker that sends it.")
-@file_arguments
+@_file_arguments
 @credential_flags
 def recv(
     address: str,
@@ -127,7 +122,7 @@ def recv(
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=SECONDS,
     default=5,
     metavar="SECONDS",
     help="The wait for the worker's answer. [5]",
@@ -145,10 +140,6 @@ def status(
 
     check_seconds("--interval", interval)  # a range lets NaN through
     show(reports(address, credentials, interval, timeout, watch=watch), as_json=as_json, live=watch)
-
-
-BENCH_SIZES = "1KiB,1MiB,16MiB,256MiB"
-SECONDS = click.FloatRange(0, min_open=True)
 
 
 @click.command()
