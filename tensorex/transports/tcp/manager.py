@@ -50,10 +50,8 @@ class TcpTransport(Transport):
     _listener: Listener | None = None
 
     async def start(self) -> None:
-        if self.context.listen_ip is not None:
-            self._listener = Listener(
-                self.context.listen_ip, self.context.data_port, self.context.tls
-            )
+        if (ip := self.context.listen_ip) is not None:
+            self._listener = Listener(ip, self.context.data_port, self.context.tls)
 
     async def stop(self) -> None:
         if self._listener is not None:
@@ -149,11 +147,10 @@ class TcpManager(PromptManager):
     @asynccontextmanager
     async def _data_connection(self) -> AsyncIterator[DataConnection]:
         async with self._limit:
-            connection = (
-                self._idle.pop()
-                if self._idle
-                else data_connection_on(await self._connect(), READER_TIMEOUT)
-            )
+            if self._idle:
+                connection = self._idle.pop()
+            else:
+                connection = data_connection_on(await self._connect(), READER_TIMEOUT)
             self._busy.add(connection)
             if self._stopped:
                 connection.interrupt()
