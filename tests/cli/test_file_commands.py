@@ -215,7 +215,7 @@ async def test_a_full_disk_or_a_signal_leaves_the_value_and_the_old_file(pair, t
             while not self._meter._is_stopped:
                 time.sleep(0.001)
 
-        write, destination.OutputFile._write = destination.Destination._write, limited
+        write, destination.OutputFile._write = destination.OutputFile._write, limited
         for path in argv[1:]:
             run(path)
         destination.OutputFile._write = terminated
