@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import tensorex as tx
-from tensorex.transports.local import invitations
-from tensorex.transports.tcp import listener as listener_module
+from tensorex.transports import local
+from tensorex.transports.tcp import sockets as listener_module
 from tensorex.v1.transport_pb2 import LocalDial
 from tests.certificates import Authority
 from tests.harness import Daemon, assert_same, eventually, free_address, noise, workers
@@ -79,7 +79,7 @@ async def test_a_busy_loop_does_not_fail_the_data_ports_handshake(authority, mon
     settings = {"transports": ["tcp"], **authority.issue("127.0.0.1")}
 
     async def hog():
-        while not ports._strangers:
+        while not ports._unauthenticated:
             await asyncio.sleep(0)
         time.sleep(2.5)
 
@@ -205,12 +205,12 @@ async def test_an_invitation_passes_over_strangers_and_other_users(monkeypatch):
     class ControlChannel:
         async def ask(self, dial):
             wrong = LocalDial(name=dial.name, secret=bytes(16))
-            self.callers = [invitations.accept_invitation(each) for each in (wrong, dial, dial)]
+            self.callers = [local.accept_invitation(each) for each in (wrong, dial, dial)]
             users = iter([own, own + 1, own])
             monkeypatch.setattr(os, "geteuid", lambda: next(users))
 
     own = os.geteuid()
-    with await invitations.invite(line := ControlChannel()) as sock:
+    with await local.invite(line := ControlChannel()) as sock:
         monkeypatch.undo()
         sock.send(b"!")
         with line.callers[0], line.callers[1], line.callers[2] as admitted:

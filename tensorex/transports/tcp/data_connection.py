@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import fcntl
+import os
 import signal
 import socket
 import ssl
 import struct
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -16,15 +20,67 @@ from tensorex.memory.fences import reading
 from tensorex.memory.regions import Region, batches, select
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.tcp.sockets import break_on_silence, hang_up, tune
-from tensorex.transports.tcp.splice import Splicer
+
+PIPE_BYTES = MIB
+
+_vmsplice = ctypes.CDLL(None, use_errno=True).vmsplice
+_vmsplice.restype = ctypes.c_ssize_t
+_vmsplice.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint)
+
+
+class Splicer:
+    """Sends memory by reference, which saves the sender its copy into the kernel.
+
+    The kernel reads the pages later, so this is only for bytes that their reader claims afterwards.
+    It serves the thread that makes it, and raises OSError where a sandbox or a limit rules it out.
+    """
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock.fileno()
+        self._out, self._in = os.pipe()
+        try:
+            fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+            self._refer(array("Q"))
+        except OSError:
+            self.close()
+            raise
+
+    def send(self, regions: Sequence[Region]) -> None:
+        for batch in batches(enumerate(region.nbytes for region in regions), PIPE_BYTES):
+            vectors = array("Q")  # as struct iovec
+            for index, offset, size in batch:
+                vectors.extend((regions[index].address + offset, size))
+            while vectors:
+                left = taken = self._refer(vectors)
+                while left:
+                    left -= os.splice(self._out, self._socket, left)
+                while vectors and taken >= vectors[1]:
+                    taken -= vectors[1]
+                    del vectors[:2]
+                if taken:
+                    vectors[0] += taken
+                    vectors[1] -= taken
+
+    def _refer(self, vectors: array[int]) -> int:
+        taken: int = _vmsplice(self._in, vectors.buffer_info()[0], len(vectors) // 2, 0)
+        if taken < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return taken
+
+    def close(self) -> None:
+        os.close(self._in)
+        os.close(self._out)
+
 
 _REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
 _CALL_BYTES = 64 * MIB
-READER_PATIENCE = 6  # seconds. It sends too little for a busy holder to leave unread.
-HOLDER_PATIENCE = 60  # a live reader that stops for longer has to ask again
+# The seconds of silence that break a connection. Linux also counts a peer that does not read as
+# silent. A reader's requests always fit in the holder's socket, so its timeout can be short.
+READER_TIMEOUT = 6
+HOLDER_TIMEOUT = 60  # a live reader that stops for longer has to ask again
 
 
-class Run:
+class RegionChain:
     """Regions laid back to back, to be addressed by byte."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
@@ -34,31 +90,31 @@ class Run:
 
     def cut(self, start: int, end: int) -> Iterator[list[Region]]:
         """The bytes from `start` to `end`, in lists that one system call can take."""
-        span = []
+        regions = []
         index = bisect_right(self._starts, start) - 1
         while start < end:
             size = min(end, self._starts[index + 1]) - start
-            span.append(self._regions[index].slice(start - self._starts[index], size))
+            regions.append(self._regions[index].slice(start - self._starts[index], size))
             start, index = start + size, index + 1
-        for batch in batches(enumerate(region.nbytes for region in span), _CALL_BYTES):
-            yield select(span, batch)
+        for batch in batches(enumerate(region.nbytes for region in regions), _CALL_BYTES):
+            yield select(regions, batch)
 
 
 class DataConnection:
-    def __init__(self, sock: socket.socket, patience: int) -> None:
+    def __init__(self, sock: socket.socket, timeout: int) -> None:
         sock.setblocking(True)
         tune(sock)
-        break_on_silence(sock, patience)
-        # What waits in the socket goes cold. This does not limit what is in flight.
+        break_on_silence(sock, timeout)
+        # Unsent bytes fall out of the CPU's cache, so keep few. Bytes in flight are not limited.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 * KIB)
         self._sock = sock
 
-    def fetch(self, ticket: int, targets: Run, start: int, end: int) -> None:
+    def fetch(self, ticket: int, targets: RegionChain, start: int, end: int) -> None:
         self._sock.sendall(_REQUEST.pack(ticket, start, end))
         for regions in targets.cut(start, end):
             self._fill([region.view() for region in regions])
 
-    def serve(self, offers: Mapping[int, Run]) -> None:
+    def serve(self, offers: Mapping[int, RegionChain]) -> None:
         """Answer requests until the connection ends or one is bad."""
         # Neither splice nor OpenSSL has MSG_NOSIGNAL.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
@@ -69,14 +125,14 @@ class DataConnection:
         self.interrupt()
 
     def _serve_one(
-        self, offers: Mapping[int, Run], send: Callable[[Sequence[Region]], None]
+        self, offers: Mapping[int, RegionChain], send: Callable[[Sequence[Region]], None]
     ) -> bool:
         self._fill([request := memoryview(bytearray(_REQUEST.size))])
         ticket, start, end = _REQUEST.unpack(request)
-        run = offers.get(ticket)
-        if run is None or not start < end <= run.nbytes:
+        chain = offers.get(ticket)
+        if chain is None or not start < end <= chain.nbytes:
             return False
-        for regions in run.cut(start, end):
+        for regions in chain.cut(start, end):
             if ticket not in offers:
                 return False
             with reading(regions[0].fence, self.interrupt):
@@ -100,7 +156,7 @@ class DataConnection:
         hang_up(self._sock)
 
     def close(self) -> None:
-        """Only when no thread uses the lane, or its descriptor could be reused under it."""
+        """Call it only when no thread uses the socket, since its fd may then be reused."""
         self._sock.close()
 
 
@@ -119,10 +175,9 @@ class _TlsDataConnection(DataConnection):
             self._sock.sendall(region.view())
 
 
-def data_connection_on(sock: socket.socket, patience: int) -> DataConnection:
-    return (_TlsDataConnection if isinstance(sock, ssl.SSLSocket) else DataConnection)(
-        sock, patience
-    )
+def data_connection_on(sock: socket.socket, timeout: int) -> DataConnection:
+    kind = _TlsDataConnection if isinstance(sock, ssl.SSLSocket) else DataConnection
+    return kind(sock, timeout)
 
 
 def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:

@@ -1,18 +1,82 @@
-"""Gives each transport its turn between two child processes."""
+"""Tries each transport between two child processes, and prints the findings.
+
+The children can neither hang this process nor outlive it. They are siblings, as real workers are,
+because Yama's usual rule would let a parent read its child.
+"""
 
 from __future__ import annotations
 
+import json
+import secrets
+import signal
+import socket
+import subprocess
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-from tensorex.errors import TensorexError
-from tensorex_server.cli.demo.daemons import START_SECONDS
+from rich.table import Column
+
+from tensorex.errors import DeadlineExceededError, TensorexError, UnavailableError
+from tensorex.quantities import format_size
+from tensorex_client.cli.console import plain_console, plain_table
+from tensorex_client.cli.terminal import printable
+from tensorex_server.cli.children import START_SECONDS, Child, child_process
 from tensorex_server.cli.doctor.facts import Facts, machine_facts
-from tensorex_server.cli.doctor.pair import Child, pair
+
+_MODULE = "tensorex_server.cli.doctor.end"
+_EXIT_SECONDS = 2.0  # a process that is stuck in a driver cannot be killed, and is not waited for
+
+
+class WorkerProcess:
+    def __init__(self, role: str, child: Child, sock: socket.socket) -> None:
+        self._role, self._child, self._socket = role, child, sock
+
+    def ask(self, deadline: float, order: str, **arguments: Any) -> dict[str, Any]:
+        """Have it call a method of its `ChildWorker`. After an error it is of no further use."""
+        try:
+            self._socket.settimeout(max(deadline - time.monotonic(), 1e-3))
+            self._socket.sendall(json.dumps([order, arguments]).encode() + b"\n")
+            with self._socket.makefile("rb") as replies:
+                reply = replies.readline()
+        except TimeoutError:
+            raise DeadlineExceededError(
+                f"the {self._role} did not {order} in time: on a busy machine raise --timeout, "
+                "and otherwise see `dmesg` for a driver that hangs"
+            ) from None
+        except ConnectionError:
+            reply = b""
+        if not reply.endswith(b"\n"):
+            with suppress(subprocess.TimeoutExpired):
+                self._child.process.wait(_EXIT_SECONDS)
+            raise UnavailableError(self.exit_report() or f"the {self._role} hung up")
+        return dict(json.loads(reply))
+
+    def exit_report(self) -> str | None:
+        if (status := self._child.process.poll()) is None:
+            return None
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return f"the {self._role} died ({cause}): {self._child.last_line()}"
+
+
+@contextmanager
+def pair() -> Iterator[tuple[WorkerProcess, WorkerProcess]]:
+    token = secrets.token_urlsafe()
+    with _child("sender", token) as sender, _child("receiver", token) as receiver:
+        yield sender, receiver
+
+
+@contextmanager
+def _child(role: str, token: str) -> Iterator[WorkerProcess]:
+    # Replies go back through its standard input, since libraries print to the other two.
+    ours, theirs = socket.socketpair()
+    start = child_process(_MODULE, role, token=token, stdin=theirs.fileno(), wait=_EXIT_SECONDS)
+    with ours, theirs, start as child:
+        theirs.close()  # so that the child's death closes the connection
+        yield WorkerProcess(role, child, ours)
 
 
 @dataclass
@@ -42,7 +106,9 @@ def examine(names: Iterable[str], seconds: float) -> dict[str, Finding]:
     return findings
 
 
-def _take_turn(name: str, finding: Finding, children: tuple[Child, Child], deadline: float) -> None:
+def _take_turn(
+    name: str, finding: Finding, children: tuple[WorkerProcess, WorkerProcess], deadline: float
+) -> None:
     """Raises if the children are of no further use."""
     sender, receiver = children
     try:
@@ -54,13 +120,15 @@ def _take_turn(name: str, finding: Finding, children: tuple[Child, Child], deadl
         sender.ask(deadline, "stop")
     except TensorexError as error:
         # The survivor of a crash knows only that its peer is gone.
-        finding.reason = sender.obituary() or finding.reason or str(error)
+        finding.reason = sender.exit_report() or finding.reason or str(error)
         raise
     finding.works = finding.reason is None
 
 
-def _transfer(name: str, facts: Facts, sender: Child, receiver: Child, deadline: float) -> None:
-    def ask(child: Child, order: str, **arguments: Any) -> dict[str, Any]:
+def _transfer(
+    name: str, facts: Facts, sender: WorkerProcess, receiver: WorkerProcess, deadline: float
+) -> None:
+    def ask(child: WorkerProcess, order: str, **arguments: Any) -> dict[str, Any]:
         reply = child.ask(deadline, order, **arguments)
         facts.update(reply.get("facts", {}))
         if "reason" in reply:
@@ -85,3 +153,46 @@ def _transfer(name: str, facts: Facts, sender: Child, receiver: Child, deadline:
             move(on_gpu=True)
         except _RefusedError as refusal:
             raise _RefusedError(f"host tensors cross, but GPU tensors do not: {refusal}") from None
+
+
+_DEVICE = "{name} port {port}, {link}, GID {gid_index} ({gid}), MTU {mtu}"
+_GPU = "cuda:{index} is {name}, at {pci}"
+
+
+def print_report(findings: dict[str, Finding], *, is_well: bool, as_json: bool) -> None:
+    if as_json:
+        transports = {name: asdict(finding) for name, finding in findings.items()}
+        print(json.dumps({"ok": is_well, "transports": transports}, indent=2))
+        return
+    table = plain_table(
+        Column("transport", no_wrap=True),
+        Column("works", no_wrap=True),
+        Column("details", overflow="fold"),
+    )
+    for name, finding in findings.items():
+        lines = filter(None, [finding.reason, *_sentences(finding.facts)])
+        table.add_row(name, "yes" if finding.works else "no", "\n".join(map(printable, lines)))
+    plain_console().print(table)
+
+
+def _sentences(facts: Facts) -> Iterator[str]:
+    if "ptrace_scope" in facts:
+        scope = facts["ptrace_scope"]
+        yield f"kernel.yama.ptrace_scope: {'absent' if scope is None else scope}"
+    for number, device in enumerate(facts.get("devices", [])):
+        yield f"{'also open' if number else 'device'}: {_DEVICE.format(**device)}"
+    if "memlock_bytes" in facts:
+        if (limit := facts["memlock_bytes"]) is None:
+            yield "ulimit -l: unlimited"
+        else:
+            lifted = "" if facts["memlock_applies"] else ", which CAP_IPC_LOCK lifts"
+            yield f"ulimit -l: {format_size(limit)}{lifted}"
+    if "staging" in facts:
+        yield facts["staging"]
+    yield from (f"{name}={value}" for name, value in facts.get("variables", {}).items())
+    if "cupy" in facts:
+        yield f"CuPy: {facts['cupy']}"
+    if "gpus" in facts:
+        yield f"driver: for CUDA up to {facts['driver_cuda']}"
+        yield from (_GPU.format(**gpu) for gpu in facts["gpus"])
+    yield from facts.get("gpudirect", [])

@@ -1,14 +1,182 @@
-"""Finds and opens the verbs devices that can carry reliable connections."""
+"""Chooses and opens verbs devices, their ports and addresses, as the RDMA_* variables say."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from ipaddress import IPv6Address
+from typing import NamedTuple
 
 from tensorex.errors import InvalidArgumentError, TensorexError, TransportError
-from tensorex.transports.rdma.device import handles, verbs
-from tensorex.transports.rdma.device.handles import Handle
-from tensorex.transports.rdma.device.ports import choose_port
-from tensorex.transports.rdma.device.settings import Settings
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.verbs import Handle
+
+MTUS = (256, 512, 1024, 2048, 4096)
+
+
+@dataclass(frozen=True)
+class RdmaSettings:
+    """The RDMA_* environment variables."""
+
+    devices: tuple[str, ...]  # empty for all
+    port: int | None
+    gid_index: int | None
+    pkey_index: int
+    queue_depth: int
+    timeout: int
+    retry_count: int
+    service_level: int
+    mtu: int
+    traffic_class: int
+
+    @property
+    def retry_seconds(self) -> float:
+        """How long a device tries a silent peer for."""
+        return 4.096e-6 * (1 << self.timeout) * (self.retry_count + 1)
+
+
+def read_settings() -> RdmaSettings:
+    names = (name.strip() for name in os.environ.get("RDMA_DEVICE", "").split(","))
+    return RdmaSettings(
+        devices=tuple(dict.fromkeys(filter(None, names))),
+        port=_optional("RDMA_DEVICE_PORT", range(1, 256)),
+        gid_index=_optional("RDMA_GID_INDEX", range(256)),
+        pkey_index=_number("RDMA_PKEY", range(1 << 16), default=0),
+        queue_depth=_number("RDMA_QUEUE_DEPTH", range(1, 1 << 24), default=1024),
+        timeout=_number("RDMA_TIMEOUT", range(32), default=14),
+        retry_count=_number("RDMA_RETRY_CNT", range(8), default=7),
+        service_level=_number("RDMA_SL", range(16), default=0),
+        mtu=_number("RDMA_MTU", MTUS, default=MTUS[-1]),
+        traffic_class=_number("RDMA_TRAFFIC_CLASS", range(256), default=0),
+    )
+
+
+def _number(variable: str, allowed: Sequence[int], *, default: int) -> int:
+    number = _optional(variable, allowed)
+    return default if number is None else number
+
+
+def _optional(variable: str, allowed: Sequence[int]) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
+    if text.isdecimal() and int(text) in allowed:
+        return int(text)
+    if isinstance(allowed, range):
+        wanted = f"a whole number from {allowed[0]} to {allowed[-1]}"
+    else:
+        wanted = f"one of {', '.join(map(str, allowed))}"
+    raise InvalidArgumentError(f"{variable} must be {wanted}, not {text!r}")
+
+
+class Gid(NamedTuple):
+    table_index: int  # in the port's table of GIDs
+    address: IPv6Address
+    roce_v2: bool
+
+    def is_ip(self, ip: str | None) -> bool:
+        return str(self.address.ipv4_mapped or self.address) == ip
+
+
+@dataclass(frozen=True)
+class Port:
+    number: int
+    infiniband: bool
+    lid: int
+    gid: Gid
+    routed: bool  # its packets need a global route header
+    mtu: int
+    max_message: int
+
+
+def choose_port(context: Handle, settings: RdmaSettings, listen_ip: str | None) -> Port:
+    """The first active port with a usable address."""
+    count = context.query_device().phys_port_cnt
+    if settings.port is not None and settings.port > count:
+        raise InvalidArgumentError(f"RDMA_DEVICE_PORT is {settings.port}, but the last is {count}")
+    ports = {number: context.query_port(number) for number in range(1, count + 1)}
+    problems = []
+    for number, port in ports.items():
+        if settings.port not in (None, number):
+            continue
+        if port.state != verbs.IBV_PORT_ACTIVE:
+            problems.append(f"port {number} is not active: check its link and `ibv_devinfo`")
+            continue
+        gids = _gids(context, number, sum(each.gid_tbl_len for each in ports.values()))
+        if not gids:
+            problems.append(f"port {number} has no usable GID: give its interface an IP address")
+            continue
+        if settings.pkey_index >= port.pkey_tbl_len:
+            raise InvalidArgumentError(
+                f"RDMA_PKEY is {settings.pkey_index}, but it is an index into a table of "
+                f"{port.pkey_tbl_len}"
+            )
+        infiniband = port.link_layer != verbs.IBV_LINK_LAYER_ETHERNET
+        if settings.gid_index is not None:
+            gid = _gid_at(gids, settings.gid_index)
+        else:
+            gid = gids[0] if infiniband else best_roce_gid(gids, listen_ip)
+        return Port(
+            number=number,
+            infiniband=infiniband,
+            lid=port.lid,
+            gid=gid,
+            routed=not infiniband
+            or gid.table_index > 0
+            or bool(port.flags & verbs.IBV_QPF_GRH_REQUIRED),
+            mtu=min(settings.mtu, MTUS[port.active_mtu - 1]),
+            max_message=port.max_msg_sz,
+        )
+    raise TransportError("; ".join(problems) or "it has no port")
+
+
+def best_roce_gid(gids: Iterable[Gid], listen_ip: str | None) -> Gid:
+    """Version 2 crosses routers, and an IPv4 address is the likeliest to have been routed."""
+
+    def merit(gid: Gid) -> tuple[bool, ...]:
+        ipv4 = gid.address.ipv4_mapped
+        routable = not (ipv4 or gid.address).is_link_local
+        return gid.roce_v2, routable, ipv4 is not None, gid.is_ip(listen_ip)
+
+    return max(gids, key=merit)
+
+
+def _gids(context: Handle, port: int, table_size: int) -> list[Gid]:
+    return [
+        Gid(
+            entry.gid_index,
+            IPv6Address(context.query_gid(port, entry.gid_index).gid),
+            entry.gid_type == verbs.IBV_GID_TYPE_ROCE_V2,
+        )
+        for entry in context.query_gid_table(table_size)
+        if entry.port_num == port
+    ]
+
+
+def _gid_at(gids: list[Gid], index: int) -> Gid:
+    for gid in gids:
+        if gid.table_index == index:
+            return gid
+    known = ", ".join(f"{g.table_index} ({g.address.ipv4_mapped or g.address})" for g in gids)
+    raise InvalidArgumentError(f"RDMA_GID_INDEX is {index}, but the port has only {known}")
+
+
+@dataclass(slots=True)
+class Counters:
+    """What would set the speed on a real NIC, counted so that it can be tested without one."""
+
+    connections: int = 0  # made for reading
+    registrations: int = 0
+    deregistrations: int = 0
+    work_requests: int = 0  # READs
+    completions: int = 0  # of READs
+    writes: int = 0  # on wires: frames' fragments, eager data, notices and credits
+    bindings: int = 0  # requests that open or shut a memory window
+    regrows: int = 0  # times that a value outgrew this end's tensor buffers
+    payload_copies: int = 0  # of eager data that this end could not write from where it lay
+
 
 _MAX_READ_DEPTH = 255  # the field is one byte
 _WIRE_REQUESTS = (
@@ -22,31 +190,31 @@ _WIRE_REQUESTS = (
 class Device:
     """One port of one NIC, with the protection domain of its registrations and queue pairs."""
 
-    def __init__(self, name: str, settings: Settings, listen_ip: str | None) -> None:
+    def __init__(self, name: str, settings: RdmaSettings, listen_ip: str | None) -> None:
         self.name, self.settings = name, settings
         library = verbs.library()
         with ExitStack() as opened, verbs.attempting("open it"):
             self.context = library.Context(name=name)
-            opened.callback(handles.close, handles.keep(self.context, self.context.cmd_fd))
+            opened.callback(verbs.close, verbs.keep(self.context, self.context.cmd_fd))
             self.port = choose_port(self.context, settings, listen_ip)
             limits = self.context.query_device()
             self.queue_depth: int = min(settings.queue_depth, limits.max_qp_wr, limits.max_cqe)
             self.reads_issued: int = min(limits.max_qp_init_rd_atom, _MAX_READ_DEPTH)
             self.reads_served: int = min(limits.max_qp_rd_atom, _MAX_READ_DEPTH)
-            self.domain = handles.keep(library.PD(self.context))
-            opened.callback(handles.close, self.domain)
+            self.domain = verbs.keep(library.PD(self.context))
+            opened.callback(verbs.close, self.domain)
             # A queue pair needs one, though serving a READ completes nothing.
-            self.silent_queue = handles.keep(library.CQ(self.context, 1))
-            opened.callback(handles.close, self.silent_queue)
+            self.silent_queue = verbs.keep(library.CQ(self.context, 1))
+            opened.callback(verbs.close, self.silent_queue)
             # Some devices open and look active, yet have no reliable connections.
-            handles.close(self.create_queue_pair(self.silent_queue, 1))
+            verbs.close(self.create_queue_pair(self.silent_queue, 1))
             self._opened = opened.pop_all()
 
     def create_queue_pair(self, completions: Handle, sends: int) -> Handle:
         library = verbs.library()
         wanted = library.QPInitAttr(**_queues(completions, sends, 1))
         with verbs.attempting("create a reliable connection"):
-            return handles.keep(library.QP(self.domain, wanted))
+            return verbs.keep(library.QP(self.domain, wanted))
 
     def create_wire_pair(self, completions: Handle, depth: int) -> Handle:
         library = verbs.library()
@@ -57,7 +225,7 @@ class Device:
             send_ops_flags=_WIRE_REQUESTS,
         )
         with verbs.attempting("create a connection that binds memory windows"):
-            return handles.keep(library.QPEx(self.context, wanted))
+            return verbs.keep(library.QPEx(self.context, wanted))
 
     def close(self) -> None:
         self._opened.close()
@@ -76,7 +244,7 @@ def _queues(completions: Handle, sends: int, receives: int) -> dict[str, object]
     }
 
 
-def open_devices(settings: Settings, listen_ip: str | None) -> list[Device]:
+def open_devices(settings: RdmaSettings, listen_ip: str | None) -> list[Device]:
     """Every usable device, the default first. If there is none, raise with each one's reason."""
     devices: list[Device] = []
     problems: dict[str, TensorexError] = {}
@@ -97,7 +265,7 @@ def open_devices(settings: Settings, listen_ip: str | None) -> list[Device]:
     return devices
 
 
-def _names(settings: Settings) -> list[str]:
+def _names(settings: RdmaSettings) -> list[str]:
     library = verbs.library()
     try:
         found = {device.name.decode(): device for device in library.get_device_list()}

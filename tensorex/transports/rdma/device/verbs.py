@@ -1,7 +1,14 @@
-"""The one door to pyverbs: its import, its errors, and the ways in which its releases differ."""
+"""The wrapper around pyverbs: its import, its errors, its objects and how its releases differ.
+
+No pyverbs object may close itself, above all in a forked child. A child shares its parent's device
+context, so a destructor that ran there would destroy the parent's queue pair or registration. Every
+object is therefore held from `keep` until `close`, and whatever is open at exit is left to the
+kernel.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import importlib
 import logging
@@ -12,12 +19,49 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorex.errors import TransportError
-from tensorex.transports.rdma.device import handles
-from tensorex.transports.rdma.device.handles import Handle
-from tensorex.transports.rdma.registration.limits import describe_limit
+from tensorex.transports.rdma.device.limits import describe_limit
+
+Handle: TypeAlias = Any  # a pyverbs object
+
+
+def _immortal_table() -> dict[Handle, int | None]:
+    table: dict[Handle, int | None] = {}
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
+    return table
+
+
+_open = _immortal_table()
+
+
+def keep(handle: Handle, fd: int | None = None) -> Handle:
+    """Hold an object until it is closed. `fd` is its file descriptor, which a child loses."""
+    _open[handle] = fd
+    return handle
+
+
+def close(handle: Handle) -> None:
+    """Close an object, unless it is closed already or was inherited."""
+    if handle in _open:
+        handle.close()
+        del _open[handle]
+
+
+def _disown() -> None:
+    """An inherited file descriptor would keep the parent's memory pinned after its death."""
+    global _open
+    inherited, _open = _open, _immortal_table()
+    for fd in inherited.values():
+        if fd is not None:
+            null = os.open(os.devnull, os.O_RDWR)
+            os.dup2(null, fd, inheritable=False)
+            os.close(null)
+
+
+os.register_at_fork(after_in_child=_disown)
+
 
 # Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
 IBV_ACCESS_LOCAL_WRITE = 1
@@ -104,23 +148,23 @@ def errno_of(error: TransportError) -> int | None:
 
 
 def open_channel(context: Handle) -> tuple[Handle, int]:
-    """A completion channel and its descriptor, which older releases do not reveal."""
+    """A completion channel and its file descriptor, which older releases do not reveal."""
     kind = library().CompChannel
     if hasattr(kind, "fd"):
         channel = kind(context)
-        return handles.keep(channel, channel.fd), channel.fd
+        return keep(channel, channel.fd), channel.fd
     with _lock:
         for _ in range(_CHANNEL_ATTEMPTS):  # another thread may open or close one meanwhile
-            before = _event_descriptors()
+            before = _event_fds()
             channel = kind(context)
-            if len(new := _event_descriptors() - before) == 1:
-                descriptor = new.pop()
-                return handles.keep(channel, descriptor), descriptor
+            if len(new := _event_fds() - before) == 1:
+                fd = new.pop()
+                return keep(channel, fd), fd
             channel.close()
-    raise TransportError("cannot find a completion channel's descriptor in /proc/self/fd")
+    raise TransportError("cannot find a completion channel's file descriptor in /proc/self/fd")
 
 
-def _event_descriptors() -> set[int]:
+def _event_fds() -> set[int]:
     found = set()
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
@@ -129,7 +173,7 @@ def _event_descriptors() -> set[int]:
     return found
 
 
-class Move(NamedTuple):
+class RdmaOp(NamedTuple):
     """One READ or WRITE."""
 
     local_address: int
@@ -139,7 +183,7 @@ class Move(NamedTuple):
     nbytes: int
 
 
-def post_reads(queue_pair: Handle, reads: Sequence[Move], label: int) -> None:
+def post_reads(queue_pair: Handle, reads: Sequence[RdmaOp], label: int) -> None:
     """Post READs in one call. Only the last reports success, but any reports its failure."""
     with _lock:
         links = _chain()[-len(reads) :]
@@ -156,7 +200,7 @@ def _chain() -> list[tuple[Handle, Handle]]:
     verbs = library()
     links: list[tuple[Handle, Handle]] = []
     for _ in range(CHAIN_LENGTH):
-        target = handles.keep(verbs.SGE(0, 0, 0))
+        target = keep(verbs.SGE(0, 0, 0))
         request = verbs.SendWR(
             opcode=IBV_WR_RDMA_READ,
             num_sge=1,
@@ -165,47 +209,49 @@ def _chain() -> list[tuple[Handle, Handle]]:
             next_wr=links[-1][0] if links else None,
         )
         request.sg_list = target  # the constructor took a copy
-        links.append((handles.keep(request), target))
+        links.append((keep(request), target))
     return links[::-1]
 
 
-def post_write(queue_pair: Handle, move: Move, word: int | None, label: int, signal: bool) -> None:
+def post_write(queue_pair: Handle, op: RdmaOp, word: int | None, label: int, signal: bool) -> None:
     """A `word` goes as immediate data, and uses up one of the peer's receives."""
     with _lock:
         request, source = _write()
-        source.addr, source.length, source.lkey = move.local_address, move.nbytes, move.local_key
-        request.num_sge = 1 if move.nbytes else 0  # some devices take a length of 0 for 2 GiB
+        source.addr, source.length, source.lkey = op.local_address, op.nbytes, op.local_key
+        request.num_sge = 1 if op.nbytes else 0  # some devices take a length of 0 for 2 GiB
         request.opcode = IBV_WR_RDMA_WRITE if word is None else IBV_WR_RDMA_WRITE_WITH_IMM
         request.imm_data = socket.htonl(word or 0)
         request.wr_id, request.send_flags = label, IBV_SEND_SIGNALED if signal else 0
-        request.set_wr_rdma(move.remote_key, move.remote_address)
+        request.set_wr_rdma(op.remote_key, op.remote_address)
         queue_pair.post_send(request)
 
 
-class Window(NamedTuple):
+class MemoryWindow(NamedTuple):
     handle: Handle
     key: int
 
 
 class Binding(NamedTuple):
-    window: Window
-    extent: Handle | None  # None invalidates the window
+    window: MemoryWindow
+    extent: Handle | None  # None invalidates the memory window
 
 
-def new_window(domain: Handle) -> Window:
+def new_memory_window(domain: Handle) -> MemoryWindow:
     with attempting("create a type 2 memory window"):
-        handle = handles.keep(library().MW(domain, IBV_MW_TYPE_2))
-    return Window(handle, handle.rkey)
+        handle = keep(library().MW(domain, IBV_MW_TYPE_2))
+    return MemoryWindow(handle, handle.rkey)
 
 
 def extent(registration: Handle, address: int, nbytes: int) -> Handle:
-    """The bytes that a window is to open for writing."""
+    """The bytes that a memory window is to open for writing."""
     return library().MWBindInfo(registration, address, nbytes, IBV_ACCESS_REMOTE_WRITE)
 
 
 def post_binding(queue_pair: Handle, binding: Binding, label: int, signal: bool) -> None:
-    """By the extended calls, which can keep a window's key. A `SendWR` changes it, and pyverbs has
-    no way to note the new one, so the window could be bound only once."""
+    """It uses the extended calls, which keep a memory window's key.
+
+    A `SendWR` changes the key, and pyverbs cannot record the new one, so it could bind only once.
+    """
     queue_pair.wr_start()
     queue_pair.wr_id, queue_pair.wr_flags = label, IBV_SEND_SIGNALED if signal else 0
     if binding.extent is None:
@@ -227,16 +273,16 @@ def word_of(completion: Handle) -> int:
 
 @cache
 def _write() -> tuple[Handle, Handle]:
-    source = handles.keep(library().SGE(0, 0, 0))
-    request = handles.keep(library().SendWR(opcode=IBV_WR_RDMA_WRITE, num_sge=1, sg=[source]))
+    source = keep(library().SGE(0, 0, 0))
+    request = keep(library().SendWR(opcode=IBV_WR_RDMA_WRITE, num_sge=1, sg=[source]))
     request.sg_list = source
     return request, source
 
 
 @cache
 def _receive() -> Handle:
-    """It names no memory, as a WRITE says where it lands. Older releases make none without."""
-    unused = handles.keep(library().SGE(0, 0, 0))
-    request = handles.keep(library().RecvWR(wr_id=RECEIVE_LABEL, num_sge=1, sg=[unused]))
+    """A receive with no memory, since a WRITE names its target. Older releases demand an SGE."""
+    unused = keep(library().SGE(0, 0, 0))
+    request = keep(library().RecvWR(wr_id=RECEIVE_LABEL, num_sge=1, sg=[unused]))
     request.num_sge = 0
     return request

@@ -1,16 +1,59 @@
-"""One end of a reliable connection."""
+"""The queues of a reliable connection: a queue pair, and a completion queue that wakes the loop."""
 
 from __future__ import annotations
 
+import asyncio
+import errno
+import os
 import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
 from ipaddress import IPv6Address
 
 from tensorex.errors import TransportError
-from tensorex.transports.rdma.device import handles, verbs
-from tensorex.transports.rdma.device.devices import Device
-from tensorex.transports.rdma.device.handles import Handle
-from tensorex.transports.rdma.device.settings import MTUS
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.devices import MTUS, Device
+from tensorex.transports.rdma.device.verbs import Handle
 from tensorex.v1.rdma_pb2 import RdmaAddress
+
+
+class CompletionQueue:
+    def __init__(self, device: Device, capacity: int, on_ready: Callable[[], None]) -> None:
+        """`on_ready` runs on the loop when there may be something to `take`."""
+        self._capacity = capacity
+        loop = asyncio.get_running_loop()
+        with ExitStack() as opened, verbs.attempting("create a completion queue"):
+            self._channel, fd = verbs.open_channel(device.context)
+            opened.callback(verbs.close, self._channel)
+            os.set_blocking(fd, False)  # pyverbs would wait with the GIL held
+            self.handle = verbs.library().CQ(device.context, self._capacity, None, self._channel)
+            opened.callback(verbs.close, verbs.keep(self.handle))
+            self.handle.req_notify()
+            loop.add_reader(fd, on_ready)
+            opened.callback(loop.remove_reader, fd)
+            self._opened = opened.pop_all()
+
+    def take(self) -> list[Handle]:
+        """Every completion so far, in order."""
+        try:
+            with verbs.attempting("read the completion channel"):
+                self._channel.get_cq_event(self.handle)
+                self.handle.ack_events(1)
+                self.handle.req_notify()  # before the poll, or one could slip in between
+        except TransportError as error:
+            if verbs.errno_of(error) != errno.EAGAIN:
+                raise
+        return self.poll()
+
+    def poll(self) -> list[Handle]:
+        """As `take`, with no system call. The loop may then be woken for nothing."""
+        with verbs.attempting("poll for completions"):
+            completions: list[Handle] = self.handle.poll(self._capacity)[1]
+        return completions
+
+    def close(self) -> None:
+        self._opened.close()
+
 
 _HOP_LIMIT = 255
 _GID_BYTES, _SUBNET_BYTES = 16, 8
@@ -18,16 +61,17 @@ _NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
 
 
 class QueuePair:
-    """A connection reads one way, so that either end can replace its own without agreement.
+    """One end of a reliable connection.
 
-    A wire's is never replaced, and writes both ways.
+    A connection for READs serves one direction, so its reader can replace it without agreement.
+    A wire's connection is never replaced, and both ends WRITE on it.
     """
 
     def __init__(
         self, device: Device, completions: Handle | None = None, *, writes: int = 0
     ) -> None:
-        """An end with no queue for `completions` is read from. One with a queue reads, unless it
-        is to have room for so many `writes` in each direction."""
+        """With `writes`, the depth of each queue, it is one end of a wire. Otherwise it is the
+        reader if it has a queue for `completions`, and else the holder."""
         self._device, self._reads = device, completions is not None and not writes
         if writes:
             self._access = verbs.IBV_ACCESS_REMOTE_WRITE
@@ -38,7 +82,7 @@ class QueuePair:
         else:
             self._access = verbs.IBV_ACCESS_REMOTE_READ
             self.handle = device.create_queue_pair(device.silent_queue, 1)
-        self._windows: list[verbs.Window] = []
+        self._windows: list[verbs.MemoryWindow] = []
         port = device.port
         self.address = RdmaAddress(
             queue_pair=self.handle.qp_num,
@@ -80,7 +124,7 @@ class QueuePair:
         if port.routed or peer.routed or other_subnet:
             route = library.GlobalRoute(
                 dgid=library.GID(peer.gid.hex(":", 2)),
-                sgid_index=port.gid.slot,
+                sgid_index=port.gid.table_index,
                 hop_limit=_HOP_LIMIT,
                 traffic_class=settings.traffic_class,
             )
@@ -92,16 +136,16 @@ class QueuePair:
             gr=route,
         )
 
-    def new_window(self) -> verbs.Window:
-        """One that ends with the connection."""
-        self._windows.append(verbs.new_window(self._device.domain))
+    def new_memory_window(self) -> verbs.MemoryWindow:
+        """A memory window that is closed with the connection."""
+        self._windows.append(verbs.new_memory_window(self._device.domain))
         return self._windows[-1]
 
     def close(self) -> None:
         """Once this returns, the device touches no memory on the connection's behalf."""
-        while self._windows:  # first, as a device may keep a queue pair for the windows bound on it
-            handles.close(self._windows.pop().handle)
-        handles.close(self.handle)
+        while self._windows:  # first, as a bound memory window may keep its queue pair alive
+            verbs.close(self._windows.pop().handle)
+        verbs.close(self.handle)
 
 
 def check_address(peer: RdmaAddress) -> None:
