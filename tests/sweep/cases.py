@@ -1,0 +1,130 @@
+"""Every combination of a path, a way to end a call, and the loop that is stepped."""
+
+import random
+from itertools import product
+from typing import NamedTuple
+
+# The processes of each topology, in the order in which a value passes them.
+TOPOLOGIES = {
+    "one_worker": ("sender",),
+    "embedded": ("sender", "receiver"),
+    "one_daemon": ("sender", "daemon_a", "receiver"),
+    "two_daemons": ("sender", "daemon_a", "daemon_b", "receiver"),
+}
+TRANSPORTS = ("shm", "cma", "tcp", "grpc")
+CALLS = ("name", "channel", "fetch")
+MODES = ("copy", "lend", "lend_pool", "give")  # the last two send memory from `empty`
+SIZES = {"small": 1024, "pushed": 2**20 + 24, "read": 3 * 2**20 + 24}
+SAMPLE_SIZE = 20
+
+# Each ending is an action and where it is taken, with the calls to which it applies. A cancelled
+# or timed-out `lend` or `give` is the sender's withdrawal of it.
+ENDINGS = {
+    "cancel_sender": CALLS,
+    "cancel_receiver": CALLS,
+    "timeout_sender": CALLS,
+    "timeout_receiver": CALLS,
+    "abort_sender": ("name",),
+    "abort_receiver": ("name",),
+    "cleanup_sender": ("name", "fetch"),
+    "cleanup_receiver": ("name",),
+    "ttl_sender": ("name",),
+    "unpublish_sender": ("fetch",),
+    "leave_sender": ("channel",),
+    "raise_sender": ("channel",),  # leaves the channel's block with an exception
+    "leave_receiver": ("channel",),
+    "close_sender": CALLS,
+    "close_receiver": CALLS,
+    "cut_sender": CALLS,  # its connection to its daemon
+    "cut_receiver": CALLS,
+    "cut_peers": CALLS,  # the connections between the two workers
+}
+
+
+class Case(NamedTuple):
+    topology: str
+    transport: str
+    call: str
+    mode: str
+    size: str
+    target: str  # "out", or "new" for a result that the library allocates
+    first: str  # the end whose call has come to rest before the other's begins
+    ending: str
+    stepped: str
+
+    def __str__(self):
+        return "-".join(self)
+
+    @classmethod
+    def parse(cls, name):
+        return cls(*name.split("-"))
+
+    @property
+    def action(self):
+        return self.ending.partition("_")[0]
+
+    @property
+    def place(self):
+        return self.ending.partition("_")[2]
+
+    @property
+    def lends(self):
+        return self.mode.startswith("lend")
+
+    @property
+    def has_daemons(self):
+        return "daemon_a" in TOPOLOGIES[self.topology]
+
+    @property
+    def has_two_workers(self):
+        return self.topology in ("embedded", "two_daemons")
+
+    def is_possible(self):
+        if self.stepped not in TOPOLOGIES[self.topology] or self.call not in ENDINGS[self.ending]:
+            return False
+        if self.call == "fetch" and self.lends:
+            return False
+        if self.action == "cut":
+            return self.has_two_workers if self.place == "peers" else self.has_daemons
+        if self.ending in ("cancel_sender", "timeout_sender") and self.first == "sender":
+            return self.lends and self._is_distinct()  # any other send has returned by then
+        return self._is_distinct()
+
+    def _is_distinct(self):
+        """One worker uses no transport, and its two ends are one node."""
+        repeats = ("abort_receiver", "cleanup_receiver", "close_receiver")
+        return self.topology != "one_worker" or (
+            self.transport == TRANSPORTS[0] and self.ending not in repeats
+        )
+
+
+# These have delivered wrong bytes, so every run tries them at every turn.
+REGRESSIONS = [
+    Case.parse(name)
+    for name in (
+        # An abort while the receiver took over a block let later results be overwritten.
+        "one_daemon-shm-name-copy-read-new-sender-abort_sender-receiver",
+        "embedded-shm-name-copy-read-new-sender-abort_sender-receiver",
+        # After a `give` had timed out, the next one arrived with another tensor's bytes.
+        "one_daemon-shm-name-give-read-new-receiver-timeout_sender-daemon_a",
+    )
+]
+
+
+def every_case():
+    targets, ends, roles = ("new", "out"), ("sender", "receiver"), TOPOLOGIES["two_daemons"]
+    fields = product(TOPOLOGIES, TRANSPORTS, CALLS, MODES, SIZES, targets, ends, ENDINGS, roles)
+    return [case for case in map(Case._make, fields) if case.is_possible()]
+
+
+def sample(count, seed):
+    """The regressions, and cases that each bring the choices which have been used the least."""
+    dice, cases, uses = random.Random(seed), every_case(), {}
+    chosen = list(REGRESSIONS)
+    for _ in range(count):
+        candidates = (case for case in dice.sample(cases, 500) if case not in chosen)
+        case = max(candidates, key=lambda c: sum(0.2 ** uses.get(x, 0) for x in enumerate(c)))
+        for choice in enumerate(case):
+            uses[choice] = uses.get(choice, 0) + 1
+        chosen.append(case)
+    return chosen

@@ -1,0 +1,137 @@
+"""The sending and the receiving end of a case, written as a user of the library would."""
+
+import asyncio
+
+import numpy as np
+
+import tensorex as tx
+from tests.sweep.cases import SIZES
+from tests.sweep.rules import DOUBT
+from tests.sweep.values import DTYPE, SCRIBBLE, fill, identify
+
+NAME = "x"
+KEEP = 3  # versions: the one whose call is ended, and the batch after it
+MOST_ERRORS = 4  # in one batch, after which a receiver stops trying
+
+
+class End:
+    def __init__(self, node, case, other):
+        self.node, self.case, self.other = node, case, other
+        self.words = SIZES[case.size] // 8
+        self.channel = None
+        self.journal = []  # how each call ended
+        self.errors = []  # their tracebacks keep alive whatever the failed calls had in hand
+
+    async def leave(self, error=None):
+        channel, self.channel = self.channel, None
+        if channel is not None:
+            await channel.__aexit__(error and type(error), error, None)
+
+    def note_error(self, error, **entry):
+        self.errors.append(error)
+        self.journal.append(entry | {"error": type(error).__name__, "message": str(error)})
+
+
+class Sending(End):
+    async def enter(self):
+        if self.case.call == "channel" and self.channel is None:
+            self.channel = await self.node.sender(NAME, to=self.other).__aenter__()
+
+    async def make(self, number):
+        if self.case.mode in ("give", "lend_pool"):
+            return fill(await self.node.empty((self.words,), DTYPE), number)
+        return fill(np.empty(self.words, DTYPE), number)
+
+    async def send(self, value, number, step, **limits):
+        is_mine = self.case.mode != "give"
+        try:
+            await self._call(value, number, step, limits)
+            self.journal.append({"number": number})
+        except (Exception, asyncio.CancelledError) as error:
+            self.note_error(error, number=number)
+            on_its_way = isinstance(error, asyncio.CancelledError) and self.case.has_daemons
+            is_mine = is_mine or not (on_its_way or DOUBT in str(error))
+        if is_mine:
+            value.fill(SCRIBBLE)
+
+    def _call(self, value, number, step, limits):
+        mode = "lend" if self.case.lends else self.case.mode
+        if self.case.call == "fetch":
+            return self.node.publish(NAME, value, version=number, keep=KEEP, mode=mode, **limits)
+        if self.case.call == "channel":
+            return self.channel.send(value, mode=mode, **limits)
+        return self.node.send(NAME, value, to=self.other, step=step, mode=mode, **limits)
+
+    async def send_all(self, numbers, step):
+        await self.enter()
+        for number in numbers:
+            await self.send(await self.make(number), number, step)
+            await self.scribble_on_pool()
+
+    async def scribble_on_pool(self):
+        """The pool hands out what it believes to be free, which nobody else may still see."""
+        (await self.node.empty((self.words,), DTYPE)).fill(SCRIBBLE)
+
+
+class Receiving(End):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._kept = []  # (what it is, the array, its copy from when the call ended)
+        self._audited = 0
+
+    async def enter(self):
+        if self.case.call == "channel" and self.channel is None:
+            self.channel = await self.node.receiver(NAME, src=self.other).__aenter__()
+
+    async def receive(self, number, step, **limits):
+        """Only a fetch asks for the value by its number. The others take what comes next."""
+        out = np.zeros(self.words, DTYPE) if self.case.target == "out" else None
+        try:
+            result = await self._call(number, step, out=out, **limits)
+        except (Exception, asyncio.CancelledError) as error:
+            self.note_error(error)
+            if out is not None:
+                self._keep(f"the `out` of a call that raised {type(error).__name__}", out)
+            return
+        found = identify(result, self.words)
+        if out is not None and result is not out:
+            found = "another array than `out`"
+        self.journal.append({"number": found})
+        if isinstance(found, int):
+            result[::512] += 1  # it is the receiver's own, so writing to it must harm nobody
+            self._keep(f"the result of value {found}", result)
+
+    async def _call(self, number, step, **options):
+        if self.case.call == "fetch":
+            version, value = await self.node.fetch(NAME, src=self.other, version=number, **options)
+            assert version == number
+            return value
+        if self.case.call == "channel":
+            return await self.channel.recv(**options)
+        return await self.node.recv(NAME, src=self.other, step=step, **options)
+
+    async def receive_all(self, numbers, step):
+        if self.case.call == "fetch":
+            for number in numbers:
+                if {"number": number} not in self.journal:
+                    await self.receive(number, step)
+            return
+        most_calls = len(self.journal) + len(numbers) + MOST_ERRORS
+        while {"number": numbers[-1]} not in self.journal and len(self.journal) < most_calls:
+            await self.enter()
+            await self.receive(None, step)
+            found = self.journal[-1].get("number")
+            if isinstance(found, str):
+                return  # it may have been the last one, and then no other will come
+            if found is None and isinstance(self.errors[-1], tx.ChannelClosedError):
+                await self.leave()
+
+    def _keep(self, what, array):
+        self._kept.append((what, array, array.copy()))
+
+    def audit(self):
+        """What has changed since its call ended. Each array is kept through two audits."""
+        changed = [what for what, array, copy in self._kept if not np.array_equal(array, copy)]
+        del self._kept[: self._audited]
+        self._audited = len(self._kept)
+        return changed

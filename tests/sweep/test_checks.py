@@ -1,0 +1,53 @@
+"""The sweep's own checks notice each kind of harm, and its sample leaves no choice out."""
+
+import numpy as np
+import pytest
+
+from tests.sweep.cases import REGRESSIONS, SAMPLE_SIZE, Case, every_case, sample
+from tests.sweep.rules import DOUBT, violations
+from tests.sweep.values import DTYPE, SCRIBBLE, fill, identify
+
+TIMED_OUT = {"error": "DeadlineExceededError", "message": "timed out"}
+IN_DOUBT = TIMED_OUT | {"message": DOUBT}
+UNAVAILABLE = {"error": "UnavailableError", "message": "lost"}
+
+
+@pytest.mark.parametrize(
+    ("mode", "ending", "send", "arrivals", "is_allowed"),
+    [
+        ("copy", "timeout_receiver", {}, [1, 2, 3], True),
+        ("copy", "timeout_receiver", {}, [2, 3], False),
+        ("copy", "timeout_receiver", {}, [1, 1, 2, 3], False),
+        ("copy", "timeout_receiver", {}, [2, 1, 3], False),
+        ("copy", "abort_sender", {}, [2, 3], True),
+        ("copy", "abort_sender", {}, [1, 3], False),
+        ("lend", "abort_sender", {}, [2, 3], False),
+        ("copy", "ttl_sender", {}, [2, 3], False),
+        ("lend", "timeout_sender", TIMED_OUT, [2, 3], True),
+        ("lend", "timeout_sender", TIMED_OUT, [1, 2, 3], False),
+        ("lend", "timeout_sender", IN_DOUBT, [1, 2, 3], True),
+        ("lend", "timeout_sender", UNAVAILABLE, [2, 3], False),
+    ],
+)
+def test_the_rules_allow_only_what_the_guarantees_do(mode, ending, send, arrivals, is_allowed):
+    case = Case.parse(f"embedded-shm-name-{mode}-read-new-receiver-{ending}-sender")
+    sent = [{"number": 1} | send, {"number": 2}, {"number": 3}]
+    received = [{"number": number} for number in arrivals]
+    assert (not violations(case, [1, 2, 3], sent, received)) == is_allowed
+
+
+@pytest.mark.parametrize("word", [SCRIBBLE, 7, 0])
+def test_one_wrong_word_is_seen(word):
+    value = fill(np.empty(100, DTYPE), 7)
+    assert identify(value, 100) == 7
+    value[50] = word
+    assert identify(value, 100).startswith("wrong bytes")
+
+
+def test_the_sample_has_the_regressions_and_every_choice():
+    chosen, everything = sample(SAMPLE_SIZE, 0), every_case()
+    assert set(REGRESSIONS) <= set(chosen) <= set(everything)
+    for used, possible in zip(
+        zip(*chosen, strict=True), zip(*everything, strict=True), strict=True
+    ):
+        assert set(used) == set(possible)

@@ -1,0 +1,20 @@
+"""Ends a call at every turn of one loop, and checks the values that follow it."""
+
+import pytest
+
+from tests.sweep.cases import REGRESSIONS
+from tests.sweep.cluster import Cluster
+from tests.sweep.rounds import Rounds
+
+
+@pytest.mark.timeout(600)
+def test_an_ended_call_harms_no_value(case, choose_turns, borrow_processes):
+    with borrow_processes() as processes:
+        cluster = Cluster(processes, case)
+        cluster.start()
+        rounds = Rounds(cluster)
+        failed = {turn: rounds.end_at(turn) for turn in choose_turns(rounds.count_turns())}
+        cluster.stop()
+    print("whether a call failed, by turn:", failed)
+    if case in REGRESSIONS:
+        assert set(failed.values()) == {True, False}, "the turns did not span the call"
