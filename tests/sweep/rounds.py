@@ -9,6 +9,7 @@ ENDS = ("sender", "receiver")
 LIMIT = 3.0  # seconds of `timeout` or `ttl`, which pass when the clock jumps
 BATCH = 2
 MOST_TURNS = 1000
+BETWEEN_CUTS = 40.0  # seconds, since a wire that keeps breaking soon after it opens is passed over
 
 
 class Rounds:
@@ -24,6 +25,10 @@ class Rounds:
 
     def end_at(self, turn):
         """Returns whether a call failed, which it does not if the ending came too late."""
+        if self._case.action == "cut":
+            self._cluster.rest()
+            for role in self._cluster.roles:
+                self._cluster[role].ask("skip", BETWEEN_CUTS)
         return self._play(turn, self._case.action)[1]
 
     def _play(self, turn, action):
