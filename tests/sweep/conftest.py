@@ -16,6 +16,8 @@ from tests.sweep.processes import ROLES, ActorProcess
 CHOICE = os.environ.get("SWEEP_CASES", str(cases.SAMPLE_SIZE))
 SEED = int(os.environ.get("SWEEP_SEED", "0"))
 SAMPLED_TURNS = 8
+# A call does not always take the same turns, so one pass may step over a moment.
+REGRESSION_PASSES = 3
 
 
 def pytest_report_header():
@@ -40,7 +42,9 @@ def pytest_generate_tests(metafunc):
 def choose_turns(case):
     def choose(last):
         turns = range(last + 1)
-        if not CHOICE.isdigit() or case in cases.REGRESSIONS or len(turns) <= SAMPLED_TURNS:
+        if case in cases.REGRESSIONS:
+            return [*turns] * REGRESSION_PASSES
+        if not CHOICE.isdigit() or len(turns) <= SAMPLED_TURNS:
             return turns
         return sorted(random.Random(f"{SEED} {case}").sample(turns, SAMPLED_TURNS))
 
