@@ -28,8 +28,7 @@ from tensorex.values.trees import DEAD
 if TYPE_CHECKING:
     from tensorex import blocking
     from tensorex.api.channels import Receiver, Sender
-    from tensorex.api.node import Node
-    from tensorex.api.rendezvous import Rendezvous
+    from tensorex.api.node import Node, Rendezvous
     from tensorex_client.client import Client, connect
     from tensorex_server.worker import Worker
 
@@ -70,7 +69,7 @@ _HOMES = {
     "Node": "tensorex.api.node",
     "Receiver": "tensorex.api.channels",
     "Sender": "tensorex.api.channels",
-    "Rendezvous": "tensorex.api.rendezvous",
+    "Rendezvous": "tensorex.api.node",
     "Worker": "tensorex_server.worker",
 }
 

@@ -1,4 +1,4 @@
-"""Small asyncio tools: interruptible scopes, owned tasks, fair budgets and per-key turns."""
+"""Small asyncio tools: waits that can be failed, owned tasks, and fair limits and locks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Self, TypeVar
+from time import monotonic
+from typing import Any, Protocol, Self, TypeVar
 
 from tensorex.errors import TensorexError
 
@@ -15,22 +16,50 @@ T = TypeVar("T")
 log = logging.getLogger("tensorex")
 
 
+class Waiter(Protocol):
+    """Anything that waits, and can be ended with an error: a `Scope` or a request."""
+
+    def fail(self, error: TensorexError) -> None: ...
+
+
+class Waiters(dict[Waiter, T]):
+    """Those that one event must fail: a node's closing, a peer's loss or a step's abort."""
+
+    def fail_all(self, error: TensorexError) -> None:
+        for waiter in reversed(list(self)):  # newest first, so that none moves up in line
+            waiter.fail(error)
+
+
+class Timer:
+    """Calls back no earlier than it was asked to, although uvloop counts whole milliseconds."""
+
+    def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
+        self._deadline, self._callback = monotonic() + seconds, callback
+        self._handle = asyncio.get_running_loop().call_later(seconds, self._ring)
+
+    def _ring(self) -> None:
+        if (left := self._deadline - monotonic()) > 0:
+            self._handle = asyncio.get_running_loop().call_later(left + 0.001, self._ring)
+        else:
+            self._callback()
+
+    def cancel(self, *_: object) -> None:
+        self._handle.cancel()
+
+
 class Scope:
-    """A block that a timer or another task can end with an error, as `asyncio.timeout` does."""
+    """A block that a callback or another task can end with an error, as `asyncio.timeout` does."""
 
     _task: asyncio.Task[Any] | None = None
     _error: TensorexError | None = None
-    _timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
-        self._task = asyncio.current_task()
-        assert self._task is not None
-        self._cancelling = self._task.cancelling()
+        task = self._task = asyncio.current_task()
+        assert task is not None
+        self._cancelling = task.cancelling()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._timer is not None:
-            self.disarm()
         task, self._task = self._task, None
         if task is None or self._error is None:
             return
@@ -42,16 +71,6 @@ class Scope:
         if self._task is not None and self._error is None:
             self._error = error
             self._task.cancel()
-
-    def fail_after(self, seconds: float | None, error: Callable[[], TensorexError]) -> None:
-        self.disarm()
-        if seconds is not None:
-            self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self.fail(error()))
-
-    def disarm(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
 
 
 def resolve(future: asyncio.Future[T], result: T) -> None:

@@ -95,7 +95,7 @@ class LeaseLostError(AbortedError):
 
 
 class RecalledError(TensorexError):
-    """A value that travelled ahead has outlived its ttl: give the leases back and ask again."""
+    """A leased value has outlived its ttl. A subscription releases its leases and asks again."""
 
 
 class SessionLostError(UnavailableError):
@@ -103,7 +103,17 @@ class SessionLostError(UnavailableError):
 
 
 class RedirectError(TensorexError):
-    """A relay is to serve this chunk. The message is its name and address."""
+    """A relay is to serve this chunk. Only a message crosses the wire, so that names the relay."""
+
+    @classmethod
+    def to(cls, name: str, address: str) -> Self:
+        return cls(f"{name} {address}")
+
+    @property
+    def relay(self) -> tuple[str, str]:
+        """Its name and its address."""
+        name, _, address = str(self).partition(" ")
+        return name, address
 
 
 class TransportError(UnavailableError):

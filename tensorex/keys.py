@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.limits import MAX_TEXT
@@ -14,7 +14,6 @@ from tensorex.quoting import quoted
 from tensorex.v1 import worker_pb2 as pb
 
 Step: TypeAlias = int | str | None
-QueueId: TypeAlias = tuple[Step, WorkerName, WorkerName, str, int, int]
 
 ANY_INCARNATION = 0
 _KEY = re.compile(r"([^;]+);([0-9a-fA-F]{16});([^;]+);([^;]+);([0-9]{1,20}):([0-9]{1,20})")
@@ -58,14 +57,24 @@ class Key:
         )
 
 
-def queue_of(key: Key, step: Step) -> QueueId:
+class QueueId(NamedTuple):
     """The fields on which a send and a receive meet."""
-    return (step, key.src.worker, key.dst.worker, key.name, key.frame, key.iteration)
+
+    step: Step
+    source: WorkerName
+    receiver: WorkerName
+    name: str
+    frame: int = 0
+    iteration: int = 0
 
 
-def shared_queue(slot: QueueId) -> QueueId:
+def queue_of(key: Key, step: Step) -> QueueId:
+    return QueueId(step, key.src.worker, key.dst.worker, key.name, key.frame, key.iteration)
+
+
+def shared_queue(queue: QueueId) -> QueueId:
     """Where the values wait that were sent to any task of the receiver's job."""
-    return (slot[0], slot[1], WorkerName(slot[2].job, 0, ANY_TASK), *slot[3:])
+    return queue._replace(receiver=WorkerName(queue.receiver.job, 0, ANY_TASK))
 
 
 def check_text(what: str, text: object) -> None:
@@ -76,8 +85,8 @@ def check_text(what: str, text: object) -> None:
 
 
 def check_step(step: object) -> Step:
-    if step is None:
-        return None
+    if step is None or (type(step) is int and -(2**63) <= step < 2**63):
+        return step
     if isinstance(step, str):
         check_text("a step", step)
         return step

@@ -40,7 +40,7 @@ def check_seconds(what: str, seconds: object) -> float | None:
     """A duration as a float, or None for no limit."""
     if seconds is None:
         return None
-    if isinstance(seconds, Real) and not isinstance(seconds, bool):
+    if isinstance(seconds, float | int | Real) and not isinstance(seconds, bool):
         try:
             if (number := float(seconds)) >= 0:
                 return None if math.isinf(number) else number

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -47,6 +48,13 @@ def private_settings(tmp_path_factory, pytestconfig):
             for name, path in Authority(tmp_path_factory.mktemp("tls")).issue("127.0.0.1").items():
                 patch.setenv(f"TENSOREX_{name.upper()}", str(path))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def children_hear_ctrl_c():
+    """A shell's background job ignores SIGINT. Children inherit that, but not a handler."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(params=["workers", "clients"])

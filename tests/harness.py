@@ -89,6 +89,25 @@ async def until_stat(node, name, expected):
     await eventually(reached)
 
 
+async def until_connected(*nodes, peers):
+    """Wait until each node has that many peers connected."""
+
+    async def reached():
+        every = [(await node.stats()).peers for node in nodes]
+        return all(sum(peer.connected for peer in known) == peers for known in every)
+
+    await eventually(reached)
+
+
+async def until_wire(node, transport):
+    """Wait until a transport carries the messages from a worker's first peer."""
+
+    async def reached():
+        return [peer.wire for peer in (await node.stats()).peers[:1]] == [transport]
+
+    await eventually(reached)
+
+
 def buffered(stats):
     return stats.buffered_bytes + stats.buffered_device_bytes
 

@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager
 import grpc
 
 from tensorex.net.dialing import SERVICE
-from tensorex.net.session import message_record
 from tensorex.net.tokens import authorization, find_token
 from tensorex.protocol import messages as records
-from tensorex.protocol.messages import HEADER_BYTES, pack_header, unpack_header
+from tensorex.protocol.messages import HEADER_BYTES, message_record, pack_header, unpack_header
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.packing import take_apart
 from tests.harness import free_address
+
+WIRE_HEADER_BYTES = 16
 
 
 def key(src, dst, name="x"):
@@ -46,7 +47,7 @@ def description(value, number=1, **fields):
 def send(content, keys, *, number=1, request=1, **fields):
     body, flags = (
         pb.Send(keys=keys, **fields).SerializeToString(),
-        records.CONTENT | records.CLAIMED,
+        records.INLINE | records.CLAIMED,
     )
     return record(
         records.SEND, body, content, flags=flags, number=number, request=request, sequence=request
@@ -54,7 +55,7 @@ def send(content, keys, *, number=1, request=1, **fields):
 
 
 def value(content, request, sequence=1 << 40, number=1):
-    flags = records.CONTENT | records.CLAIMED
+    flags = records.INLINE | records.CLAIMED
     return record(
         records.VALUE, b"", content, flags=flags, number=number, request=request, sequence=sequence
     )
@@ -72,6 +73,14 @@ def split(data):
         kind, _, _, size, extra, request_id, sequence = unpack_header(data, at)
         yield kind, request_id, sequence, data[at + HEADER_BYTES : at + HEADER_BYTES + size]
         at += HEADER_BYTES + size + extra
+
+
+def messages_on_wire(data):
+    """The control messages in one write to a socket wire."""
+    size = int.from_bytes(data[:4], "little")
+    for kind, _, _, body in split(frame(data[WIRE_HEADER_BYTES : WIRE_HEADER_BYTES + size])):
+        if kind == records.MESSAGE:
+            yield pb.Message.FromString(body)
 
 
 class Caller:

@@ -1,1 +1,1 @@
-"""The calls that users make, and the connection to a worker that carries them."""
+"""What talks to a worker daemon: the client, and the commands that use one."""

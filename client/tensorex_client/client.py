@@ -7,30 +7,25 @@ from collections import Counter
 from functools import partial
 from typing import Any, Unpack
 
-from tensorex.api.calls import Dispatch
+from tensorex.api.backend import Backend
+from tensorex.api.calls import SendCall
 from tensorex.api.node import Node
 from tensorex.concurrency import KeyedLock, resolve
-from tensorex.errors import (
-    FailedPreconditionError,
-    PeerRestartedError,
-    SessionLostError,
-)
-from tensorex.keys import ANY_INCARNATION, Key, Step, queue_of, step_to_wire
+from tensorex.errors import FailedPreconditionError, PeerRestartedError, SessionLostError
+from tensorex.keys import ANY_INCARNATION, Key, QueueId, Step, queue_of, step_to_wire
 from tensorex.memory.allocator import Allocator
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
 from tensorex.net.settings import ClientOptions, ConnectionSettings
-from tensorex.protocol.messages import CLAIMED, SEND
+from tensorex.protocol.messages import CLAIMED, DEFERRED, SEND, LeaseId
 from tensorex.protocol.routes import Route
 from tensorex.quantities import GIB
 from tensorex.stats import add_waiters
 from tensorex.transfer.connection import Connection
-from tensorex.transfer.outbound import ANNOUNCEMENT
-from tensorex.transfer.peer import Peer
 from tensorex.transfer.requests import ONCE, Request
-from tensorex.transfer.worker_peer import RemoteRequest
+from tensorex.transfer.worker_peer import WorkerPeer
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
@@ -42,13 +37,27 @@ IDLE_POOL_BYTES = 4 * GIB
 class Client(Node):
     """The calls of a worker that runs as a daemon. Use `async with`, or await it."""
 
-    _linger = 10.0  # for sends that are still on their way to the daemon
-
     def __init__(self, address: str, **options: Unpack[ClientOptions]) -> None:
-        super().__init__()
-        self._address = Address.parse("the daemon's address", address)
-        self._endpoint = Endpoint(Allocator(IDLE_POOL_BYTES), ConnectionSettings.gather(options))
-        self._daemon = Peer(self._endpoint, "", self._serve)
+        parsed = Address.parse("the daemon's address", address)
+        super().__init__(DaemonBackend(parsed, ConnectionSettings.gather(options)))
+
+
+def connect(address: str, **options: Unpack[ClientOptions]) -> Client:
+    """A client of the daemon at `host:port`, which may still be starting."""
+    return Client(address, **options)
+
+
+class DaemonBackend(Backend):
+    """To receive, it asks its daemon as one worker asks another. To send, the roles are reversed:
+    it offers the value, and the daemon reads and buffers it."""
+
+    kind = "client"
+    linger = 10.0  # for sends that are still on their way to the daemon
+
+    def __init__(self, address: Address, settings: ConnectionSettings) -> None:
+        self._address = address
+        self.endpoint = Endpoint(Allocator(IDLE_POOL_BYTES), settings)
+        self.daemon = WorkerPeer(self.endpoint, "", self._serve)
         self._order = KeyedLock()
         self._unflushed: set[int] = set()  # incarnations of the daemon that may hold our sends
 
@@ -58,150 +67,144 @@ class Client(Node):
 
     @property
     def incarnation(self) -> int:
-        return self._daemon.incarnation
+        return self.daemon.incarnation
 
-    async def _start(self) -> None:
-        self._endpoint.load_credentials()
-        await self._endpoint.start()
-        self._daemon.configure(self._address)
-        with self._daemon.attend():
-            await self._daemon.link()
+    async def start(self) -> None:
+        self.endpoint.load_credentials()
+        await self.endpoint.start()
+        self.daemon.configure(self._address)
+        with self.daemon.watching():
+            await self.daemon.connection()
 
     async def _serve(self, session: Session) -> None:
         device = DeviceName.parse(session.peer.name)
-        if self._started and device.worker != self._device.worker:
-            raise FailedPreconditionError(f"it is now {device.worker}, not {self._device.worker}")
-        self._device = device
-        link = Connection(self._endpoint, session, Counter())
-        self._daemon.adopt(link)
-        await link.run()
+        if self.device is not None and device.worker != self.device.worker:
+            raise FailedPreconditionError(f"it is now {device.worker}, not {self.device.worker}")
+        self.device = device
+        connection = Connection(self.endpoint, session, Counter())
+        self.daemon.add(connection)
+        await connection.run()
 
-    async def _drain(self) -> None:
-        await self._sends_settled()
+    async def farewell(self) -> None:
+        for line in list(self.daemon.lines.values()):  # those of receivers that were left open
+            for request in reversed(list(line)):
+                request.fail(FailedPreconditionError("this client was closed"))
+        await self.daemon.farewell()
 
-    async def _farewell(self) -> None:
-        for line in list(self._daemon.feeds.values()):  # those of receivers that were left open
-            for feed in reversed(list(line)):
-                feed.fail(FailedPreconditionError("this client was closed"))
-        await self._daemon.farewell()
+    async def stop(self) -> None:
+        await self.endpoint.stop()
 
-    async def _stop(self) -> None:
-        await self._endpoint.stop()
-
-    async def _dispatch(self, dispatch: Dispatch) -> None:
-        request_id, settlements = next(self._endpoint.request_ids), self._daemon.settlements
-        holder = self.incarnation
+    async def send(self, call: SendCall) -> None:
+        request_id, holder = next(self.endpoint.request_ids), self.incarnation
+        ends_channel = isinstance(call.value, Payload) and call.value.error is not None
         try:
             # A channel's end is for the daemon that it was opened on, and waits for no other.
-            with self._daemon.attend(
-                self.incarnation if dispatch.ends_channel else ANY_INCARNATION
-            ):
-                async with self._order.take(dispatch.route.slots):
-                    await dispatch.value.describe()
+            with self.daemon.watching(holder if ends_channel else ANY_INCARNATION):
+                async with self._order.take(call.route.queues or call.route.keys):
                     # The daemon's copy is the snapshot.
-                    payload = await dispatch.value.pack(self._endpoint.allocator, snapshot=False)
-                    dispatch.mark(payload, lent=dispatch.mode != "give", has_one_receiver=True)
-                    dispatch.fence_off(payload)
-                    while not await self._hand_over(request_id, dispatch, payload):
+                    payload = await call.pack(self.endpoint.allocator, snapshot=False)
+                    call.fence = payload.fence_off()
+                    if call.mode == "give":
+                        payload.allow_handover(given=True)
+                    while not await self._hand_over(request_id, call, payload):
                         pass
-                if dispatch.mode == "lend":
-                    await self._daemon.call(flush=pb.Flush(request_id=request_id))
-                elif not (dispatch.ends_channel or dispatch.route.publication):
+                if call.mode == "lend":
+                    await self.daemon.call(flush=pb.Flush(request_id=request_id))
+                elif not (ends_channel or call.route.publication):
                     self._unflushed.add(self.incarnation)
         except BaseException:
-            answer: asyncio.Future[pb.Message | None] = asyncio.get_running_loop().create_future()
-            settlements.settle(pb.Settle(request_id=request_id), on_reply=partial(resolve, answer))
-            if dispatch.in_doubt:
-                await asyncio.wait([answer], timeout=WITHDRAWAL_SECONDS)
-                reply = answer.result() if answer.done() else None
-                dispatch.in_doubt = (
-                    reply is None or reply.settle.done or holder != self.incarnation
-                )  # a successor cannot know
+            await self._withdraw(request_id, call, holder)
             raise
-        settlements.settle(pb.Settle(request_id=request_id, done=True), lazy=True)
+        self.daemon.acks.settle(pb.Settle(request_id=request_id, done=True), lazy=True)
 
-    async def _hand_over(self, request_id: int, dispatch: Dispatch, payload: Payload) -> bool:
+    async def _hand_over(self, request_id: int, call: SendCall, payload: Payload) -> bool:
         """Have the daemon read and buffer a value. False if the connection broke."""
-        link = await self._daemon.link()
-        outbound, lease, route = link.outbound, (request_id, 0), dispatch.route
+        connection = await self.daemon.connection()
+        outbound, lease_id, route = connection.outbound, LeaseId(request_id, 0), call.route
         try:
-            presented = outbound.present(lease, payload, None)
-            if presented is ANNOUNCEMENT:
-                presented = 0, await outbound.export(lease, payload, None).describe(), b"", ()
+            flags, reply = outbound.present(lease_id, payload, None)
+            if flags & DEFERRED:  # a small value on a GPU, which goes in the reply instead
+                offer = outbound.offer(lease_id, payload, None)
+                flags, reply = 0, await offer.reply_with_bytes(outbound.proven)
             body = pb.Send(
                 keys=map(str, route.keys),
                 step=step_to_wire(route.step),
-                ttl=dispatch.ttl,
-                lend=dispatch.mode == "lend",
-                value=presented[1],
+                ttl=call.ttl,
+                lend=call.mode == "lend",
+                value=reply,
                 on_channel=route.on_channel,
                 **({} if route.publication is None else route.publication._asdict()),
             ).SerializeToString()
             number = outbound.describe(payload.descriptor)
-            dispatch.in_doubt |= bool(presented[0] & CLAIMED)
-            post = partial(outbound.post, SEND, number, request_id, body=body, of=presented)
-            await link.session.call_by(post)
+            call.is_in_doubt |= bool(flags & CLAIMED)
+            await connection.session.call_by(
+                partial(outbound.post, SEND, flags, number, request_id, body=body, payload=payload)
+            )
         except SessionLostError:
             return False
         finally:
-            dispatch.in_doubt |= lease in outbound.exports and outbound.exports[lease].claimed
-            outbound.end(lease)
+            if lease_id in outbound.offers:
+                call.is_in_doubt |= outbound.offers[lease_id].was_claimed
+            outbound.end(*lease_id)
         return True
 
-    def _feed(self, route: Route, window: int) -> Request:
-        return RemoteRequest(self._daemon, route.keys[0], route.step, route.slots[0], window)
+    async def _withdraw(self, request_id: int, call: SendCall, holder: int) -> None:
+        """If the daemon may have had the value, ask it whether a receiver did."""
+        answer: asyncio.Future[pb.Message | None] = asyncio.get_running_loop().create_future()
+        self.daemon.acks.settle(pb.Settle(request_id=request_id), on_reply=partial(resolve, answer))
+        if call.is_in_doubt:
+            await asyncio.wait([answer], timeout=WITHDRAWAL_SECONDS)
+            reply = answer.result() if answer.done() else None
+            has_restarted = holder != self.incarnation  # and so cannot know
+            call.is_in_doubt = reply is None or reply.settle.done or has_restarted
 
-    def _query(self, key: Key, query: pb.Query) -> Request:
-        return RemoteRequest(self._daemon, key, None, queue_of(key, None), ONCE, query)
+    def request(
+        self, key: Key, queue: QueueId, window: int, query: pb.Query | None = None
+    ) -> Request:
+        return self.daemon.request(key, queue, window, query)
 
-    async def _read_chunk(self, key: Key, read: pb.Read, filling: RegionDestination) -> None:
-        await self._query(key, pb.Query(read=read)).take_once(filling)
+    async def read_chunk(self, key: Key, read: pb.Read, into: RegionDestination) -> None:
+        await self.request(key, queue_of(key, None), ONCE, pb.Query(read=read)).take_once(into)
 
-    async def _near_misses(self, key: Key, step: Step) -> str:
-        if not self._daemon.links:
-            return f"{self._daemon} is not connected: {self._daemon.absence}"
-        request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
-        return (await self._daemon.call(near_misses=request)).hint
-
-    async def _unpublish(self, name: str) -> None:
-        await self._ask(unpublish=name)
-
-    async def _open_channel(self, route: Route) -> None:
-        for key in route.keys:
-            await self._ask(open_channel=str(key))
-        for link in self._daemon.links:
-            link.seek_wire()
+    async def near_misses(self, key: Key, step: Step) -> str:
+        if not self.daemon.is_connected:
+            return f"{self.daemon} is not connected: {self.daemon.absence}"
+        return await self.daemon.near_misses(key, step)
 
     async def _ask(self, **body: Any) -> pb.Message:
-        with self._daemon.attend():
-            return await self._daemon.call(**body)
+        with self.daemon.watching():
+            return await self.daemon.call(**body)
 
-    async def _flush(self, step: Step) -> None:
+    async def unpublish(self, name: str) -> None:
+        await self._ask(unpublish=name)
+
+    async def open_channel(self, route: Route) -> None:
+        for key in route.keys:
+            await self._ask(open_channel=str(key))
+        for connection in self.daemon.connections:
+            connection.managers.seek_wire()
+
+    async def flush(self, step: Step) -> None:
         holders = set(self._unflushed)
         await self._ask(flush=pb.Flush(step=None if step is None else step_to_wire(step)))
         gone = holders - {self.incarnation}
         self._unflushed -= holders if step is None else gone
         if gone:
             raise PeerRestartedError(
-                f"{self._daemon} restarted: what it had not delivered by then is lost"
+                f"{self.daemon} restarted: what it had not delivered by then is lost"
             )
 
-    async def _abort(self, step: Step, reason: str) -> None:
+    async def abort(self, step: Step, reason: str) -> None:
         await self._ask(abort=pb.Abort(step=step_to_wire(step), reason=reason))
 
-    async def _cleanup(self, step: Step) -> None:
+    async def cleanup(self, step: Step) -> None:
         await self._ask(cleanup=step_to_wire(step))
 
-    async def _add_peer(self, name: WorkerName, address: Address) -> None:
+    async def add_peer(self, name: WorkerName, address: Address) -> None:
         await self._ask(add_peer=pb.AddPeer(name=str(name), address=str(address)))
 
-    async def _stats(self) -> pb.Stats:
+    async def stats(self) -> pb.Stats:
         stats = (await self._ask(get_stats=pb.Nothing())).stats
-        unasked = (feed for line in self._daemon.feeds.values() for feed in list(line)[1:])
-        add_waiters(stats, ((feed.key, feed.step, feed.since) for feed in unasked))
+        unsent = (each for line in self.daemon.lines.values() for each in list(line)[1:])
+        add_waiters(stats, ((each.key, each.queue.step, each.since) for each in unsent))
         return stats
-
-
-def connect(address: str, **options: Unpack[ClientOptions]) -> Client:
-    """A client of the daemon at `host:port`, which may still be starting."""
-    return Client(address, **options)

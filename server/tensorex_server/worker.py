@@ -3,64 +3,52 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import suppress
 from typing import TYPE_CHECKING, Self, Unpack
 
-from tensorex.api.calls import Call, Dispatch
+from tensorex.api.backend import Backend
+from tensorex.api.calls import SendCall
 from tensorex.api.node import Node
-from tensorex.concurrency import KeyedLock, run_all
+from tensorex.concurrency import run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
-from tensorex.keys import Key, Step, queue_of, step_to_wire
+from tensorex.keys import Key, QueueId, Step
 from tensorex.memory.allocator import Allocator
-from tensorex.names import WorkerName
-from tensorex.net.addresses import Address
+from tensorex.names import DeviceName, WorkerName
+from tensorex.net.addresses import Address, TensorFlowAddress
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.routes import Route
-from tensorex.protocol.table import Opening
-from tensorex.transfer.requests import ONCE, Request
+from tensorex.transfer.peer import Peer
+from tensorex.transfer.requests import Request
+from tensorex.transfer.worker_peer import WorkerPeer
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
-from tensorex_server.exchange.budget import Footprint
+from tensorex_server.exchange.budget import NOTHING, Footprint, footprint_of
+from tensorex_server.exchange.core import Exchange
 from tensorex_server.exchange.near_misses import near_misses
-from tensorex_server.exchange.outbox import HeldValue, cost_of
-from tensorex_server.exchange.receipts import received
+from tensorex_server.exchange.outbox import Held
+from tensorex_server.exchange.peers import Peers
+from tensorex_server.exchange.producers import Producer
 from tensorex_server.launchers import find_launch
 from tensorex_server.launchers.launch import Launch
 from tensorex_server.rpc.service import Service, listening_address
 from tensorex_server.rpc.sessions import Sessions
-from tensorex_server.settings import WorkerOptions, load_settings
+from tensorex_server.settings import Settings, WorkerOptions, load_settings
+from tensorex_server.tensorflow.peer import InboxLimits, TensorFlowPeer
 
 if TYPE_CHECKING:
     from tensorex_server.monitoring.scrapes import MetricsPort
 
-RUN = 64  # sends that may end without a wait before the loop serves others
 INTRODUCTION_SECONDS = 1.0
-OWN_CALLER = 0  # clients are known by their incarnations, which are never 0
 
 
 class Worker(Node):
     """A worker embedded in this process, on the running event loop. Use `async with`."""
 
+    _backend: WorkerBackend
+
     def __init__(self, name: str | None = None, **options: Unpack[WorkerOptions]) -> None:
-        super().__init__()
-        settings = self._settings = load_settings({"name": name, **options})
-        if settings.name is None:
-            raise InvalidArgumentError("a worker needs a name")
-        self._device, self._linger = settings.name, settings.linger
-        self._endpoint = Endpoint(Allocator(settings.memory), settings)
-        self._endpoint.name, self._endpoint.worker = str(self._device), self._device.worker
-        limits = Footprint(settings.memory, settings.device_memory)
-        self._sessions = Sessions(self._endpoint, self._device.worker, limits)
-        self._exchange = self._sessions.exchange
-        self._outbox = self._exchange.outbox
-        self._order = KeyedLock()
-        self._openings: dict[Route, list[Opening]] = {}
-        self._run = 0
-        self._service: Service | None = None
-        self._metrics: MetricsPort | None = None
-        self._launch: Launch | None = None
+        super().__init__(WorkerBackend(load_settings({"name": name, **options})))
 
     @classmethod
     def from_env(
@@ -77,38 +65,67 @@ class Worker(Node):
         """
         launch = find_launch(job, base_port)
         worker = cls(str(load_settings({"name": name, **options}).name or launch.name), **options)
-        worker._launch = launch
+        worker._backend.launch = launch
         return worker
+
+
+class WorkerBackend(Backend):
+    """Puts the parts of a worker together, and serves the caller in its own process."""
+
+    kind = "worker"
+    device: DeviceName
+    launch: Launch | None = None
+    _service: Service | None = None
+    _metrics: MetricsPort | None = None
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.name is None:
+            raise InvalidArgumentError("a worker needs a name")
+        self.settings, self.device, self.linger = settings, settings.name, settings.linger
+        self.endpoint = Endpoint(Allocator(settings.memory), settings, str(self.device))
+        name, limits = self.device.worker, Footprint(settings.memory, settings.device_memory)
+        self.exchange = Exchange(
+            self.endpoint, name, limits, Peers(self.endpoint, name, self._new_peer)
+        )
+        self.sessions = Sessions(self.exchange)
+        self._producer = Producer(self.exchange)
+        self._inbox_limits = InboxLimits(settings.memory)
+
+    def _new_peer(self, name: WorkerName, address: Address | None) -> Peer:
+        if isinstance(address, TensorFlowAddress):
+            received = self.exchange.from_peers
+            return TensorFlowPeer(self.endpoint, str(name), self._inbox_limits, received)
+        return WorkerPeer(self.endpoint, str(name), self.sessions.serve_dialed)
 
     @property
     def address(self) -> str:
-        return self._endpoint.address or str(self._settings.advertise or self._settings.listen)
+        return self.endpoint.address or str(self.settings.advertise or self.settings.listen)
 
     @property
     def incarnation(self) -> int:
-        return self._endpoint.incarnation
+        return self.endpoint.incarnation
 
-    async def _start(self) -> None:
-        if self._launch is not None:
-            self._settings = await self._launch.place(self._settings)
-        settings, endpoint, peers = self._settings, self._endpoint, self._exchange.peers
+    async def start(self) -> None:
+        if self.launch is not None:
+            self.settings = await self.launch.place(self.settings)
+        settings, endpoint, peers = self.settings, self.endpoint, self.exchange.peers
         endpoint.load_credentials()
         address = await listening_address(settings.listen)
         await endpoint.start(address.host, settings.data_port)
-        self._service = Service(self._sessions, address, settings.tensorflow)
+        self._service = Service(self.sessions, address, settings.tensorflow)
         host, port = settings.advertise or Address(settings.listen.host, 0)
         endpoint.address = str(Address(host, port or self._service.port))
         await self._service.start()
         if settings.metrics is not None:
             await self._serve_metrics(settings.metrics)
-        found = await self._launch.meet(settings, endpoint.address) if self._launch else ()
+        found = await self.launch.meet(settings, endpoint.address) if self.launch else ()
         for name, peer_address in dict(found + settings.peers).items():
             peers.add(name, peer_address)
         # Peers that are up answer at once, so a taken name is found here.
         with suppress(TimeoutError):
             async with asyncio.timeout(INTRODUCTION_SECONDS):
                 for peer in peers:
-                    await peer.tried.wait()
+                    await peer.was_tried.wait()
         for peer in peers:
             if isinstance(peer.problem, NameTakenError):
                 raise peer.problem
@@ -118,151 +135,131 @@ class Worker(Node):
         from tensorex_server.monitoring.metrics import registry_of
         from tensorex_server.monitoring.scrapes import MetricsPort
 
-        self._metrics = MetricsPort(registry_of(self._exchange))
+        self._metrics = MetricsPort(registry_of(self.exchange))
         await self._metrics.start(address)
 
-    async def _wind_down(self) -> None:
-        if self._service is not None:
-            self._service.closing.set()
-        await super()._wind_down()
+    def begin_closing(self) -> None:
+        self.sessions.closing.set()
 
-    async def _drain(self) -> None:
-        self._sessions.closing = True
-        await self._sends_settled()
+    async def drain(self) -> None:
         # Only a client could still take what this worker sent to itself.
-        ignore = None if self._sessions.has_clients else self._device.worker
-        await self._outbox.emptied(ignore)
-        await self._exchange.shelf.unpinned()
+        ignored = None if self.sessions.has_clients else self.device.worker
+        await self.exchange.outbox.until_empty(ignored)
+        await self.exchange.versions.until_unpinned()
 
-    async def _farewell(self) -> None:
-        await run_all(peer.farewell() for peer in self._exchange.peers)
-        await run_all(link.session.drain() for link in self._sessions.links)
+    async def farewell(self) -> None:
+        await run_all(peer.farewell() for peer in self.exchange.peers)
+        await run_all(each.session.drain() for each in self.sessions.connections)
 
-    async def _stop(self) -> None:
-        self._endpoint.stopped = True
+    async def stop(self) -> None:
+        self.endpoint.stopped = True
         if self._metrics is not None:
             self._metrics.stop()
             self._metrics = None
-        await self._sessions.close()
-        self._exchange.close()
+        await self.sessions.close()
+        self.exchange.close()
         if self._service is not None:
             await self._service.stop()
             self._service = None
-        await self._endpoint.stop()
-        self._abandon()
+        await self.endpoint.stop()
+        self.abandon()
 
-    def _abandon(self) -> None:
-        self._outbox.close()
+    def abandon(self) -> None:
+        self.exchange.outbox.close()
 
-    def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
-        route, value, mode, outbox = dispatch.route, dispatch.value, dispatch.mode, self._outbox
-        if route.step is not None or route.keys[0].incarnation or self._exchange.peers.tensorflow:
-            self._exchange.admit(route)
-        self._run += 1
-        is_plain = value.is_described and route.publication is None
-        if is_plain and self._run % RUN and self._order.are_free(route.slots):
-            payload = value.pack_now(snapshot=mode == "copy")
-            cost = _cost(dispatch)
-            if (
-                payload is not None
-                and payload.descriptor.manifest
-                and outbox.try_reserve(cost, route)
-            ):
-                _mark(dispatch, payload)
-                held = outbox.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
-                return self._lend(dispatch, held) if mode == "lend" else None
-        return self._dispatch_in_turn(dispatch)
+    def send_now(self, route: Route, payload: Payload, ttl: float | None) -> bool:
+        self._producer.check(route)
+        size = footprint_of(payload.descriptor, payload.scalars)
+        return self._producer.send_now(route, payload, size, ttl) is not None
 
-    async def _dispatch_in_turn(self, dispatch: Dispatch) -> None:
-        """Wait for earlier sends on its keys, then for room, and only then take the snapshot."""
-        route, value, outbox = dispatch.route, dispatch.value, self._outbox
-        if value.is_described:
-            outbox.check_fits(_cost(dispatch))
-        with self._exchange.steps.guard(route.step):
-            queued = not self._order.are_free(route.slots)
-            with outbox.watching(route) if queued else ExitStack() as watching:
-                async with self._order.take(route.slots):
-                    watching.close()
-                    await asyncio.sleep(0)
-                    await value.describe()
-                    held = await self._buffer(dispatch)
-        if dispatch.mode == "lend":
-            await self._lend(dispatch, held)
+    async def send(self, call: SendCall) -> None:
+        self._producer.check(call.route)
+        values = self._send_unbuffered(call) or await self._send_in_turn(call)
+        if call.mode == "lend":
+            outbox = self.exchange.outbox
+            try:
+                await outbox.until_received(values)
+            except BaseException as error:
+                outbox.withdraw(values)
+                if not isinstance(error, GeneratorExit):
+                    call.is_in_doubt = await outbox.is_in_doubt(values)
+                raise
 
-    async def _buffer(self, dispatch: Dispatch) -> list[HeldValue]:
-        route, outbox, cost = dispatch.route, self._outbox, _cost(dispatch)
-        pack = partial(
-            dispatch.value.pack, self._endpoint.allocator, snapshot=dispatch.mode == "copy"
-        )
-        if dispatch.ends_channel:
-            for each in zip(route.slots, route.keys, self._openings.pop(route), strict=True):
-                outbox.close_channel(*each, await pack())
-            return []
-        await self._exchange.reserve(route, cost)
-        try:
-            payload = _mark(dispatch, await pack())
-        except BaseException:
-            outbox.unreserve(cost, route)
-            raise
-        return self._exchange.hold(OWN_CALLER, route, payload, cost, dispatch.ttl)
+    def _send_unbuffered(self, call: SendCall) -> list[Held] | None:
+        """A `lend` or a `give` takes no snapshot, so it may need no wait however large it is."""
+        value = call.value
+        if isinstance(value, Payload):
+            payload = value if call.mode == "lend" else None
+        else:
+            payload = value.pack_now(snapshot=call.mode == "copy")
+        if payload is None or not (call.may_skip_the_loop or call.mode == "lend"):
+            return None
+        return self._producer.send_now(call.route, _mark(call, payload), _size(call), call.ttl)
 
-    async def _lend(self, dispatch: Dispatch, held: list[HeldValue]) -> None:
-        try:
-            await received(held, self._exchange.peers)
-        except BaseException as error:
-            self._outbox.withdraw(held)
-            if not isinstance(error, GeneratorExit):
-                dispatch.in_doubt = await self._outbox.is_in_doubt(held)
-            raise
+    async def _send_in_turn(self, call: SendCall) -> list[Held]:
+        route, value = call.route, call.value
+        if isinstance(value, Payload) or value.is_described:
+            self.exchange.outbox.check_fits(_size(call))
 
-    def _feed(self, route: Route, window: int) -> Request:
-        return self._exchange.feed(route.keys[0], route.step, route.slots[0], window)
+        async def fill() -> Payload:
+            allocator = self.endpoint.allocator
+            return _mark(call, await call.pack(allocator, snapshot=call.mode == "copy"))
 
-    def _query(self, key: Key, query: pb.Query) -> Request:
-        return self._exchange.feed(key, None, queue_of(key, None), ONCE, query)
+        async with self._producer.turn(route):
+            await asyncio.sleep(0)
+            if not isinstance(value, Payload):
+                await value.describe()
+            elif value.error is not None:
+                self._producer.close_channel(route, value)
+                return []
+            return await self._producer.send(route, _size(call), fill, call.ttl)
 
-    async def _read_chunk(self, key: Key, read: pb.Read, filling: RegionDestination) -> None:
-        await self._exchange.read_chunk(key, read, filling)
+    def request(
+        self, key: Key, queue: QueueId, window: int, query: pb.Query | None = None
+    ) -> Request:
+        return self.exchange.request(key, queue, window, query)
 
-    async def _near_misses(self, key: Key, step: Step) -> str:
-        return await near_misses(self._exchange, key, step)
+    async def read_chunk(self, key: Key, read: pb.Read, into: RegionDestination) -> None:
+        await self.exchange.read_chunk(key, read, into)
 
-    async def _unpublish(self, name: str) -> None:
-        self._exchange.shelf.drop(name)
+    async def near_misses(self, key: Key, step: Step) -> str:
+        return await near_misses(self.exchange, key, step)
 
-    async def _open_channel(self, route: Route) -> None:
-        for key in route.keys:
-            self._exchange.peers.check_step(key.dst.worker, None)
-        self._openings[route] = list(map(self._outbox.open_channel, route.slots))
+    async def unpublish(self, name: str) -> None:
+        self.exchange.versions.drop(name)
 
-    async def _flush(self, step: Step) -> None:
-        await self._exchange.flush(OWN_CALLER, step)
+    async def open_channel(self, route: Route) -> None:
+        self._producer.check(route)
 
-    async def _abort(self, step: Step, reason: str) -> None:
-        if spreading := self._exchange.abort(pb.Abort(step=step_to_wire(step), reason=reason)):
-            await spreading
+    async def flush(self, step: Step) -> None:
+        await self._producer.flush(step)
 
-    async def _cleanup(self, step: Step) -> None:
-        self._exchange.cleanup(step)
+    async def abort(self, step: Step, reason: str) -> None:
+        await self.exchange.aborts.begin(step, reason)
 
-    async def _add_peer(self, name: WorkerName, address: Address) -> None:
-        self._exchange.peers.add(name, address)
+    async def cleanup(self, step: Step) -> None:
+        self.exchange.cleanup(step)
 
-    async def _stats(self) -> pb.Stats:
-        return await self._exchange.stats()
+    async def add_peer(self, name: WorkerName, address: Address) -> None:
+        self.exchange.peers.add(name, address)
+
+    async def stats(self) -> pb.Stats:
+        return self.exchange.stats()
 
 
-def _mark(dispatch: Dispatch, payload: Payload) -> Payload:
-    if lent := dispatch.mode == "lend":
-        dispatch.fence_off(payload)
-    return dispatch.mark(payload, lent=lent, has_one_receiver=dispatch.route.has_one_receiver)
+def _mark(call: SendCall, payload: Payload) -> Payload:
+    """Say what the caller has promised of a payload's memory."""
+    if call.mode == "lend":
+        call.fence = payload.fence_off()
+    elif call.route.has_one_receiver:
+        payload.allow_handover(given=call.mode == "give")
+    return payload
 
 
-def _cost(dispatch: Dispatch) -> tuple[int, int]:
-    """Lent memory stays the caller's, and its call waits: nothing can pile up."""
-    value = dispatch.value
-    return (
-        (0, 0)
-        if dispatch.mode == "lend"
-        else cost_of(value.descriptor, value.scalars, value.gpu_bytes)
-    )
+def _size(call: SendCall) -> Footprint:
+    """Lent memory stays the caller's, and its call waits, so nothing can pile up."""
+    value = call.value
+    if call.mode == "lend":
+        return NOTHING
+    gpu_bytes = 0 if isinstance(value, Payload) else value.gpu_bytes
+    return footprint_of(value.descriptor, value.scalars, gpu_bytes)

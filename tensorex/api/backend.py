@@ -1,156 +1,93 @@
-"""How a checked `send` or `recv` runs, and what a client and a worker each supply for it."""
+"""What stands behind a node's calls: a worker in this process, or a connection to a daemon."""
 
 from __future__ import annotations
 
-import asyncio
-from abc import abstractmethod
-from contextlib import suppress
-from typing import Any, TypeVar, get_args
+from abc import ABC, abstractmethod
 
-from tensorex.api.calls import Call, Dispatch, Mode
-from tensorex.api.lifecycle import Lifecycle, about
-from tensorex.errors import (
-    DeadlineExceededError,
-    InvalidArgumentError,
-    TensorexError,
-)
-from tensorex.keys import Key, Step
-from tensorex.names import WorkerName
+from tensorex.api.calls import Pending, SendCall
+from tensorex.keys import Key, QueueId, Step
+from tensorex.names import DeviceName, WorkerName
 from tensorex.net.addresses import Address
+from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.routes import Route
-from tensorex.quantities import check_seconds
-from tensorex.quoting import quoted
-from tensorex.transfer.requests import ONCE, Request
+from tensorex.transfer.requests import Request
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Destination, RegionDestination
-from tensorex.values.packing import take_apart
-
-MODES = get_args(Mode)
-HINT_SECONDS = 0.25  # the most that a recv which timed out waits to hear of near misses
-POLL_SECONDS = 0.02  # one with a shorter timeout is taken for a poll, and does not ask
-T = TypeVar("T")
+from tensorex.values.destinations import RegionDestination
+from tensorex.values.payloads import Payload
 
 
-class Transfers(Lifecycle):
-    def __init__(self) -> None:
-        super().__init__()
-        self._sends: dict[Dispatch, asyncio.Event | None] = {}  # with what waits for its end
+class Backend(ABC):
+    """Its arguments have been checked, and its caller bounds every wait."""
 
-    def _prepare_send(
-        self, route: Route, value: Any, mode: Mode, ttl: Any, timeout: Any
-    ) -> Call[None]:
-        try:
-            if mode not in MODES:
-                raise InvalidArgumentError(
-                    f"mode must be 'copy', 'lend' or 'give', not {quoted(mode)}"
-                )
-            seconds = None if ttl is None else check_seconds("ttl", ttl)
-            outgoing = take_apart(value, route.publication is not None)
-        except TensorexError as error:
-            raise about(route, error) from error.__cause__
-        call = self._send(Dispatch(route, outgoing, mode, seconds), timeout)
-        if (tracer := self._endpoint.tracer) is None:
-            return call
-        return tracer.around(
-            route, call, outgoing.descriptor.nbytes if outgoing.is_described else None
-        )
+    kind: str  # what errors call the node
+    endpoint: Endpoint
+    linger: float | None
+    device: DeviceName | None = None  # the worker's name, which a client learns on connecting
 
-    def _traced(self, route: Route, call: Call[T]) -> Call[T]:
-        tracer = self._endpoint.tracer
-        return call if tracer is None else tracer.around(route, call)
+    @property
+    @abstractmethod
+    def address(self) -> str: ...
 
-    async def _send(self, dispatch: Dispatch, timeout: float | None) -> None:
-        try:
-            self._check_call(timeout)
-            waiting = self._dispatch(dispatch)
-        except TensorexError as error:
-            raise about(dispatch.route, error) from None
-        if waiting is None:
-            return
-        self._sends[dispatch] = None
-        try:
-            with self._call(dispatch.route, timeout, lingers=True):
-                try:
-                    await waiting
-                finally:
-                    if dispatch.fence is not None:
-                        await dispatch.fence.close()
-        except TensorexError as error:
-            if dispatch.in_doubt:
-                doubt = "whether it was delivered cannot be known"
-                if dispatch.mode == "give":
-                    doubt += ", so its memory stays given"
-                raise error.reworded(f"{error}; {doubt}") from None
-            raise
-        finally:
-            if ended := self._sends.pop(dispatch):
-                ended.set()
-
-    async def _sends_settled(self, step: Step = None) -> None:
-        for dispatch in [each for each in self._sends if step in (None, each.route.step)]:
-            if dispatch in self._sends:
-                ended = self._sends[dispatch] = self._sends[dispatch] or asyncio.Event()
-                await ended.wait()
-
-    async def _recv(
-        self,
-        route: Route,
-        destination: Destination,
-        timeout: float | None,
-        with_source: bool = False,
-    ) -> Any:
-        try:
-            with self._call(route, timeout):
-                feed = self._feed(route, ONCE)
-                value = await feed.take_once(destination)
-                return (str(feed.source), value) if with_source else value
-        except DeadlineExceededError as error:
-            raise await self._with_near_misses(error, route, timeout) from None
-
-    async def _with_near_misses(
-        self, error: TensorexError, route: Route, timeout: float | None
-    ) -> TensorexError:
-        hint = ""
-        if timeout is not None and timeout >= POLL_SECONDS:
-            with suppress(TimeoutError, TensorexError):
-                async with asyncio.timeout(min(HINT_SECONDS, timeout)):
-                    hint = await self._near_misses(route.keys[0], route.step)
-        return error.reworded(f"{error}: {hint}" if hint else None)
+    @property
+    @abstractmethod
+    def incarnation(self) -> int: ...
 
     @abstractmethod
-    async def _near_misses(self, key: Key, step: Step) -> str: ...
+    async def start(self) -> None: ...
+
+    def begin_closing(self) -> None:  # noqa: B027
+        """Take no more work from others."""
+
+    async def drain(self) -> None:  # noqa: B027
+        """Wait for what was sent to be received."""
 
     @abstractmethod
-    def _dispatch(self, dispatch: Dispatch) -> Call[None] | None:
-        """Begin a send, and return what is left of it."""
+    async def farewell(self) -> None:
+        """Wait for the last acks to be confirmed."""
 
     @abstractmethod
-    def _feed(self, route: Route, window: int) -> Request:
+    async def stop(self) -> None:
+        """Release everything, also after a start that failed half way."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Log what is lost, since the loop is ending."""
+
+    def send_now(self, route: Route, payload: Payload, ttl: float | None) -> bool:
+        """Buffer a small value if that needs no wait, and say whether it did."""
+        return False
+
+    @abstractmethod
+    def send(self, call: SendCall) -> Pending[None]: ...
+
+    @abstractmethod
+    def request(
+        self, key: Key, queue: QueueId, window: int, query: pb.Query | None = None
+    ) -> Request:
         """A request, yet to be started."""
 
     @abstractmethod
-    def _query(self, key: Key, query: pb.Query) -> Request: ...
+    async def read_chunk(self, key: Key, read: pb.Read, into: RegionDestination) -> None: ...
 
     @abstractmethod
-    async def _read_chunk(self, key: Key, read: pb.Read, filling: RegionDestination) -> None: ...
+    async def near_misses(self, key: Key, step: Step) -> str: ...
 
     @abstractmethod
-    async def _unpublish(self, name: str) -> None: ...
+    async def unpublish(self, name: str) -> None: ...
 
     @abstractmethod
-    async def _open_channel(self, route: Route) -> None: ...
+    async def open_channel(self, route: Route) -> None: ...
 
     @abstractmethod
-    async def _flush(self, step: Step) -> None: ...
+    async def flush(self, step: Step) -> None: ...
 
     @abstractmethod
-    async def _abort(self, step: Step, reason: str) -> None: ...
+    async def abort(self, step: Step, reason: str) -> None: ...
 
     @abstractmethod
-    async def _cleanup(self, step: Step) -> None: ...
+    async def cleanup(self, step: Step) -> None: ...
 
     @abstractmethod
-    async def _add_peer(self, name: WorkerName, address: Address) -> None: ...
+    async def add_peer(self, name: WorkerName, address: Address) -> None: ...
 
     @abstractmethod
-    async def _stats(self) -> pb.Stats: ...
+    async def stats(self) -> pb.Stats: ...

@@ -10,8 +10,7 @@ from typing import Any, Self
 
 from tensorex.api.background import CallFuture, deliver_interrupt, run
 from tensorex.api.channels import Receiver, Sender
-from tensorex.api.node import Node
-from tensorex.api.rendezvous import Rendezvous
+from tensorex.api.node import Node, Rendezvous
 from tensorex.errors import ChannelClosedError
 from tensorex.forks import is_forked
 from tensorex.keys import Step

@@ -1,80 +1,106 @@
-"""What the calls of nodes and channels share."""
+"""One call in progress: its subject, its deadline, and for a send its value."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
-from functools import wraps
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
-from tensorex.api.lifecycle import about
-from tensorex.errors import TensorexError
+from tensorex.concurrency import Scope, Timer, Waiters
+from tensorex.errors import DeadlineExceededError, TensorexError
+from tensorex.memory.allocator import Allocator
 from tensorex.memory.fences import Fence
-from tensorex.memory.regions import overlap
 from tensorex.protocol.routes import Route
-from tensorex.values.destinations import Destination
-from tensorex.values.packing import Outgoing, Ready
+from tensorex.values.packing import Unpacked
 from tensorex.values.payloads import Payload
 
 T = TypeVar("T")
-P = ParamSpec("P")
 Mode: TypeAlias = Literal["copy", "lend", "give"]
-Call: TypeAlias = Coroutine[Any, Any, T]
+Pending: TypeAlias = Coroutine[Any, Any, T]
 
 
-class Dispatch:
-    """One `send`, checked."""
+def about(subject: object, error: TensorexError) -> TensorexError:
+    """Put the call's subject in front of its error."""
+    worded = error.reworded(f"{subject}: {error}")
+    worded.__cause__ = error.__cause__
+    return worded
 
-    in_doubt = False  # it failed, but a receiver may have the value
+
+async def failing(error: TensorexError) -> Any:
+    """A call checks its arguments at once, on the caller's thread, but raises at the await."""
+    raise error
+
+
+class Call(Scope):
+    """The block that a call runs in. Its timeout or its node's closing ends it with an error."""
+
+    _timer: Timer | None = None
+    _ended: asyncio.Event | None = None
+
+    def __init__(self, calls: Waiters[None], subject: object, seconds: float | None) -> None:
+        self._calls, self._subject, self._seconds = calls, subject, seconds
+
+    def __enter__(self) -> Self:
+        self._calls[self] = None
+        if self._seconds is not None:
+            self._timer = Timer(self._seconds, self._time_out)
+        return Scope.__enter__(self)
+
+    def __exit__(self, kind: Any, error: Any = None, *_: object) -> None:
+        del self._calls[self]
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._ended is not None:
+            self._ended.set()
+        try:
+            Scope.__exit__(self, kind)
+        except TensorexError as own:
+            raise self._explain(own) from None
+        if isinstance(error, TensorexError):
+            raise self._explain(error) from error.__cause__
+
+    async def until_ended(self) -> None:
+        if self in self._calls:
+            self._ended = self._ended or asyncio.Event()
+            await self._ended.wait()
+
+    def _time_out(self) -> None:
+        self.fail(DeadlineExceededError(f"timed out after {self._seconds:g} s"))
+
+    def _explain(self, error: TensorexError) -> TensorexError:
+        return about(self._subject, error)
+
+
+class SendCall(Call):
+    """A `send`, a `publish` or a channel's end that could not finish at once."""
+
+    may_skip_the_loop = False  # it need not let the loop turn
+    is_in_doubt = False  # it failed, but a receiver may have the value
     fence: Fence | None = None  # around memory that is the caller's again when the call ends
 
-    def __init__(self, route: Route, value: Outgoing, mode: Mode, ttl: float | None) -> None:
+    def __init__(
+        self,
+        calls: Waiters[None],
+        route: Route,
+        value: Payload | Unpacked,
+        mode: Mode,
+        ttl: float | None,
+        seconds: float | None,
+    ) -> None:
+        self._calls, self._subject, self._seconds = calls, route, seconds
         self.route, self.value, self.mode, self.ttl = route, value, mode, ttl
 
-    @property
-    def ends_channel(self) -> bool:
-        return isinstance(self.value, Ready)
+    async def pack(self, allocator: Allocator, *, snapshot: bool) -> Payload:
+        if isinstance(self.value, Payload):
+            return self.value
+        await self.value.describe()
+        return await self.value.pack(allocator, snapshot=snapshot)
 
-    def mark(self, payload: Payload, *, lent: bool, has_one_receiver: bool) -> Payload:
-        """Say what the caller has promised of a payload's memory."""
-        if payload.content is None:
-            payload.lent, payload.given = lent, self.mode == "give"
-            # Leaves that overlap must arrive apart, so they are copied.
-            payload.exclusive = has_one_receiver and not (lent or overlap(payload.regions))
-        return payload
-
-    def fence_off(self, payload: Payload) -> None:
-        """Have nothing read a payload's memory once this call has ended."""
-        if payload.content is None:
-            self.fence = Fence()
-            for region in payload.regions:
-                region.fence = self.fence
-
-
-def eager(prepare: Callable[P, Call[T]]) -> Callable[P, Call[T]]:
-    """Read the arguments at the call, on the caller's thread, but raise only at the await."""
-
-    async def fail(error: TensorexError) -> T:
-        raise error
-
-    @wraps(prepare)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Call[T]:
-        try:
-            return prepare(*args, **kwargs)
-        except TensorexError as error:
-            return fail(error)
-
-    return call
-
-
-def destination_for(
-    route: Route,
-    out: Any,
-    device: Any,
-    framework: Any,
-    full_key: bool = False,
-    sharded: bool = False,
-) -> Destination:
-    try:
-        return Destination(out, device, framework, route.keys[0].dst.gpu, full_key, sharded)
-    except TensorexError as error:
-        raise about(route, error) from error.__cause__
+    def _explain(self, error: TensorexError) -> TensorexError:
+        if self.is_in_doubt:
+            doubt = "whether it was delivered cannot be known"
+            if self.mode == "give":
+                doubt += ", so its memory stays given"
+            error = error.reworded(f"{error}; {doubt}")
+        return about(self.route, error)

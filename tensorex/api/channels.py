@@ -1,14 +1,14 @@
-"""The two ends of a channel: a key that is used again and again, under a standing request."""
+"""The two ends of a channel: a name that is used again and again, under one subscription."""
 
 from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from tensorex.api.calls import Call, Dispatch, Mode, destination_for, eager
-from tensorex.api.lifecycle import about
+from tensorex.api.calls import Mode, Pending, about, failing
+from tensorex.api.runner import Runner
 from tensorex.errors import (
     AbortedError,
     ChannelClosedError,
@@ -21,88 +21,81 @@ from tensorex.errors import (
 from tensorex.forks import is_forked
 from tensorex.protocol.routes import Route
 from tensorex.transfer.leases import Lease
-from tensorex.transfer.requests import Request
-from tensorex.v1.worker_pb2 import PARTING_LEAVES
-from tensorex.values.destinations import Destination
-from tensorex.values.packing import Ready
-from tensorex.values.payloads import error_in, notice
-
-if TYPE_CHECKING:
-    from tensorex.api.node import Node
+from tensorex.transfer.requests import LEAVES, Listener, Request
+from tensorex.values.destinations import NOT_NOW, Destination, destination_of
+from tensorex.values.payloads import TOMBSTONE, tombstone
 
 WINDOW = 64  # values that may be on their way to a receiver, or wait there
-RUN = 64  # receives that may end without a wait before the loop serves others
+_CLOSED = FailedPreconditionError("this end of the channel was closed")
 
 
 class _End(ABC):
-    def __init__(self, node: Node, route: Route) -> None:
-        self._node, self._route = node, route
-        self._entered = self._open = False
+    def __init__(self, runner: Runner, route: Route) -> None:
+        self._runner, self._route = runner, route
+        self._was_entered = self._is_open = False
 
     async def __aenter__(self) -> Self:
-        with self._node._call(self._route):
-            if self._entered:
+        with self._runner.call(self._route):
+            if self._was_entered:
                 raise FailedPreconditionError("this end of the channel was already entered")
-            self._entered = True
+            self._was_entered = True
             await self._enter()
-            self._open = True
+            self._is_open = True
         return self
 
     @abstractmethod
     async def _enter(self) -> None: ...
 
-    def _refusal(self) -> TensorexError:
-        state = "closed" if self._entered else "not open: use `async with`"
-        return FailedPreconditionError(f"{self._route}: this end of the channel is {state}")
+    def _refuse(self) -> Pending[Any]:
+        state = "closed" if self._was_entered else "not open: use `async with`"
+        return failing(
+            FailedPreconditionError(f"{self._route}: this end of the channel is {state}")
+        )
 
 
 class Sender(_End):
     """Leaving the block closes the channel, after the values that are still buffered."""
 
     async def _enter(self) -> None:
-        await self._node._open_channel(self._route)
+        await self._runner.backend.open_channel(self._route)
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        was_open, self._open = self._open, False
-        if not was_open or is_forked() or not self._node._is_open:
+        runner, was_open, self._is_open = self._runner, self._is_open, False
+        if not was_open or is_forked() or not runner.is_open:
             return
         end: TensorexError = ChannelClosedError("its sender has closed the channel")
         if kind is not None:
             end = AbortedError(f"its sender left the channel with {kind.__name__}")
-        dispatch = Dispatch(self._route, Ready(notice(end)), "copy", None)
         # In a task, so that neither a cancellation nor an absent daemon keeps the news back.
-        closing = self._node._endpoint.tasks.spawn(self._node._send(dispatch, None))
+        sending = runner.submit(self._route, tombstone(end), "copy", None, None)
+        closing = runner.backend.endpoint.tasks.spawn(sending)
         await (asyncio.shield(closing) if kind is None else asyncio.sleep(0))
 
-    @eager
-    def send(self, value: Any, *, mode: Mode = "copy", timeout: float | None = None) -> Call[None]:
+    def send(
+        self, value: Any, *, mode: Mode = "copy", timeout: float | None = None
+    ) -> Pending[None]:
         """As `Node.send`."""
-        if not self._open:
-            raise self._refusal()
-        return self._node._prepare_send(self._route, value, mode, None, timeout)
+        if not self._is_open:
+            return self._refuse()
+        return self._runner.send(self._route, value, mode, None, timeout)
 
 
 class Receiver(_End):
     """`async for` ends when the sender closes the channel, and raises if the sender crashes."""
 
-    def __init__(self, node: Node, route: Route) -> None:
-        super().__init__(node, route)
-        self._feed: Request | None = None
-        self._end: TensorexError | None = None
-        self._loss: TensorexError | None = None  # the last news that the sender is gone
-        self._turns = asyncio.Lock()
-        self._callers = self._run = 0
+    def __init__(self, runner: Runner, route: Route) -> None:
+        super().__init__(runner, route)
+        self._subscription = _Subscription(runner, route)
+        self._gpu = route.keys[0].dst.gpu
 
     async def _enter(self) -> None:
-        self._ask()
+        self._subscription.open()
 
     async def __aexit__(self, *_: object) -> None:
-        self._open = False
-        if self._feed is not None and not is_forked():
-            closed = FailedPreconditionError("this end of the channel was closed")
-            self._feed.fail(closed, PARTING_LEAVES)
+        self._is_open = False
+        if not is_forked():
+            self._subscription.end(_CLOSED)
 
-    @eager
     def recv(
         self,
         *,
@@ -110,12 +103,15 @@ class Receiver(_End):
         device: Any = None,
         framework: str | None = None,
         timeout: float | None = None,
-    ) -> Call[Any]:
+    ) -> Pending[Any]:
         """As `Node.recv`. Raises ChannelClosedError after the last value."""
-        if not self._open:
-            raise self._refusal()
-        destination = destination_for(self._route, out, device, framework)
-        return self._node._traced(self._route, self._recv(destination, timeout))
+        if not self._is_open:
+            return self._refuse()
+        try:
+            destination = destination_of(out, device, framework, self._gpu)
+        except TensorexError as error:
+            return failing(about(self._route, error))
+        return self._runner.traced(self._route, self._subscription.take(destination, timeout))
 
     def __aiter__(self) -> Self:
         return self
@@ -125,80 +121,88 @@ class Receiver(_End):
             return await self.recv()
         raise StopAsyncIteration
 
-    async def _recv(self, destination: Destination, timeout: float | None) -> Any:
-        feed = self._feed
-        self._run += 1
-        if feed is not None and not self._callers and self._run % RUN:
-            try:
-                self._node._check_call(timeout)
-            except TensorexError as error:
-                raise about(self._route, error) from None
-            if not feed.arrived:
-                feed.watch()
-            if (value := feed.take_now(destination)) is not None:
-                if feed.arrived:
-                    self._look_for_end(None)
+
+class _Subscription(Listener):
+    """A receiver's request, which is made anew after each failure that a call has been told of."""
+
+    def __init__(self, runner: Runner, route: Route) -> None:
+        self._runner, self._route = runner, route
+        self.request: Request | None = None
+        self._end: TensorexError | None = None
+        self._loss: TensorexError | None = None  # the last news that the sender is gone
+        self._lock = asyncio.Lock()
+        self._callers = 0
+
+    def open(self) -> Request:
+        route = self._route
+        request = self.request = self._runner.backend.request(
+            route.keys[0], route.queues[0], WINDOW
+        )
+        request.listener = self
+        request.start()
+        return request
+
+    def end(self, why: TensorexError) -> None:
+        self._end = self._end or why.reworded()
+        if self.request is not None:
+            self.request.fail(self._end, LEAVES)
+
+    async def take(self, destination: Destination, timeout: float | None) -> Any:
+        runner, request = self._runner, self.request
+        if request is not None and not self._callers and runner.may_skip_the_loop():
+            runner.check(self._route, timeout)
+            if not request.leases:
+                request.poll()
+            if (value := request.take_now(destination)) is not NOT_NOW:
+                if request.leases:
+                    self.on_change()
                 return value
         self._callers += 1
         known = self._loss
         try:
-            with self._node._call(self._route, timeout):
-                async with self._turns:
+            with runner.call(self._route, timeout):
+                async with self._lock:
                     if self._loss is not None and self._loss is not known:
                         raise self._loss.reworded()  # it ends every call that was waiting
-                    return await self._take(self._current_feed(), destination)
+                    return await self._wait(self._current_request(), destination)
         except DeadlineExceededError as error:
-            raise await self._node._with_near_misses(error, self._route, timeout) from None
+            raise await runner.with_near_misses(error, self._route, timeout) from None
         finally:
             self._callers -= 1
 
-    async def _take(self, feed: Request, destination: Destination) -> Any:
-        if feed.arrived:
+    async def _wait(self, request: Request, destination: Destination) -> Any:
+        if request.leases:
             await asyncio.sleep(0)
         try:
-            return await feed.take(destination)
+            return await request.take(destination)
         except TensorexError as error:
             is_loss = isinstance(error, AbortedError | UnavailableError)
             if is_loss and not isinstance(error, NeverCameError):
                 self._loss = error.reworded()
-            if feed.error is not None:
-                self._feed = None  # it has been told, and the next call asks again
+            if request.error is not None:
+                self.request = None
             elif isinstance(error, ChannelClosedError):
-                self._finish(error)
+                self.end(error)
             raise
         finally:
-            if feed.arrived:
-                self._look_for_end(None)
+            self.on_change()
 
-    def _current_feed(self) -> Request:
+    def _current_request(self) -> Request:
         if self._end is not None:
             raise self._end.reworded()
-        if not self._open:
-            raise FailedPreconditionError("this end of the channel was closed")
-        feed = self._feed
         # A sender that was late, while nobody was waiting for it, is no news.
-        if feed is None or isinstance(feed.error, NeverCameError):
-            return self._ask()
-        return feed
+        if self.request is None or isinstance(self.request.error, NeverCameError):
+            return self.open()
+        return self.request
 
-    def _ask(self) -> Request:
-        feed = self._feed = self._node._feed(self._route, WINDOW)
-        feed.listener = self._look_for_end
-        feed.start()
-        return feed
+    def on_lease(self, lease: Lease) -> None:
+        if lease.descriptor is TOMBSTONE:
+            self.on_change()
 
-    def _look_for_end(self, arrived: Lease | None) -> None:
-        """Take the end as soon as it is next, so that the sender need not wait for a call."""
-        if (arrived is not None and arrived.descriptor.manifest) or self._feed is None:
+    def on_change(self) -> None:
+        """Take the channel's end as soon as it is next, so that its sender waits for no call."""
+        if self.request is None or (lease := self.request.oldest) is None or not lease.payload:
             return
-        first = next(iter(self._feed.arrived.values()), None)
-        if first is not None and first.payload is not None and not first.descriptor.manifest:
-            end = error_in(first.payload)
-            if isinstance(end, ChannelClosedError):
-                self._feed.consume(first)
-                self._finish(end)
-
-    def _finish(self, end: TensorexError) -> None:
-        self._end = end.reworded()
-        if self._feed is not None:
-            self._feed.fail(self._end, PARTING_LEAVES)
+        if isinstance(end := lease.payload.error, ChannelClosedError):
+            self.request.consume(lease)
+            self.end(end)

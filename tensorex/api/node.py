@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import operator
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from functools import lru_cache
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from tensorex.api.backend import Transfers
-from tensorex.api.calls import Call, Mode, destination_for, eager
+from tensorex.api.backend import Backend
+from tensorex.api.calls import Mode, Pending, failing
 from tensorex.api.channels import Receiver, Sender
-from tensorex.api.fetching import Fetch
-from tensorex.api.rendezvous import Rendezvous
+from tensorex.api.fetching import fetch
+from tensorex.api.runner import Runner
 from tensorex.dtypes import is_string, parse_dtype
-from tensorex.errors import (
-    DeadlineExceededError,
-    InvalidArgumentError,
-)
+from tensorex.errors import InvalidArgumentError, TensorexError
 from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text, check_version
 from tensorex.limits import MAX_RANK, MAX_WORKERS_PER_CALL
 from tensorex.memory.gpu.driver import parse_device
@@ -28,7 +26,7 @@ from tensorex.memory.layouts import Layout
 from tensorex.memory.slabs import mark_as_users
 from tensorex.names import DeviceName
 from tensorex.net.addresses import parse_peer
-from tensorex.protocol.routes import Publication, Route
+from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH, Publication, Route
 from tensorex.quoting import quoted
 from tensorex.stats import Stats, stats_from_wire
 from tensorex.values.frameworks import FRAMEWORKS
@@ -58,29 +56,57 @@ def _parse_shape(shape: Any) -> tuple[int, ...]:
         raise InvalidArgumentError(f"{quoted(shape)} is not a shape: {error}") from None
 
 
-class Node(Transfers):
+def _keys(verb: str, own: DeviceName, name: str, others: Any, wildcard: bool) -> list[Key]:
+    if verb == "send":
+        receivers = _parse_workers("to", others, wildcard)
+        return [Key(own, ANY_INCARNATION, receiver, name) for receiver in receivers]
+    return [Key(DeviceName.parse(others, wildcard), ANY_INCARNATION, own, name)]
+
+
+@lru_cache(CACHED_ROUTES)
+def _cached_route(verb: Literal["send", "recv"], own: DeviceName, name: str, other: str) -> Route:
+    return Route(verb, _keys(verb, own, name, other, True))
+
+
+class Node:
     """What `tensorex.connect` and `tensorex.Worker` give."""
 
-    _device: DeviceName
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._runner = backend, Runner(backend)
+
+    async def start(self) -> Self:
+        """Start without `async with`. Awaiting the object does the same."""
+        await self._runner.start()
+        return self
+
+    async def close(self) -> None:
+        """Flush for up to `linger`, then stop. Cancelling cuts the flush short, and still stops."""
+        await self._runner.close(linger=True)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.start().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._runner.close(linger=kind not in (asyncio.CancelledError, KeyboardInterrupt))
 
     @property
     def name(self) -> str:
         """The worker's name."""
-        if not hasattr(self, "_device"):  # a client learns it on connecting
-            self._check_open()
-        return str(self._device.worker)
+        return str((self._backend.device or self._runner.device()).worker)
 
     @property
-    @abstractmethod
     def address(self) -> str:
         """The worker's `host:port`."""
+        return self._backend.address
 
     @property
-    @abstractmethod
     def incarnation(self) -> int:
         """The number that the worker drew when it started."""
+        return self._backend.incarnation
 
-    @eager
     def send(
         self,
         name: str,
@@ -91,17 +117,19 @@ class Node(Transfers):
         mode: Mode = "copy",
         ttl: float | None = None,
         timeout: float | None = None,
-    ) -> Call[None]:
+    ) -> Pending[None]:
         """Send a tensor or a tree: to one worker, to several, or to the first of "job:*" to ask.
 
         `copy` returns once a snapshot is buffered. `lend` takes no snapshot and returns once the
         value has been received. `give` takes none either, and the caller never touches the value
         again. A value that is unclaimed after `ttl` seconds is dropped.
         """
-        route = Route("send", self._keys_to(name, to, wildcard=True), check_step(step))
-        return self._prepare_send(route, value, mode, ttl, timeout)
+        try:
+            route = self._route("send", name, to, step)
+        except TensorexError as error:
+            return failing(error)
+        return self._runner.send(route, value, mode, ttl, timeout)
 
-    @eager
     def recv(
         self,
         name: str,
@@ -112,16 +140,17 @@ class Node(Transfers):
         device: Any = None,
         framework: str | None = None,
         timeout: float | None = None,
-    ) -> Call[Any]:
+    ) -> Pending[Any]:
         """Wait for the next value under a name, and return it, or fill `out` and return that.
 
         `src="job:*"` takes in turn from every task of a job, and outlives any one of them.
         """
-        route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        destination = destination_for(route, out, device, framework)
-        return self._traced(route, self._recv(route, destination, timeout))
+        try:
+            route = self._route("recv", name, src, step)
+        except TensorexError as error:
+            return failing(error)
+        return self._runner.recv(route, out, device, framework, timeout)
 
-    @eager
     def recv_from(
         self,
         name: str,
@@ -132,13 +161,14 @@ class Node(Transfers):
         device: Any = None,
         framework: str | None = None,
         timeout: float | None = None,
-    ) -> Call[tuple[str, Any]]:
+    ) -> Pending[tuple[str, Any]]:
         """As `recv`, but returns the name of the worker that sent the value too."""
-        route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
-        destination = destination_for(route, out, device, framework)
-        return self._traced(route, self._recv(route, destination, timeout, with_source=True))
+        try:
+            route = self._route("recv", name, src, step)
+        except TensorexError as error:
+            return failing(error)
+        return self._runner.recv(route, out, device, framework, timeout, with_source=True)
 
-    @eager
     def publish(
         self,
         name: str,
@@ -148,27 +178,28 @@ class Node(Transfers):
         keep: int = 2,
         mode: Literal["copy", "give"] = "copy",
         timeout: float | None = None,
-    ) -> Call[None]:
+    ) -> Pending[None]:
         """Offer a version that any number of workers can `fetch`. The last `keep` stay."""
-        self._check_open()
-        publication = Publication(check_version("version", version), check_version("keep", keep))
-        key = Key(self._device, ANY_INCARNATION, self._device, name)
-        route = Route("publish", [key], None, publication=publication)
-        if not 0 < publication.keep < 2**32:
-            raise InvalidArgumentError(f"{route}: keep must be 1 or more, not {keep}")
-        if mode not in ("copy", "give"):
-            raise InvalidArgumentError(
-                f"{route}: mode must be 'copy' or 'give', not {quoted(mode)}"
-            )
-        return self._prepare_send(route, value, mode, None, timeout)
+        try:
+            own = self._runner.device()
+            wanted = Publication(check_version("version", version), check_version("keep", keep))
+            route = Route("publish", [Key(own, ANY_INCARNATION, own, name)], publication=wanted)
+            if not 0 < wanted.keep < 2**32:
+                raise InvalidArgumentError(f"{route}: keep must be 1 or more, not {keep}")
+            if mode not in ("copy", "give"):
+                raise InvalidArgumentError(
+                    f"{route}: mode must be 'copy' or 'give', not {quoted(mode)}"
+                )
+        except TensorexError as error:
+            return failing(error)
+        return self._runner.send(route, value, mode, None, timeout)
 
     async def unpublish(self, name: str) -> None:
         """Evict every version of a name. Fetches that have begun get to finish."""
-        with self._call("unpublish"):
+        with self._runner.call("unpublish"):
             check_text("a tensor's name", name)
-            await self._unpublish(name)
+            await self._backend.unpublish(name)
 
-    @eager
     def fetch(
         self,
         name: str,
@@ -180,52 +211,38 @@ class Node(Transfers):
         device: Any = None,
         framework: str | None = None,
         timeout: float | None = None,
-    ) -> Call[tuple[int, Any]]:
+    ) -> Pending[tuple[int, Any]]:
         """Wait for a version, or the newest above `after` that every worker in `src` holds.
 
         Returns it and the value. With `out`, only the leaves and shards in it are read.
         """
-        self._check_open()
-        sources = _parse_workers("src", src, False)
-        keys = [Key(source, ANY_INCARNATION, self._device, name) for source in sources]
-        route = Route("fetch", keys, None)
-        if version is not None and after is not None:
-            raise InvalidArgumentError(f"{route}: give `version` or `after`, not both")
-        version = None if version is None else check_version("version", version)
-        after = None if after is None else check_version("after", after)
-        destination = destination_for(route, out, device, framework, full_key=True, sharded=True)
-
-        async def run() -> tuple[int, Any]:
-            try:
-                with self._call(route, timeout):
-                    return await Fetch(self, keys, destination).run(version, after)
-            except DeadlineExceededError as error:
-                raise await self._with_near_misses(error, route, timeout) from None
-
-        return self._traced(route, run())
+        try:
+            own, sources = self._runner.device(), _parse_workers("src", src, False)
+            route = Route("fetch", [Key(source, ANY_INCARNATION, own, name) for source in sources])
+            return fetch(self._runner, route, version, after, out, device, framework, timeout)
+        except TensorexError as error:
+            return failing(error)
 
     def sender(self, name: str, *, to: str | Sequence[str]) -> Sender:
         """The sending end of a channel, for `async with`. It does not wait for the other end."""
-        return Sender(
-            self, Route("send", self._keys_to(name, to, wildcard=False), None, on_channel=True)
-        )
+        keys = _keys("send", self._runner.device(), name, to, False)
+        return Sender(self._runner, Route("send", keys, on_channel=True))
 
     def receiver(self, name: str, *, src: str) -> Receiver:
         """The receiving end of a channel, for `async with`. Values travel ahead of its calls."""
-        return Receiver(
-            self, Route("recv", [self._key_from(name, src, wildcard=False)], None, on_channel=True)
-        )
+        keys = _keys("recv", self._runner.device(), name, src, False)
+        return Receiver(self._runner, Route("recv", keys, on_channel=True))
 
     async def empty(self, shape: int | Sequence[int], dtype: Any, *, device: Any = None) -> Any:
         """An uninitialised array in pool memory: NumPy's on the host, CuPy's on a GPU."""
-        with self._call("empty"):
+        with self._runner.call("empty"):
             kind = parse_dtype(dtype)
             sizes = _parse_shape(shape)
             check_shape(sizes, kind.itemsize)
             if is_string(kind):
                 raise InvalidArgumentError(f"dtype {kind} is encoded to travel, so it has no pool")
             gpu = None if device is None else parse_device(device)
-            allocator, nbytes = self._endpoint.allocator, math.prod(sizes) * kind.itemsize
+            allocator, nbytes = self._backend.endpoint.allocator, math.prod(sizes) * kind.itemsize
             framework = FRAMEWORKS["numpy" if gpu is None else "cupy"]
             framework.check(kind)
             if gpu is None:
@@ -237,44 +254,90 @@ class Node(Transfers):
 
     async def flush(self, step: Step = None, *, timeout: float | None = None) -> None:
         """Wait until what this caller has sent, in one step or in all, has been received."""
-        with self._call("flush", timeout):
+        with self._runner.call("flush", timeout):
             step = check_step(step)
-            await self._sends_settled(step)
-            await self._flush(step)
+            await self._runner.until_sent(step)
+            await self._backend.flush(step)
 
     async def abort(self, step: int | str, reason: str) -> None:
         """Free a step's values, and fail its present and later calls, on every worker."""
-        with self._call("abort"):
+        with self._runner.call("abort"):
             check_text("the reason", reason)
             if check_step(step) is None:
                 raise InvalidArgumentError("step None cannot be aborted")
-            await self._abort(check_step(step), reason)
+            await self._backend.abort(check_step(step), reason)
 
     async def cleanup(self, step: Step) -> None:
         """On this worker: fail a step's waiters, free its values and forget its abort."""
-        with self._call("cleanup"):
-            await self._cleanup(check_step(step))
+        with self._runner.call("cleanup"):
+            await self._backend.cleanup(check_step(step))
 
     async def add_peer(self, name: str, address: str) -> None:
         """Make a worker known. It need not be up yet. A TensorFlow server is "tf://host:port"."""
-        with self._call("add_peer"):
+        with self._runner.call("add_peer"):
             worker = DeviceName.parse(name).worker
-            await self._add_peer(worker, parse_peer("the address", address))
+            await self._backend.add_peer(worker, parse_peer("the address", address))
 
     async def stats(self) -> Stats:
         """A frozen snapshot of the worker."""
-        with self._call("stats"):
-            return stats_from_wire(await self._stats())
+        with self._runner.call("stats"):
+            return stats_from_wire(await self._backend.stats())
 
     def rendezvous(self, step: Step = None) -> Rendezvous:
         """The layer below `send` and `recv`, which takes full keys."""
-        return Rendezvous(self, check_step(step))
+        return Rendezvous(self._runner, check_step(step))
 
-    def _keys_to(self, name: str, to: Any, *, wildcard: bool) -> list[Key]:
-        self._check_open()
-        devices = _parse_workers("to", to, wildcard)
-        return [Key(self._device, ANY_INCARNATION, device, name) for device in devices]
+    def _route(self, verb: Literal["send", "recv"], name: str, others: Any, step: Step) -> Route:
+        own = self._runner.device()
+        if type(name) is str and type(others) is str and len(name) <= MAX_CACHED_LENGTH:
+            route = _cached_route(verb, own, name, others)
+            return route if step is None else Route(verb, route.keys, check_step(step))
+        return Route(verb, _keys(verb, own, name, others, True), check_step(step))
 
-    def _key_from(self, name: str, src: str, *, wildcard: bool) -> Key:
-        self._check_open()
-        return Key(DeviceName.parse(src, wildcard), ANY_INCARNATION, self._device, name)
+
+class Rendezvous:
+    """`send` and `recv` on full keys, within one step."""
+
+    def __init__(self, runner: Runner, step: Step) -> None:
+        self._runner, self.step = runner, step
+
+    def send(
+        self,
+        key: Key | str,
+        value: Any,
+        *,
+        mode: Mode = "copy",
+        ttl: float | None = None,
+        timeout: float | None = None,
+    ) -> Pending[None]:
+        """Send on a key whose source is this worker."""
+        try:
+            route = Route("send", [self._own(key, "src")], self.step)
+        except TensorexError as error:
+            return failing(error)
+        return self._runner.send(route, value, mode, ttl, timeout)
+
+    def recv(
+        self,
+        key: Key | str,
+        *,
+        out: Any = None,
+        device: Any = None,
+        framework: str | None = None,
+        timeout: float | None = None,
+    ) -> Pending[Any]:
+        """Receive on a key whose destination is this worker."""
+        try:
+            route = Route("recv", [self._own(key, "dst")], self.step)
+        except TensorexError as error:
+            return failing(error)
+        return self._runner.recv(route, out, device, framework, timeout, is_full_key=True)
+
+    def _own(self, key: Key | str, end: str) -> Key:
+        worker = self._runner.device().worker
+        parsed = key if isinstance(key, Key) else Key.parse(key)
+        if getattr(parsed, end).worker != worker:
+            raise InvalidArgumentError(
+                f"the {end}_device of {quoted(str(parsed))} is not on this worker, {worker}"
+            )
+        return parsed

@@ -70,10 +70,10 @@ def open_channel(address: Address, tls: Tls | None, name: str) -> grpc.aio.Chann
 
 @asynccontextmanager
 async def open_session(
-    address: Address, endpoint: Endpoint, expects: str, host: str = ""
+    address: Address, endpoint: Endpoint, expects: str, host: str
 ) -> AsyncIterator[Session]:
     """Call a worker at an IP address, which is that of `host`, and exchange hellos."""
-    name = (endpoint.tls and endpoint.tls.name) or host or address.host
+    name = (endpoint.tls and endpoint.tls.name) or host
     async with open_channel(address, endpoint.tls, name) as channel:
         exchange: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
@@ -85,9 +85,7 @@ async def open_session(
             with suppress(Exception):  # the greeting says why
                 await call.wait_for_connection()
             greeted = time.monotonic()  # as late as can be, since a restart is dated by it
-            session = Session(call, await _greet(call, endpoint, expects), address.host, greeted)
-            session.dialed_name = name
-            yield session
+            yield Session(call, await _greet(call, endpoint, expects), greeted, address.host, name)
         finally:
             call.cancel()
 

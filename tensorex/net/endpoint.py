@@ -13,12 +13,11 @@ from weakref import WeakSet
 from tensorex.concurrency import Tasks
 from tensorex.errors import FailedPreconditionError, TransportError
 from tensorex.memory.allocator import Allocator
-from tensorex.names import WorkerName
 from tensorex.net.polling import Poller
 from tensorex.net.settings import ConnectionSettings
 from tensorex.net.tracing import Tracer, find_tracer
 from tensorex.tls import Tls
-from tensorex.transports import TRANSPORTS
+from tensorex.transports import TRANSPORTS, UNENCRYPTED_TRANSPORT
 from tensorex.transports.base import Transport, TransportContext
 from tensorex.v1 import worker_pb2 as pb
 
@@ -37,12 +36,10 @@ def check_protocol(hello: pb.Hello) -> pb.Hello:
 
 
 class Endpoint:
-    worker: WorkerName  # a client has none
-
-    def __init__(self, allocator: Allocator, settings: ConnectionSettings) -> None:
+    def __init__(self, allocator: Allocator, settings: ConnectionSettings, name: str = "") -> None:
         self.allocator, self._settings = allocator, settings
         self.demanded, self.connect_timeout = settings.transports, settings.connect_timeout
-        self.name = self.address = ""  # a client has neither
+        self.name, self.address = name, ""  # a client has neither
         self.token: str | None = None
         self.tls: Tls | None = None
         self.tracer: Tracer | None = None
@@ -54,7 +51,6 @@ class Endpoint:
         self.stragglers: WeakSet[asyncio.Task[Any]] = WeakSet()
         self.transports: dict[str, Transport] = {}
         self.unavailable: dict[str, str] = {}
-        self.bytes_sent = 0  # that peers have acknowledged
         self.stopped = False
         self._born = time.monotonic()
 
@@ -69,7 +65,7 @@ class Endpoint:
             if self.demanded is not None and name not in self.demanded:
                 self.unavailable[name] = "`transports` leaves it out"
                 continue
-            if name == "rdma" and self.tls is not None and not self._settings.plaintext_rdma:
+            if name == UNENCRYPTED_TRANSPORT and self.tls and not self._settings.plaintext_rdma:
                 self.unavailable[name] = "TLS cannot cover it: set `plaintext_rdma` to allow it"
                 continue
             transport = kind(context)

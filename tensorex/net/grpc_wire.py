@@ -18,7 +18,7 @@ JOINED_BYTES = 64 * KIB  # bounds the messages that the other end handles in one
 class GrpcWire(Wire):
     """Driven by callbacks, not by a task, so that a frame reaches gRPC before `send` returns.
 
-    That matters for an acknowledgement: the caller of `recv` may go on to block the loop, perhaps
+    That matters for an ack: the caller of `recv` may go on to block the loop, perhaps
     on the very sender that waits for it. The session reads the stream itself.
     """
 
@@ -28,7 +28,9 @@ class GrpcWire(Wire):
         self.queue: deque[bytes] = deque()
         self._idle = asyncio.Event()
         self._idle.set()
-        self._awaiting_turn = 0
+        self._queued_bytes = 0
+        self._line = asyncio.Lock()  # of those that wait to write at once
+        self._waiting = 0
         self._closed = False
 
     def start(self, sink: Sink) -> None:
@@ -38,27 +40,32 @@ class GrpcWire(Wire):
         self._idle.clear()
         self._step(self._write(frame.SerializeToString()))
 
-    def send(self, frame: bytes, cargo: Sequence[Region] = ()) -> None:
+    def send(self, frame: bytes, eager: Sequence[Region] = ()) -> None:
         if not self._closed:
             self.queue.append(frame)
-            self._flush()
+            self._queued_bytes += len(frame)
+            self._flush_unless_awaited()
 
     @property
-    def is_busy(self) -> bool:
-        return not self._idle.is_set()
+    def is_writable(self) -> bool:
+        """Whether one more frame, and then `flush`, would reach gRPC at once."""
+        return self._idle.is_set() and self._queued_bytes < JOINED_BYTES
 
-    async def turn(self) -> None:
-        """Wait until `send` would write at once. Of many that wait, the last one's does."""
-        self._awaiting_turn += 1
+    async def until_writable(self) -> None:
+        """gRPC takes one write at a time, so those that wait get one each, in order."""
+        self._waiting += 1
         try:
-            await self._idle.wait()
+            async with self._line:
+                while not self.is_writable:
+                    self.flush()
+                    await self._idle.wait()
         finally:
-            self._awaiting_turn -= 1
-            self._loop.call_soon(self._flush)
+            self._waiting -= 1
+            self._loop.call_soon(self._flush_unless_awaited)
 
     async def drain(self) -> None:
-        while not self._closed and (self.queue or self.is_busy):
-            self._flush()
+        while not self._closed and (self.queue or not self._idle.is_set()):
+            self.flush()
             await self._idle.wait()
             await asyncio.sleep(0)
 
@@ -66,14 +73,20 @@ class GrpcWire(Wire):
         self._closed = True
         vars(self).pop("_write", None)  # which keeps the call alive
         self.queue.clear()
+        self._queued_bytes = 0
         self._idle.set()
 
-    def _flush(self) -> None:
-        if self.queue and self._idle.is_set() and not self._awaiting_turn:
+    def _flush_unless_awaited(self) -> None:
+        if not self._waiting:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.queue and self._idle.is_set():
             frames, size = [], 0
             while self.queue and size < JOINED_BYTES:
                 frames.append(self.queue.popleft())
                 size += len(frames[-1])
+            self._queued_bytes -= size
             self._idle.clear()
             self._step(self._write(Frame(records=b"".join(frames)).SerializeToString()))
 
@@ -83,7 +96,7 @@ class GrpcWire(Wire):
         except StopIteration:
             self._idle.set()
             if self.queue:
-                self._loop.call_soon(self._flush)
+                self._loop.call_soon(self._flush_unless_awaited)
         except (Exception, asyncio.CancelledError):
             self.close()
             self._loop.call_soon(self._sink.close)

@@ -22,10 +22,12 @@ from tensorex.errors import (
     error_named,
 )
 from tensorex.limits import MAX_WAITERS
+from tensorex.names import DeviceName
 from tensorex.net.grpc_wire import GrpcWire
 from tensorex.net.polling import Poller
 from tensorex.net.writer import Writer
-from tensorex.protocol.messages import HEADER_BYTES, MESSAGE, RecordHandler, record, unpack_header
+from tensorex.protocol.messages import HANDLERS, HEADER_BYTES, message_record, unpack_header
+from tensorex.transports import INLINE_TRANSPORT
 from tensorex.transports.wire import EagerData, Wire
 from tensorex.v1 import worker_pb2 as pb
 
@@ -64,27 +66,28 @@ def raise_if_error(message: pb.Message) -> pb.Message:
     return message
 
 
-def message_record(**body: Any) -> bytes:
-    return record(MESSAGE, pb.Message(**body).SerializeToString())
-
-
 class Session:
     """The stream stays open after a switch: its keep-alive tells a frozen peer from a busy one."""
 
     def __init__(
-        self, stream: Stream, peer: pb.Hello, dialed_ip: str | None, greeted: float
+        self,
+        stream: Stream,
+        peer: pb.Hello,
+        greeted: float,
+        dialed_ip: str | None = None,
+        dialed_name: str = "",
     ) -> None:
-        """`greeted` is when the first of the two hellos passed this end."""
-        self.peer, self.dialed_ip = peer, dialed_ip
-        self.dialed_name = ""
+        """`greeted` is when the first of the two hellos passed this end.
+
+        If this end dialled, `dialed_name` is what the other's certificate must bear.
+        """
+        self.peer, self.dialed_ip, self.dialed_name = peer, dialed_ip, dialed_name
+        self.peer_is_worker = bool(peer.name)
+        self.label = str(DeviceName.parse(peer.name).worker) if peer.name else "client"
         self.violation: ProtocolError | None = None  # what the other end sent that ended it
         self.peer_born = greeted - peer.uptime
-        self.handlers: dict[str, Handler] = {
-            "ping": lambda _: None,
-            "cancel": self._cancel,
-            "switch": self._on_switch,
-        }
-        self.record_handlers: dict[int, RecordHandler] = {MESSAGE: self._on_message}
+        self._handlers: dict[int | str | None, Callable[..., Any]] = {}
+        self.route_to(self)
         self.on_close: list[Callable[[], None]] = []
         self.on_busy: Callable[[], None] = lambda: None
         self.closed = False
@@ -92,7 +95,7 @@ class Session:
         self.grpc = GrpcWire(stream.write)
         self.grpc.start(self)
         self.writer = Writer(self.grpc)
-        self.writes_by = self.reads_by = "grpc"
+        self.writes_by = self.reads_by = INLINE_TRANSPORT
         self.grpc_frames = 0  # read so far
         self._stream = stream
         self._wire: tuple[str, Wire, Poller] | None = None
@@ -100,6 +103,14 @@ class Session:
         self._ids = itertools.count(1)
         self._calls: dict[int, OnReply] = {}
         self._handling: dict[int, asyncio.Future[Reply]] = {}
+
+    def route_to(self, target: object) -> None:
+        """Have an object handle the messages that `HANDLERS` gives to its class."""
+        classes = {each.__name__ for each in type(target).__mro__}
+        for message, handler in HANDLERS.items():
+            owner, method = handler.split(".")
+            if owner in classes:
+                self._handlers[message] = getattr(target, method)
 
     async def run(self) -> None:
         """Handle messages until the stream ends or `close` is called."""
@@ -110,7 +121,7 @@ class Session:
                     if self.grpc_frames >= BUSY_FRAMES:
                         self.on_busy()
                     self.on_frame(pb.Frame.FromString(frame).records, None)
-                for _ in range(LAST_READS):  # the last words of an end that has just gone
+                for _ in range(LAST_READS):  # the last messages of an end that has just gone
                     if self._wire is None or not self._wire[1].poll():
                         break
         except SessionLostError:
@@ -150,20 +161,20 @@ class Session:
 
     def accept_wire(self, name: str, wire: Wire, poller: Poller) -> None:
         """Keep a wire for when the end that dialled switches to it."""
-        if self.closed or self.writes_by != "grpc":
+        if self.closed or self.writer.wire is not self.grpc:
             return wire.close()
         if self._wire is not None:
             self._wire[1].close()
         self._wire = name, wire, poller
 
     def switch(self) -> None:
-        """Write on the accepted wire from now on. The other end reads it after this last word."""
-        if self._wire is not None and self.writes_by == "grpc":
+        """Write on the accepted wire from now on. The other end reads it after this message."""
+        if self._wire is not None and self.writer.wire is self.grpc:
             self.writer.post(message_record(switch=pb.Nothing()), True)
             self.writes_by, self.writer.wire, self.writer.poller = self._wire
 
-    def _on_switch(self, _: pb.Nothing) -> None:
-        if self._wire is None or self.reads_by != "grpc":
+    def on_switch(self, _: pb.Nothing) -> None:
+        if self._wire is None or self.reads_by != INLINE_TRANSPORT:
             return self.refuse(ProtocolError("a switch came with no wire to switch to"))
         self.switch()
         self.reads_by = self.writes_by
@@ -172,6 +183,21 @@ class Session:
     async def drain(self) -> None:
         await self.writer.drain()
         await self.grpc.drain()
+
+    def can_send_now(self) -> bool:
+        if self.writer.wire is self.grpc:
+            return self.grpc.is_writable
+        return not self.grpc.queue  # the other end reads no wire until it has our switch
+
+    async def until_can_send(self) -> None:
+        """Wait for what keeps `can_send_now` false. The caller then asks again."""
+        await (self.grpc.until_writable() if self.writer.wire is self.grpc else self.grpc.drain())
+
+    def send_now(self, record: bytes) -> None:
+        """If `can_send_now`, the record leaves without another turn of the loop."""
+        self.writer.post(record, True)
+        if self.grpc.queue:
+            self.grpc.flush()
 
     def tell(self, *, lazy: bool = False, **body: Any) -> None:
         (self.writer.post_lazily if lazy else self.writer.post)(message_record(**body))
@@ -210,7 +236,7 @@ class Session:
         if self.closed:
             raise SessionLostError("the connection broke")
 
-    def on_frame(self, frame: bytes, cargo: EagerData | None) -> None:
+    def on_frame(self, frame: bytes, eager: EagerData | None) -> None:
         writer, at, end = self.writer, 0, len(frame)
         writer.burst = 0
         if writer.poller is not None:
@@ -223,10 +249,10 @@ class Session:
                 at = middle + extra
                 if at > end:
                     raise ProtocolError("a record is cut short")
-                if (handle := self.record_handlers.get(kind)) is None:
+                if (handle := self._handlers.get(kind)) is None:
                     raise ProtocolError(f"a record is of kind {kind}, which is unknown here")
-                body, content = frame[start:middle], frame[middle:at]
-                handle(flags, number, request, sequence, body, content, cargo)
+                body, inline = frame[start:middle], frame[middle:at]
+                handle(flags, number, request, sequence, body, inline, eager)
         except TensorexError as error:
             self.refuse(ProtocolError(str(error)))
         except (DecodeError, struct.error):
@@ -235,15 +261,15 @@ class Session:
             log.error("closing a connection whose frame could not be handled", exc_info=error)
             self.close()
 
-    def _on_message(self, _: int, __: int, ___: int, ____: int, body: bytes, *rest: object) -> None:
+    def on_message(self, _: int, __: int, ___: int, ____: int, body: bytes, *rest: object) -> None:
         message = pb.Message.FromString(body)
         if message.is_reply:
             if on_reply := self._calls.pop(message.id, None):
                 on_reply(message)
         elif message.id in self._handling:
             raise ProtocolError(f"call {message.id} is already waiting")
-        elif (kind := message.WhichOneof("body")) in self.handlers:
-            self.serve(message.id, self.handlers[kind], getattr(message, kind))
+        elif (kind := message.WhichOneof("body")) in self._handlers:
+            self.serve(message.id, self._handlers[kind], getattr(message, kind))
         else:
             unknown = TensorexError(f"the other end does not know {kind!r}: is it older?")
             self._reply(message.id, error_body(unknown))
@@ -279,6 +305,9 @@ class Session:
         if call_id:
             self.tell(id=call_id, is_reply=True, **(body or {}))
 
-    def _cancel(self, call_id: int) -> None:
+    def on_ping(self, _: pb.Nothing) -> None:
+        pass
+
+    def on_cancel(self, call_id: int) -> None:
         if work := self._handling.get(call_id):
             work.cancel()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tensorex.protocol.routes import Route
 
 T = TypeVar("T")
-_carried: ContextVar[Counter[str]] = ContextVar("carried")  # by transport, in the present span
+_read_by: ContextVar[Counter[str]] = ContextVar("read_by")  # by transport, in the present span
 
 
 class Tracer:
@@ -26,23 +26,23 @@ class Tracer:
         parent = self._context.get_current()  # of the caller's thread, which may not be the loop's
 
         async def run() -> T:
-            name, carried = f"tensorex.{route.verb}", Counter[str]()
+            name, read_by = f"tensorex.{route.verb}", Counter[str]()
             with self._tracer.start_as_current_span(name, parent, attributes=_about(route)) as span:
-                token = _carried.set(carried)
+                token = _read_by.set(read_by)
                 try:
                     return await call
                 finally:
-                    _carried.reset(token)
-                    if carried:
-                        span.set_attribute("tensorex.transports", sorted(carried))
-                    if carried or sent is not None:
-                        span.set_attribute("tensorex.bytes", sent or carried.total())
+                    _read_by.reset(token)
+                    if read_by:
+                        span.set_attribute("tensorex.transports", sorted(read_by))
+                    if read_by or sent is not None:
+                        span.set_attribute("tensorex.bytes", sent or read_by.total())
 
         return run()
 
-    def note(self, carried: Iterable[tuple[str, int]]) -> None:
-        if (total := _carried.get(None)) is not None:
-            for name, nbytes in carried:
+    def note(self, read_by: Iterable[tuple[str, int]]) -> None:
+        if (total := _read_by.get(None)) is not None:
+            for name, nbytes in read_by:
                 total[name] += nbytes
 
 

@@ -26,13 +26,13 @@ class Writer:
         self._soon = False
         self._later: asyncio.TimerHandle | None = None
 
-    def post(self, record: bytes, urgent: bool = False, cargo: Sequence[Region] = ()) -> None:
+    def post(self, record: bytes, urgent: bool = False, eager: Sequence[Region] = ()) -> None:
         self.burst += 1
-        if urgent or self.burst <= BURST or cargo or monotonic() > self._flushed + BURST_SECONDS:
+        if urgent or self.burst <= BURST or eager or monotonic() > self._flushed + BURST_SECONDS:
             if self._queue:
                 record = b"".join([*self._queue, record])
                 self._queue.clear()
-            self.wire.send(record, cargo)
+            self.wire.send(record, eager)
             self._flushed = now = monotonic()
             if self.poller is not None:
                 self.poller.expect(now)

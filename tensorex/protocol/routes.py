@@ -1,15 +1,16 @@
-"""Where one call's value goes or comes from."""
+"""Where one call's value goes to or comes from."""
 
 from __future__ import annotations
 
-from itertools import repeat
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorex.keys import Key, Step, queue_of
 from tensorex.names import ANY_TASK
 from tensorex.quoting import quoted
 
 NAMED_WORKERS = 16  # an error counts the rest
+CACHED_ROUTES = 16_384  # so that a program's names are parsed and encoded only once
+MAX_CACHED_LENGTH = 512  # of what such a cache is keyed by, which bounds it in bytes
 
 
 class Publication(NamedTuple):
@@ -18,26 +19,27 @@ class Publication(NamedTuple):
 
 
 class Route:
-    """`str` gives the call's subject, for its errors."""
+    """It never changes, so calls can share one. `str` gives the call's subject, for its errors."""
 
-    __slots__ = ("keys", "on_channel", "publication", "slots", "step", "verb")
+    __slots__ = ("keys", "on_channel", "publication", "queues", "step", "verb")
 
     def __init__(
         self,
-        verb: str,
+        verb: Literal["send", "recv", "publish", "fetch"],
         keys: list[Key],
-        step: Step,
+        step: Step = None,
         on_channel: bool = False,
         publication: Publication | None = None,
     ) -> None:
         self.verb, self.keys, self.step = verb, keys, step
         self.on_channel, self.publication = on_channel, publication
-        self.slots = list(map(queue_of, keys, repeat(step)))
+        # A published version is for no one receiver, and waits in no queue.
+        self.queues = [] if publication else [queue_of(key, step) for key in keys]
 
     @property
     def has_one_receiver(self) -> bool:
         """Whether memory may be handed over, after which it cannot go to any other."""
-        return len(self.keys) == 1 and self.slots[0][2].task != ANY_TASK
+        return len(self.queues) == 1 and self.queues[0].receiver.task != ANY_TASK
 
     def __str__(self) -> str:
         if self.publication is not None:

@@ -69,13 +69,13 @@ class Assembly:
         trees = [(index, _tree_of(index, each)) for index, each in enumerate(sources)]
         result = Flat(self._select(trees, _ALL if out is None else _wishes_of(out), ()))
         ties = [leaf.tensor for leaf in result.tensors]
-        separate = [
+        unbundled = [
             index
             for index, spec in enumerate(self._specs)
             if not spec.is_raw or spec.nbytes >= SMALL_LEAF_BYTES
         ]
         check_value_size(sum(self._sizes))
-        parts, offsets, sizes = arrange(self._sizes, separate)
+        parts, offsets, sizes = arrange(self._sizes, unbundled)
         self.descriptor, self.scalars = Descriptor(b"", sizes), encode_scalars(result.scalars)
         tied = ties if len(ties) > len(self._specs) else ()
         self.descriptor.parsed = Manifest(tuple(result.nodes), self._specs, tied, parts, offsets)
@@ -213,9 +213,9 @@ def _tree_of(source: int, published: Published) -> Any:
 
 
 def _wishes_of(out: Out) -> Any:
-    tree, specs = out.survey.tree, out.survey.specs
+    tree, specs = out.leaves.tree, out.leaves.specs
     leaves = (
-        _Wanted(spec.shape, out.placements.get(leaf), out.survey.identity(leaf))
+        _Wanted(spec.shape, out.placements.get(leaf), out.leaves.identity(leaf))
         for leaf, spec in enumerate(specs)
     )
     return build(tree.nodes, leaves, tree.scalars)

@@ -1,30 +1,45 @@
-"""Acknowledgements and releases, which lead every new connection until they are confirmed."""
+"""Acks and releases. Those that are unconfirmed are sent again, first, on each new connection."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
-from typing import TypeAlias
+from typing import NamedTuple
 
 from tensorex.names import WorkerName
-from tensorex.net.session import OnReply
-from tensorex.protocol.messages import ACK, pack_header
+from tensorex.net.session import OnReply, Session
+from tensorex.protocol.messages import ACK, message_record, pack_header
 from tensorex.transfer.connection import Connection
 from tensorex.v1 import worker_pb2 as pb
 
-Acknowledgement: TypeAlias = tuple[int, WorkerName, int, int]  # a request id and a Receipt's fields
 MAX_UNCONFIRMED = 1 << 17
 CONFIRM_SECONDS = 0.02
 
 
-class Settlements:
-    """Messages are handled in order, so the answer to one ping confirms all before it."""
+class Ack(NamedTuple):
+    """It identifies the value, so it stays valid after a reconnect."""
 
-    def __init__(self, links: list[Connection]) -> None:
-        self._links = links
-        self._unconfirmed: deque[Acknowledgement | pb.Settle] = deque(maxlen=MAX_UNCONFIRMED)
+    request_id: int
+    source: WorkerName
+    incarnation: int
+    sequence: int
+
+    def to_wire(self) -> pb.Settle:
+        source, incarnation = str(self.source), self.incarnation
+        receipt = pb.Receipt(source=source, incarnation=incarnation, sequence=self.sequence)
+        return pb.Settle(request_id=self.request_id, done=True, receipt=receipt)
+
+
+class Acks:
+    """Messages are handled in order, so the reply to one ping confirms all that went before it."""
+
+    def __init__(self, connections: Sequence[Connection]) -> None:
+        """`connections` is the peer's own list, of which the first is the current one."""
+        self._connections = connections
+        self._unconfirmed: deque[Ack | pb.Settle] = deque(maxlen=MAX_UNCONFIRMED)
         self._count = 0
         self._timer: asyncio.TimerHandle | None = None
         self._all_confirmed = asyncio.Event()
@@ -32,27 +47,29 @@ class Settlements:
     def __bool__(self) -> bool:
         return bool(self._unconfirmed)
 
-    def acknowledge(self, ack: Acknowledgement, link: Connection | None, *, now: bool) -> None:
-        """`link` is the one that the value came on, if it lasts."""
-        if link is None:
-            return self.settle(_spelled_out(ack))
-        link.session.writer.post(pack_header(ACK, 0, 0, 0, 0, ack[0], ack[3]), now)
+    def acknowledge(self, ack: Ack, session: Session | None, urgent: bool) -> None:
+        """`session` is the one that the value came on, if that lasts, where a header is enough."""
+        if session is None:
+            return self.settle(ack.to_wire())
+        header = pack_header(ACK, 0, 0, 0, 0, ack.request_id, ack.sequence)
+        (session.send_now if urgent else session.writer.post)(header)
         self._note(ack)
 
     def settle(
         self, settle: pb.Settle, *, lazy: bool = False, on_reply: OnReply | None = None
     ) -> None:
-        if self._links:
-            session = self._links[0].session
-            session.tell(lazy=lazy, id=session.expect(on_reply) if on_reply else 0, settle=settle)
+        if self._connections:
+            session = self._connections[0].session
+            record = message_record(id=session.expect(on_reply) if on_reply else 0, settle=settle)
+            (session.writer.post_lazily if lazy else session.send_now)(record)
         elif on_reply is not None:
             on_reply(None)
         self._note(settle)
 
     def resend(self) -> None:
         for each in self._unconfirmed:
-            settle = _spelled_out(each) if isinstance(each, tuple) else each
-            self._links[0].session.tell(settle=settle)
+            settle = each.to_wire() if isinstance(each, Ack) else each
+            self._connections[0].session.tell(settle=settle)
         self._confirm()
 
     async def confirmed(self) -> None:
@@ -61,8 +78,8 @@ class Settlements:
             self._all_confirmed.clear()
             await self._all_confirmed.wait()
 
-    def _note(self, settlement: Acknowledgement | pb.Settle) -> None:
-        self._unconfirmed.append(settlement)
+    def _note(self, sent: Ack | pb.Settle) -> None:
+        self._unconfirmed.append(sent)
         self._count += 1
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(CONFIRM_SECONDS, self._confirm)
@@ -71,8 +88,9 @@ class Settlements:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        if self._links and self._unconfirmed:
-            self._links[0].session.ask(partial(self._on_confirmed, self._count), ping=pb.Nothing())
+        if self._connections and self._unconfirmed:
+            on_reply = partial(self._on_confirmed, self._count)
+            self._connections[0].session.ask(on_reply, ping=pb.Nothing())
 
     def _on_confirmed(self, count: int, reply: pb.Message | None) -> None:
         if reply is not None:
@@ -81,9 +99,3 @@ class Settlements:
             self._unconfirmed = deque(kept, MAX_UNCONFIRMED)
             if not self._unconfirmed:
                 self._all_confirmed.set()
-
-
-def _spelled_out(ack: Acknowledgement) -> pb.Settle:
-    request_id, source, incarnation, sequence = ack
-    receipt = pb.Receipt(source=str(source), incarnation=incarnation, sequence=sequence)
-    return pb.Settle(request_id=request_id, done=True, receipt=receipt)

@@ -1,145 +1,328 @@
-"""The reading side of a link: its requests, and the values that come."""
+"""The receiver's half of a connection: its requests, and leases on values at the other end."""
 
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
 
-from tensorex.errors import ProtocolError, error_named
+from tensorex.errors import ProtocolError, TensorexError, error_named
 from tensorex.keys import Key, Step, step_to_wire
 from tensorex.memory.allocator import lay_out, padded
+from tensorex.memory.regions import Region, Segment, batches, select
 from tensorex.names import DeviceName, WorkerName
+from tensorex.net.managers import Managers
 from tensorex.net.session import Reply
-from tensorex.protocol.messages import CARGO, CLAIMED, CONTENT, DESCRIPTIONS, REQUEST, VALUE, record
-from tensorex.transfer.leases import Doubt, Lease
-from tensorex.transfer.remote_leases import Pull, disagreement
-from tensorex.transports.base import pack
+from tensorex.protocol import messages
+from tensorex.protocol.messages import CLAIMED, DESCRIPTIONS, EAGER, INLINE, LeaseId, record
+from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH
+from tensorex.protocol.states import (
+    ADOPT,
+    BORROW,
+    BORROWED,
+    CLAIM,
+    DEFERRED,
+    FETCH,
+    OFFERED,
+    READY,
+    SOLE_COPY,
+    UNCLAIMED,
+)
+from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
+from tensorex.transfer.reader import Read, Reader
+from tensorex.transports import HANDOVER_TRANSPORT, preference
+from tensorex.transports.base import pack, unpack
 from tensorex.transports.wire import EagerData
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.v1.transport_pb2 import Accepts
+from tensorex.v1.transport_pb2 import Accepts, GrpcOptions
 from tensorex.values.checks import check_description_size, check_value_size
 from tensorex.values.descriptors import Descriptor
-from tensorex.values.payloads import Payload
+from tensorex.values.payloads import (
+    SLICE_BYTES,
+    SLICES,
+    TOMBSTONE,
+    Ownership,
+    Payload,
+    Progress,
+    parse_tombstone,
+)
 
-if TYPE_CHECKING:
-    from tensorex.transfer.connection import Connection
-    from tensorex.transfer.worker_peer import RemoteRequest
+_MEMORIES = frozenset(pb.Memory.values())
+_EMPTY_REPLY = pb.RecvTensorResponse()
+
+
+class Description(NamedTuple):
+    """What the values that name one number have in common."""
+
+    descriptor: Descriptor
+    source: WorkerName
+    incarnation: int
+    destination_gpu: int | None
+
+
+class RemoteLease(Lease):
+    """Another process holds its value, whose bytes are here only if they were pushed."""
+
+    _reply = _EMPTY_REPLY
+    read_by: tuple[tuple[str, int], ...] = ()  # transports and their bytes, unless it was pushed
+
+    def __init__(
+        self, inbound: Inbound, request_id: int, sequence: int, description: Description
+    ) -> None:
+        self._inbound, self._request_id, self.sequence = inbound, request_id, sequence
+        self.descriptor, self.source, self.incarnation, self.destination_gpu = description
+        self.allocator, self.scalars, self.payload = inbound.allocator, b"", None
+
+    def learn(self, reply: pb.RecvTensorResponse) -> None:
+        self._reply, self.scalars = reply, reply.scalars
+        if reply.claimed:
+            self.take_inline(unpack(reply.transport_options, GrpcOptions).content)
+
+    def take_inline(self, inline: bytes) -> None:
+        descriptor = self.descriptor
+        if len(inline) != descriptor.nbytes:
+            raise _wrong_size(descriptor, len(inline))
+        if descriptor is TOMBSTONE:
+            self.payload = parse_tombstone(self.scalars)
+        else:
+            self.payload = Payload(descriptor, self.scalars, inline)
+
+    @property
+    def memories(self) -> Sequence[int]:
+        if self.payload is not None:
+            return super().memories
+        memories = self._reply.memories[:]
+        if len(memories) != len(self.descriptor.sizes) or not _MEMORIES.issuperset(memories):
+            raise ProtocolError("a reply does not say where each part of its value lies")
+        return memories
+
+    async def open(self, gpu: bytes) -> None:
+        if self.state is DEFERRED:
+            fetch = pb.Fetch(request_id=self._request_id, sequence=self.sequence, gpu=gpu)
+            reply = await self._inbound.session.call(fetch=fetch)
+            self._check_not_lost()
+            self.learn(reply.value)
+            self.advance(FETCH)
+            if self.payload is not None:
+                self.advance(CLAIM)
+
+    async def place(self, targets: Sequence[Region | None]) -> list[Region]:
+        self._check_not_lost()
+        if self.payload is not None:
+            return await super().place(targets)
+        sizes, memories = self.descriptor.sizes, self.memories
+        filled = [index for index, size in enumerate(sizes) if size]
+        spare = [i for i in filled if targets[i] is None and memories[i] == pb.MEMORY_POOL]
+        self.read_by = ()
+        borrowed = await self._borrow(spare) if spare and self._reply.exclusive else {}
+        self._unread = [index for index in filled if index not in borrowed]
+        targets = [borrowed.get(index, target) for index, target in enumerate(targets)]
+        return await self.allocator.complete(sizes, targets)
+
+    async def _borrow(self, parts: list[int]) -> dict[int, Region]:
+        read = self._read_of([(index, 0, self.descriptor.sizes[index]) for index in parts])
+        regions = await self._inbound.reader.borrow(read)
+        self._check_not_lost()
+        if regions is None:
+            return {}
+        if self.state is OFFERED:
+            self.advance(BORROW)
+        self._count(HANDOVER_TRANSPORT, read)
+        return dict(zip(parts, regions, strict=True))
+
+    async def move(self, regions: Sequence[Region], progress: Progress | None = None) -> None:
+        self._check_not_lost()
+        if self.payload is not None:
+            return await super().move(regions)
+        sizes, memories, reader = self.descriptor.sizes, self.memories, self._inbound.reader
+        groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
+        for index in self._unread:
+            groups[memories[index] == pb.MEMORY_GPU, regions[index].gpu is not None].append(index)
+        for (from_gpu, to_gpu), parts in groups.items():
+            # What reaches any host memory reaches the pool too.
+            names = preference(min(memories[index] for index in parts), to_gpu=to_gpu)
+            slices = [[(index, 0, sizes[index]) for index in parts]]
+            if progress is not None or self._reply.arriving:
+                slice_bytes = max(SLICE_BYTES, -(-self.descriptor.nbytes // SLICES))
+                slices = list(batches(((index, sizes[index]) for index in parts), slice_bytes))
+            for segments in slices:
+                read, targets = self._read_of(segments), select(regions, segments)
+                name = await reader.read(names, read, targets, with_gpu=from_gpu or to_gpu)
+                self._count(name, read)
+                if progress is not None:
+                    progress.advance(segments)
+
+    def _read_of(self, segments: list[Segment]) -> Read:
+        is_whole = sum(size for _, _, size in segments) == self.descriptor.nbytes
+        lease = LeaseId(self._request_id, self.sequence)
+        return Read(lease, segments, self._reply if is_whole else None)
+
+    def _count(self, transport: str, read: Read) -> None:
+        self.read_by += ((transport, sum(size for _, _, size in read.segments)),)
+
+    async def claim(self, *, adopt: bool = True) -> None:
+        if self.state in UNCLAIMED:
+            adopt &= self.state is BORROWED
+            claim = pb.Claim(request_id=self._request_id, sequence=self.sequence, adopted=adopt)
+            await self._inbound.session.call(claim=claim)
+            if self.state in UNCLAIMED:
+                self.advance(ADOPT if adopt else CLAIM)
+        self._check_not_lost()
+
+    def forward(self, *, adopted: bool) -> None:
+        """The next process may keep this daemon's copy, which leaves the holder's intact."""
+        super().forward(adopted=adopted and self.state in SOLE_COPY)
+
+    def _check_not_lost(self) -> None:
+        if self.error is not None:
+            raise self.error.reworded()
+
+
+class Requester(Protocol):
+    """A request, as its connection sees it."""
+
+    def on_lease(self, lease: RemoteLease) -> None: ...
+
+    def on_revoked(self, sequence: int, error: TensorexError) -> Doubt: ...
+
+    def on_connection_lost(self) -> None: ...
 
 
 class Inbound:
-    def __init__(self, link: Connection, received: Counter[str]) -> None:
-        self._link, self._session, self._received = link, link.session, received
-        self._tracer, self.last_transport = link.endpoint.tracer, ""
-        self.feeds: dict[int, RemoteRequest] = {}
-        self.landings: set[int] = set()  # requests for one value that have got it
-        self._descriptions: dict[int, tuple[Descriptor, WorkerName, int, int | None]] = {}
-        link.session.record_handlers[VALUE] = self._on_value
-        link.session.handlers |= {"description": self._describe, "revoked": self._on_revoked}
+    def __init__(self, managers: Managers, received: Counter[str]) -> None:
+        """`received` counts payload bytes by transport."""
+        self.session, self._endpoint, self._received = managers.session, managers.endpoint, received
+        self.allocator, self.reader = self._endpoint.allocator, Reader(managers)
+        self.requests: dict[int, Requester] = {}
+        self.last_transport = ""
+        self._descriptions: dict[int, Description] = {}
+        self.session.route_to(self)
 
-    def request(self, feed: RemoteRequest, key: Key, step: Step, window: int, query: bytes) -> int:
-        link, request_id = self._link, next(self._link.endpoint.request_ids)
-        self.feeds[request_id] = feed
+    def request(self, requester: Requester, key: Key, step: Step, window: int, query: bytes) -> int:
+        """Send a request, and return its id."""
+        request_id = next(self._endpoint.request_ids)
+        self.requests[request_id] = requester
+        is_short = len(key.name) + (len(step) if type(step) is str else 0) <= MAX_CACHED_LENGTH
+        body = (_cached_request if is_short else _encode_request)(
+            key.src, key.incarnation, key.dst, key.name, key.frame, key.iteration,
+            step, window, self.reader.proven,
+        )  # fmt: skip
         # Joined protobufs parse as one.
-        body = pb.RecvTensorRequest(rendezvous_key=str(key)).SerializeToString()
-        body += _rest_of_request(step, window, *link.proven) + query
-        self._session.writer.post(record(REQUEST, body, request_id))
-        if window:
-            link.seek_wire()
+        self.session.writer.post(record(messages.REQUEST, body + query, request_id))
         return request_id
 
-    def forget(self, request_id: int) -> None:
-        del self.feeds[request_id]
-        self.landings.discard(request_id)
-
-    def count(self, delivery: Lease) -> None:
-        for name, nbytes in delivery.carried:
+    def count(self, lease: RemoteLease) -> None:
+        """Add a value that was consumed to the stats."""
+        carried = lease.read_by or ((self.session.reads_by, lease.descriptor.nbytes),)
+        for name, nbytes in carried:
             if nbytes:
                 self._received[name] += nbytes
                 self.last_transport = name
-        if self._tracer is not None:
-            self._tracer.note(delivery.carried)
+        if self._endpoint.tracer is not None:
+            self._endpoint.tracer.note(carried)
 
-    def pull(
+    def lease_in(
         self,
-        lease: tuple[int, int],
         flags: int,
         number: int,
+        request_id: int,
+        sequence: int,
         reply: pb.RecvTensorResponse | None,
-        content: bytes,
-        cargo: EagerData | None,
-    ) -> Pull:
+        inline: bytes,
+        eager: EagerData | None,
+    ) -> RemoteLease:
         """The value of a VALUE or a SEND."""
-        pull = Pull(self._link, lease)
-        if number not in self._descriptions:
+        if (description := self._descriptions.get(number)) is None:
             raise ProtocolError(f"a value names description {number}, which never came")
-        descriptor, pull.source, pull.incarnation, pull.destination_gpu = self._descriptions[number]
-        pull.descriptor, pull.claimed = descriptor, bool(flags & CLAIMED)
+        lease = RemoteLease(self, request_id, sequence, description)
+        descriptor = lease.descriptor
         if reply is not None:
-            pull.learn(reply)
-        if flags & CONTENT:
-            if len(content) != descriptor.nbytes:
-                raise disagreement(descriptor, len(content))
-            pull.payload = Payload(descriptor, pull.scalars, content)
-        elif flags & CARGO:
-            if cargo is None or cargo.region.nbytes < padded(descriptor.sizes):
-                raise disagreement(descriptor, cargo.region.nbytes if cargo else 0)
-            pull.payload = Payload(
-                descriptor, pull.scalars, lay_out(cargo.region, descriptor.sizes)
-            )
-            pull.payload.exclusive = cargo.keepable
-        elif pull.claimed and pull.payload is None:
-            raise disagreement(descriptor, 0)
+            lease.learn(reply)
+        if flags & INLINE:
+            lease.take_inline(inline)
+        elif flags & EAGER:
+            if eager is None or eager.region.nbytes < padded(descriptor.sizes):
+                raise _wrong_size(descriptor, eager.region.nbytes if eager else 0)
+            regions = lay_out(eager.region, descriptor.sizes)
+            lease.payload = Payload(descriptor, lease.scalars, regions)
+            if eager.keepable:
+                lease.payload.ownership = Ownership.EXCLUSIVE
+        if flags & CLAIMED or (reply is not None and reply.claimed):
+            if lease.payload is None:
+                raise _wrong_size(descriptor, 0)
+            lease.state = READY
         else:
-            return pull
-        pull.carried = [(self._session.reads_by, descriptor.nbytes)]
-        return pull
+            lease.state = DEFERRED if reply is None and lease.payload is None else OFFERED
+        return lease
 
-    def _on_value(
+    def on_value(
         self,
         flags: int,
         number: int,
         request_id: int,
         sequence: int,
         body: bytes,
-        content: bytes,
-        cargo: EagerData | None,
+        inline: bytes,
+        eager: EagerData | None,
     ) -> None:
-        if feed := self.feeds.get(request_id):
+        if requester := self.requests.get(request_id):
             reply = pb.RecvTensorResponse.FromString(body) if body else None
-            feed.on_value(self.pull((request_id, sequence), flags, number, reply, content, cargo))
+            lease = self.lease_in(flags, number, request_id, sequence, reply, inline, eager)
+            requester.on_lease(lease)
 
-    def _describe(self, said: pb.Description) -> None:
-        gpu = said.destination_gpu if said.HasField("destination_gpu") else None
-        source = DeviceName.parse(said.source or "client").worker
+    def on_description(self, said: pb.Description) -> None:
         check_description_size(said.manifest, said.sizes, b"")
         check_value_size(sum(said.sizes))
-        descriptor = Descriptor(said.manifest, said.sizes[:])
-        self._descriptions[said.number % DESCRIPTIONS] = descriptor, source, said.incarnation, gpu
-
-    def _on_revoked(self, said: pb.Revoked) -> Reply | Awaitable[Reply]:
-        feed, error = (
-            self.feeds.get(said.request_id),
-            error_named(said.error.type, said.error.message),
+        is_tombstone = not (said.manifest or said.sizes)
+        self._descriptions[said.number % DESCRIPTIONS] = Description(
+            TOMBSTONE if is_tombstone else Descriptor(said.manifest, said.sizes[:]),
+            DeviceName.parse(said.source or "client").worker,
+            said.incarnation,
+            said.destination_gpu if said.HasField("destination_gpu") else None,
         )
-        return answer_with(feed is None or feed.on_revoked(said.sequence, error))
+
+    def on_revoked(self, said: pb.Revoked) -> Reply | Awaitable[Reply]:
+        """The reply says whether a user may have the value all the same."""
+        requester = self.requests.get(said.request_id)
+        error = error_named(said.error.type, said.error.message)
+        doubt = lasting_doubt() if requester is None else requester.on_revoked(said.sequence, error)
+        if doubt is None or doubt.done():
+            return {"settle": pb.Settle(done=doubt is not None and doubt.result())}
+
+        async def later() -> Reply:
+            return {"settle": pb.Settle(done=await asyncio.shield(doubt))}
+
+        return later()
 
 
-def answer_with(doubt: Doubt) -> Reply | Awaitable[Reply]:
-    """The reply to a withdrawal."""
-
-    async def later() -> Reply:
-        assert not isinstance(doubt, bool)
-        return {"settle": pb.Settle(done=await asyncio.shield(doubt))}
-
-    return {"settle": pb.Settle(done=doubt)} if isinstance(doubt, bool) else later()
+def _wrong_size(descriptor: Descriptor, nbytes: int) -> ProtocolError:
+    return ProtocolError(
+        f"a value came with {nbytes} bytes, but its description has {descriptor.nbytes}"
+    )
 
 
-@lru_cache(maxsize=256, typed=True)
-def _rest_of_request(step: Step, window: int, *transports: str) -> bytes:
-    options = pack(Accepts(transports=transports))
+def _encode_request(
+    src: DeviceName,
+    incarnation: int,
+    dst: DeviceName,
+    name: str,
+    frame: int,
+    iteration: int,
+    step: Step,
+    window: int,
+    transports: tuple[str, ...],
+) -> bytes:
+    """It takes a key's fields, which hash several times faster than the key."""
     return pb.RecvTensorRequest(
-        step=step_to_wire(step), dma_ok=True, transport_options=options, window=window
+        rendezvous_key=str(Key(src, incarnation, dst, name, frame, iteration)),
+        step=step_to_wire(step),
+        window=window,
+        dma_ok=True,
+        transport_options=_accepts(transports),
     ).SerializeToString()
+
+
+_cached_request = lru_cache(CACHED_ROUTES)(_encode_request)
+_accepts = lru_cache(64)(lambda transports: pack(Accepts(transports=transports)))

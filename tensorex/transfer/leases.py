@@ -1,9 +1,9 @@
-"""A leased value, as its receiver sees it, wherever it is held."""
+"""The receiver's record of a value."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from tensorex.errors import TensorexError
@@ -11,12 +11,29 @@ from tensorex.memory.allocator import SMALL_BYTES, Allocator
 from tensorex.memory.regions import Region
 from tensorex.memory.slabs import shared_block
 from tensorex.names import WorkerName
+from tensorex.protocol.states import (
+    CLAIM,
+    DROP,
+    FORWARD,
+    HAND_ON,
+    MAY_BE_USED,
+    OFFERED,
+    READY,
+    Record,
+)
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.descriptors import Descriptor
-from tensorex.values.payloads import Payload, Progress
+from tensorex.values.payloads import Ownership, Payload, Progress
 
-# Whether a user may have a value that was taken back. A future, while its receiver is asked.
-Doubt: TypeAlias = bool | asyncio.Future[bool]
+# Tells whether a user has a value whose lease was taken away. It is None if nobody can have it.
+Doubt: TypeAlias = asyncio.Future[bool] | None
+
+
+def lasting_doubt() -> Doubt:
+    """For when there is nobody to ask."""
+    doubt: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+    doubt.set_result(True)
+    return doubt
 
 
 def memory_of(region: Region) -> pb.Memory:
@@ -25,34 +42,37 @@ def memory_of(region: Region) -> pb.Memory:
     return pb.MEMORY_POOL if shared_block(region) else pb.MEMORY_HOST
 
 
-class Lease:
-    """Open, fill, then claim, and have its feed consume it. Else the value is offered again.
+class Lease(Record):
+    """A value that one request may read. The steps are `open`, `fill` and `claim`.
 
-    This one has its bytes at hand. A `Pull` must read them.
+    The request then consumes it, or else the value is offered again. This class is for bytes that
+    are in this process, and `RemoteLease` for those that may have to be read from another.
     """
 
-    descriptor: Descriptor
-    scalars = b""
-    sequence = 0
-    source: WorkerName
-    incarnation = 0  # of its source
+    payload: Payload | None  # the bytes, if they are here
     destination_gpu: int | None = None  # the GPU in the sender's key
-    allocator: Allocator
-    payload: Payload | None = None
-    carried: Sequence[tuple[str, int]] = ()  # bytes by transport
-    claimed = True  # what is at hand is known to be the value
-    adopted = False  # `fill` returned some of the holder's own memory
-    kept = False  # and the holder now counts that as the receiver's
-    is_relayed = False  # a daemon keeps memory for it until its lease ends
-    exposed = False  # a receiver further on has all that it needs to return the value
-    is_work = False  # it was sent to any task, so another may get it if this one lets go
-    lost: TensorexError | None = None
-    on_lost: Callable[[TensorexError], Doubt | None] | None = None
+    is_for_any_task = False  # so another task may get it, if this one releases it
+    error: TensorexError | None = None  # why it was lost
+
+    def __init__(
+        self,
+        payload: Payload,
+        sequence: int,
+        source: WorkerName,
+        incarnation: int,
+        allocator: Allocator,
+    ) -> None:
+        progress = payload.progress
+        self.state = READY if progress is None or progress.is_complete else OFFERED
+        self.payload, self.sequence = payload, sequence
+        self.descriptor: Descriptor = payload.descriptor
+        self.scalars: bytes = payload.scalars
+        self.source, self.incarnation, self.allocator = source, incarnation, allocator
 
     @property
     def memories(self) -> Sequence[int]:
-        assert self.payload is not None
-        return [memory_of(region) for region in self.payload.regions]
+        """Where each part lies."""
+        return [memory_of(region) for region in self._payload_here().regions]
 
     async def open(self, gpu: bytes) -> None:
         """Learn where the bytes are. `gpu` is the UUID of the one that they are bound for."""
@@ -65,35 +85,42 @@ class Lease:
 
     async def place(self, targets: Sequence[Region | None]) -> list[Region]:
         """The first half of `fill`, which finds the regions."""
-        payload = self._at_hand()
-        if payload.exclusive:
+        payload = self._payload_here()
+        if payload.ownership is not Ownership.SHARED:
             pairs = zip(payload.regions, targets, strict=True)
             targets = [t or (source if shared_block(source) else None) for source, t in pairs]
         return await self.allocator.complete(self.descriptor.sizes, targets)
 
-    async def move(self, regions: Sequence[Region], arrival: Progress | None = None) -> None:
+    async def move(self, regions: Sequence[Region], progress: Progress | None = None) -> None:
         """The second half, which may report its progress."""
-        payload = self._at_hand()
-        if payload.arrival is not None:
-            await payload.arrival.until()
+        payload = self._payload_here()
+        if payload.progress is not None:
+            await payload.progress.until()
         sources = payload.regions
         moved = [index for index, region in enumerate(regions) if region is not sources[index]]
         await self.allocator.copy([sources[i] for i in moved], [regions[i] for i in moved])
 
-    async def claim(self, *, kept: bool = True) -> None:
-        """Raise unless what was read is the value. `kept` says that a user gets those regions."""
-        if (arrival := self._at_hand().arrival) is not None:
-            await arrival.until()
-            self._at_hand()
+    async def claim(self, *, adopt: bool = True) -> None:
+        """Raise unless what was read is the value. `adopt` says that a user gets the regions."""
+        if (progress := self._payload_here().progress) is not None:
+            await progress.until()
+            self._payload_here()
+        if self.state is OFFERED:
+            self.advance(CLAIM)
 
-    def expose(self, *, adopted: bool) -> None:
-        """A receiver further on has claimed it."""
-        self.exposed = True
+    def forward(self, *, adopted: bool) -> None:
+        """The next process has all that it needs. `adopted` says that it keeps the memory."""
+        self.advance(HAND_ON if adopted else FORWARD)
 
-    def lose(self, error: TensorexError) -> Doubt:
-        """The holder has taken the value back."""
-        on_lost, self.on_lost, self.lost, self.payload = self.on_lost, None, error, None
-        return (on_lost is not None and on_lost(error)) or False
+    def lose(self, error: TensorexError) -> bool:
+        """End it unconsumed, and say whether it had been forwarded."""
+        was_forwarded = self.state in MAY_BE_USED
+        self.advance(DROP)
+        self.error, self.payload = error, None
+        return was_forwarded
+
+    def note_doubt(self, doubt: asyncio.Future[bool]) -> None:
+        """Tell the sender, if it is in this process, that a lost value may have been used."""
 
     async def buffers_on(self, gpu: int | None) -> list[Region | None]:
         """Targets for a daemon, which keeps what lies on a GPU on one of its own, if given one."""
@@ -112,8 +139,8 @@ class Lease:
             return []
         return [index for index, memory in enumerate(self.memories) if memory == pb.MEMORY_GPU]
 
-    def _at_hand(self) -> Payload:
+    def _payload_here(self) -> Payload:
         if self.payload is None:
-            assert self.lost is not None
-            raise self.lost.reworded()
+            assert self.error is not None
+            raise self.error.reworded()
         return self.payload

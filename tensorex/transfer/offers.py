@@ -1,11 +1,10 @@
-"""The holder's side of a transfer: offers of a leased value, window by window."""
+"""The holder's side of one transfer: where the bytes can be read, and whether a claim stands."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
@@ -23,18 +22,17 @@ from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import region_of
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import Region, carve, select, total_size
+from tensorex.net.managers import Managers
+from tensorex.protocol.states import UNCLAIMED
 from tensorex.transfer.leases import Lease, memory_of
-from tensorex.transports import preference
+from tensorex.transports import INLINE_TRANSPORT, preference
 from tensorex.transports.base import PromptManager, RemoteMemoryManager, pack
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import GrpcOptions
-from tensorex.values.payloads import NOTICE, Payload
+from tensorex.values.payloads import Ownership, Payload
 
-if TYPE_CHECKING:
-    from tensorex.transfer.connection import Connection
-
-_WHOLE = 0  # the window that goes with the first reply
-_NOTHING = Payload(NOTICE, b"", b"")
+PROBE_BYTES = np.arange(4096).astype(np.uint8)
+_FIRST_WINDOW = 0  # the whole value, which goes with the first reply
 
 
 def outline(payload: Payload) -> pb.RecvTensorResponse:
@@ -45,102 +43,94 @@ def outline(payload: Payload) -> pb.RecvTensorResponse:
         require_ack=True,
         scalars=payload.scalars,
         memories=map(memory_of, payload.regions),
-        exclusive=payload.exclusive,
-        arriving=payload.arrival is not None and not payload.arrival.is_complete,
+        exclusive=payload.ownership is not Ownership.SHARED,
+        arriving=payload.progress is not None and not payload.progress.is_complete,
     )
 
 
-@asynccontextmanager
-async def offer(
-    manager: RemoteMemoryManager,
-    regions: Sequence[Region],
-    allocator: Allocator,
-    *,
-    may_stage: bool,
-) -> AsyncIterator[Packed]:
-    """Offer regions as they lie, or a copy in a staging buffer if the transport needs one."""
-    async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        try:
-            options = await enter(manager.transport_options_from_tensor(regions))
-        except NeedsStagingError:
-            if not may_stage:
-                raise
-            await wait_until_ready(regions)  # a slow kernel must not hold a buffer that all share
-            if manager.gpu_only and (gpu := regions[0].gpu) is not None:
-                try:
-                    buffer = await enter(allocator.devices.buffer(gpu, total_size(regions)))
-                except ResourceExhaustedError as error:  # the next transport stages on the host
-                    raise TransportError("the sender's GPU has no room to stage in") from error
-            else:
-                buffer = await enter(allocator.outbound.buffer())
-            staged = carve(buffer, (region.nbytes for region in regions))
-            await allocator.copy(regions, staged)
-            options = await enter(manager.transport_options_from_tensor(staged))
-        yield pack(options)
+async def gather(payload: Payload, allocator: Allocator) -> bytes:
+    """A value's parts, back to back."""
+    joined = np.empty(payload.descriptor.nbytes, np.uint8)
+    await allocator.copy(payload.regions, carve(region_of(joined), payload.descriptor.sizes))
+    return joined.tobytes()
 
 
-class Export:
-    def __init__(self, link: Connection, payload: Payload, source: Lease | None) -> None:
-        """`source` is the delivery that the payload came from."""
-        self._link, self._payload, self._source = link, payload, source
+def embed(reply: pb.RecvTensorResponse, joined: bytes) -> None:
+    """Put a value's bytes in the reply itself, so that they need no claim."""
+    reply.transport, reply.claimed = INLINE_TRANSPORT, True
+    reply.transport_options.Pack(GrpcOptions(content=joined))
+
+
+class Offer:
+    """Lets the other end read a payload, whole or in windows, until it is revoked."""
+
+    def __init__(self, managers: Managers, payload: Payload, lease: Lease | None) -> None:
+        """This end holds `lease` on the other's behalf. A client's send has none."""
+        self._managers, self._allocator = managers, managers.endpoint.allocator
+        self._source: Payload | TensorexError = payload  # or why it was revoked
+        self._lease = lease
         self._windows: dict[int, Callable[[], object]] = {}  # each with what closes it
-        self._lost: TensorexError | None = None
-        self.claimed = False
+        self.was_claimed = False
 
-    def outline(self) -> pb.RecvTensorResponse:
-        """The reply, with an offer if one is to hand."""
+    @property
+    def _payload(self) -> Payload:
+        if isinstance(self._source, TensorexError):
+            raise self._source.reworded()
+        return self._source
+
+    def reply(self, proven: Collection[str]) -> pb.RecvTensorResponse:
+        """With a first window, if one of the other end's `proven` transports can open it now."""
         reply = outline(self._payload)
         filled = [region for region in self._payload.regions if region.nbytes]
-        kinds, accepted = set(map(memory_of, filled)), self._link.outbound.read_by
+        kinds = set(map(memory_of, filled))
         if pb.MEMORY_GPU in kinds or reply.arriving:
             return reply
-        name = next((n for n in preference(min(kinds), to_gpu=False) if n in accepted), None)
-        if name is not None and isinstance(manager := self._link.manager(name), PromptManager):
+        name = next((n for n in preference(min(kinds), to_gpu=False) if n in proven), None)
+        if name is not None and isinstance(manager := self._managers[name], PromptManager):
             reply.transport = name
             with suppress(TransportError):  # the reader will ask for windows
-                options, self._windows[_WHOLE] = manager.offer(filled)
+                options, self._windows[_FIRST_WINDOW] = manager.offer(filled)
                 reply.transport_options.Pack(options)
         return reply
 
-    async def describe(self) -> pb.RecvTensorResponse:
+    async def reply_with_bytes(self, proven: Collection[str]) -> pb.RecvTensorResponse:
         """The same, but with the bytes if they are few, wherever they lie."""
         payload = self._payload
         if payload.descriptor.nbytes > SMALL_BYTES:
-            return self.outline()
-        reply, content = outline(payload), await gather(payload, self._link.allocator)
+            return self.reply(proven)
+        reply = outline(payload)
+        embed(reply, await gather(payload, self._allocator))
         await self.claim(adopted=False)
-        reply.transport, reply.claimed = "grpc", True
-        reply.transport_options.Pack(GrpcOptions(content=content))
         return reply
 
     def open_window(self, window: pb.Window) -> asyncio.Future[Packed]:
-        self._check()
+        payload = self._payload
         try:
-            pieces = list(zip(window.parts, window.offsets, window.sizes, strict=True))
-            regions, arrival = select(self._payload.regions, pieces), self._payload.arrival
+            segments = list(zip(window.parts, window.offsets, window.sizes, strict=True))
+            regions, progress = select(payload.regions, segments), payload.progress
         except (IndexError, ValueError):
             raise ProtocolError("a window lies outside its value") from None
-        if not pieces or 0 in window.sizes or window.window in self._windows:
+        if not segments or 0 in window.sizes or window.window in self._windows:
             raise ProtocolError("a window is empty, or is already open")
-        manager, allocator = self._link.manager(window.transport), self._link.allocator
+        manager = self._managers[window.transport]
         ready: asyncio.Future[Packed] = asyncio.get_running_loop().create_future()
 
-        async def hold() -> None:
+        async def hold_open() -> None:
             try:
-                if arrival is not None:
-                    await arrival.until(pieces)
-                async with offer(manager, regions, allocator, may_stage=window.may_stage) as made:
-                    resolve(ready, made)
-                    await asyncio.Future()
+                if progress is not None:
+                    await progress.until(segments)
+                async with self._options(manager, regions, window.may_stage) as options:
+                    resolve(ready, options)
+                    await asyncio.Future()  # until `close` cancels this task
             except Exception as error:
                 reject(ready, error)
 
         def close() -> None:
             holding.cancel()
-            reject(ready, self._lost or TransportError("the window was closed"))
+            why = self._source if isinstance(self._source, TensorexError) else None
+            reject(ready, why or TransportError("the window was closed"))
 
-        holding = self._link.session.tasks.spawn(hold())
+        holding = self._managers.session.tasks.spawn(hold_open())
         self._windows[window.window] = close
         return ready
 
@@ -149,38 +139,55 @@ class Export:
             close()
 
     @property
-    def can_vouch(self) -> bool:
-        """Whether a claim needs no one else's word."""
-        return self._source is None or self._source.claimed
+    def can_confirm(self) -> bool:
+        """Whether a claim can be answered without a claim of this end's own."""
+        return self._lease is None or self._lease.state not in UNCLAIMED
 
     async def claim(self, *, adopted: bool) -> None:
-        self._check()
-        if (arrival := self._payload.arrival) is not None:
-            await arrival.until()
-        if self._source is not None:
-            await self._source.claim(kept=adopted)
-        self.vouch(adopted=adopted)
+        if (progress := self._payload.progress) is not None:
+            await progress.until()
+        if self._lease is not None:
+            await self._lease.claim(adopt=adopted)
+        self.confirm(adopted=adopted)
 
-    def vouch(self, *, adopted: bool) -> None:
-        self._check()
-        self.claimed = True
-        if self._source is not None:
-            self._source.expose(adopted=adopted)
+    def confirm(self, *, adopted: bool) -> None:
+        """Raises unless the memory has held the value all along."""
+        _ = self._payload
+        self.was_claimed = True
+        if self._lease is not None:
+            self._lease.forward(adopted=adopted)
 
     def revoke(self, error: TensorexError) -> None:
         """Let go of the memory. The reader gets this error at its next step."""
-        if self._lost is None:
-            self._lost, self._payload, self._source = error, _NOTHING, None
+        if isinstance(self._source, Payload):
+            self._source, self._lease = error, None
             for number in list(self._windows):
                 self.close_window(number)
 
-    def _check(self) -> None:
-        if self._lost is not None:
-            raise self._lost.reworded()
+    @asynccontextmanager
+    async def _options(
+        self, manager: RemoteMemoryManager, regions: Sequence[Region], may_stage: bool
+    ) -> AsyncIterator[Packed]:
+        """Offer regions as they lie, or a copy in a staging buffer if the transport needs one."""
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            try:
+                options = await enter(manager.transport_options_from_tensor(regions))
+            except NeedsStagingError:
+                if not may_stage:
+                    raise
+                await wait_until_ready(regions)  # a slow kernel must not hold a shared buffer
+                gpu = regions[0].gpu if manager.gpu_only else None
+                buffer = await self._staging_buffer(stack, gpu, total_size(regions))
+                staged = carve(buffer, (region.nbytes for region in regions))
+                await self._allocator.copy(regions, staged)
+                options = await enter(manager.transport_options_from_tensor(staged))
+            yield pack(options)
 
-
-async def gather(payload: Payload, allocator: Allocator) -> bytes:
-    """A value's parts, back to back."""
-    content = np.empty(payload.descriptor.nbytes, np.uint8)
-    await allocator.copy(payload.regions, carve(region_of(content), payload.descriptor.sizes))
-    return content.tobytes()
+    async def _staging_buffer(self, stack: AsyncExitStack, gpu: int | None, nbytes: int) -> Region:
+        if gpu is None:
+            return await stack.enter_async_context(self._allocator.outbound.buffer())
+        try:
+            return await stack.enter_async_context(self._allocator.devices.buffer(gpu, nbytes))
+        except ResourceExhaustedError as error:  # the next transport stages on the host
+            raise TransportError("the sender's GPU has no room to stage in") from error

@@ -1,58 +1,102 @@
-"""The holding side of a link: how each leased value is put to the other end."""
+"""The holder's half of a connection: it pushes each value to the other end, or offers it."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Hashable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Awaitable, Hashable
 
 from tensorex.errors import LeaseLostError, SessionLostError
 from tensorex.memory.allocator import SMALL_BYTES
-from tensorex.memory.regions import Region
+from tensorex.memory.layouts import region_of
 from tensorex.names import WorkerName
+from tensorex.net.managers import Managers
 from tensorex.net.session import Reply
 from tensorex.protocol.messages import (
-    ANNOUNCED,
-    CARGO,
     CLAIMED,
-    CONTENT,
+    DEFERRED,
     DESCRIPTIONS,
+    EAGER,
+    INLINE,
+    PROBE,
+    VALUE,
     LeaseId,
     pack_header,
 )
+from tensorex.protocol.states import FORWARD, UNCLAIMED
 from tensorex.quantities import MIB
 from tensorex.transfer.leases import Lease
-from tensorex.transfer.offers import Export
+from tensorex.transfer.offers import PROBE_BYTES, Offer
+from tensorex.transports import HANDOVER_TRANSPORT
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.descriptors import Descriptor
-from tensorex.values.payloads import Payload
+from tensorex.values.payloads import Ownership, Payload, chunk_payload
 
-if TYPE_CHECKING:
-    from tensorex.transfer.connection import Connection
-
-MAX_UNSETTLED_BYTES = 32 * MIB  # of cargo, which bounds what the other end holds
+MAX_UNACKED_BYTES = 32 * MIB  # of eager data, which bounds what the other end holds
 MAX_KEPT_MANIFEST_BYTES = MIB  # larger ones take turns with one number
-
-# A record's flags, its RecvTensorResponse, its content and its cargo.
-Presented: TypeAlias = tuple[int, pb.RecvTensorResponse | None, bytes, Sequence[Region]]
-ANNOUNCEMENT: Presented = (ANNOUNCED, None, b"", ())
+_PUSHED_INLINE = INLINE | CLAIMED
 
 
 class Outbound:
-    def __init__(self, link: Connection) -> None:
-        self._link, self._session = link, link.session
-        self.exports: dict[LeaseId, Export] = {}
-        self.read_by: set[str] = set()  # what the peer has proven, as far as can be seen
-        self._cargo: dict[LeaseId, int] = {}
-        self._cargo_bytes = 0
+    def __init__(self, managers: Managers) -> None:
+        self._managers, self._session = managers, managers.session
+        self.offers: dict[LeaseId, Offer] = {}
+        self.proven: set[str] = set()  # the transports by which the other end is known to read
+        self._eager: dict[LeaseId, int] = {}  # each with its size
+        self._eager_bytes = 0
         self._numbers: dict[Hashable, int] = {}
         self._described: dict[int, Hashable] = {}
-        self._next_number = 0
-        link.session.handlers |= {
-            "window": self._open_window,
-            "close_window": self._close_window,
-            "claim": self._claim,
-        }
-        link.session.on_close.append(self._on_close)
+        self._last_number = 0
+        self.offer(PROBE, chunk_payload([region_of(PROBE_BYTES)]), None)
+        self._session.route_to(self)
+        self._session.on_close.append(self._on_close)
+
+    def send_value(self, request_id: int, lease: Lease, is_awaited: bool) -> int:
+        """Pass a leased value to the other end. Returns how many of its bytes were pushed."""
+        payload, descriptor = lease.payload, lease.descriptor
+        reply = None
+        if payload is None:
+            flags = DEFERRED
+        elif payload.inline is not None and not payload.scalars:
+            flags = _PUSHED_INLINE
+        else:
+            lease_id = LeaseId(request_id, lease.sequence)
+            flags, reply = self.present(lease_id, payload, lease, is_awaited)
+        number = self.describe(descriptor, lease.source, lease.incarnation, lease.destination_gpu)
+        body = b"" if reply is None else reply.SerializeToString()
+        self.post(VALUE, flags, number, request_id, lease.sequence, body, payload)
+        if flags & CLAIMED:
+            lease.advance(FORWARD)
+        return descriptor.nbytes if flags & (INLINE | EAGER) else 0
+
+    def present(
+        self, lease_id: LeaseId, payload: Payload, lease: Lease | None, is_awaited: bool = False
+    ) -> tuple[int, pb.RecvTensorResponse | None]:
+        """Choose how a value's bytes travel. Returns its record's flags, and the reply if any.
+
+        `is_awaited` says that one `recv` has asked for it, and so may have a place for it.
+        """
+        nbytes, wire = payload.descriptor.nbytes, self._session.writer.wire
+        scalars = pb.RecvTensorResponse(scalars=payload.scalars) if payload.scalars else None
+        if payload.inline is not None:
+            return _PUSHED_INLINE, scalars
+        if nbytes <= SMALL_BYTES:
+            is_on_host = all(region.gpu is None for region in payload.regions)
+            return (_PUSHED_INLINE, scalars) if is_on_host else (DEFERRED, None)
+        is_near = self._session.writes_by == HANDOVER_TRANSPORT
+        if (
+            self._eager_bytes + nbytes > MAX_UNACKED_BYTES
+            or payload.progress is not None
+            or (is_near and payload.ownership is Ownership.GIVEN)
+            or (is_awaited and wire.prefers_reads)
+            or not wire.takes(payload.regions)
+        ):
+            return 0, self.offer(lease_id, payload, lease).reply(self.proven)
+        self._eager[lease_id] = nbytes
+        self._eager_bytes += nbytes
+        is_read_in_time = wire.copies_eager_data or payload.fence is None
+        if is_read_in_time and (lease is None or lease.state not in UNCLAIMED):
+            return EAGER | CLAIMED, scalars
+        self.offer(lease_id, payload, lease)
+        return EAGER, scalars
 
     def describe(
         self,
@@ -65,7 +109,7 @@ class Outbound:
         subject = descriptor, incarnation, destination_gpu  # no two sources have one incarnation
         number = self._numbers.get(subject)
         if number is None:
-            number = self._next_number = self._next_number % (DESCRIPTIONS - 1) + 1
+            number = self._last_number = self._last_number % (DESCRIPTIONS - 1) + 1
             if len(descriptor.manifest) > MAX_KEPT_MANIFEST_BYTES:
                 number = 0
             self._numbers.pop(self._described.get(number), None)
@@ -81,86 +125,67 @@ class Outbound:
             self._session.tell(lazy=True, description=description)
         return number
 
-    def present(
-        self, lease: LeaseId, payload: Payload, source: Lease | None, awaited: bool = False
-    ) -> Presented:
-        """Push a value's bytes if the wire takes them, or else say where they can be read.
-
-        `awaited` says that one `recv` has asked for it, and so may have a place for it.
-        """
-        content, nbytes = payload.content, payload.descriptor.nbytes
-        outline = pb.RecvTensorResponse(scalars=payload.scalars) if payload.scalars else None
-        if content is None and nbytes <= SMALL_BYTES:
-            if any(region.gpu is not None for region in payload.regions):
-                return ANNOUNCEMENT  # it must first be copied to the host
-            content = b"".join([region.view() for region in payload.regions])
-        if content is not None:
-            return CONTENT | CLAIMED, outline, content, ()
-        wire = self._session.writer.wire
-        if (
-            self._cargo_bytes + nbytes <= MAX_UNSETTLED_BYTES
-            and payload.arrival is None
-            and not (payload.given and self._session.writes_by == "shm")  # it is handed over
-            and not (awaited and wire.prefers_reads)
-            and wire.takes(payload.regions)
-        ):
-            self._cargo[lease] = nbytes
-            self._cargo_bytes += nbytes
-            if (wire.copies_eager_data or not payload.lent) and (source is None or source.claimed):
-                return CARGO | CLAIMED, outline, b"", payload.regions
-            self.export(lease, payload, source)
-            return CARGO, outline, b"", payload.regions
-        return 0, self.export(lease, payload, source).outline(), b"", ()
-
-    def export(self, lease: LeaseId, payload: Payload, source: Lease | None) -> Export:
-        export = self.exports[lease] = Export(self._link, payload, source)
-        return export
-
     def post(
-        self, kind: int, number: int, request_id: int, sequence: int, body: bytes, of: Presented
+        self,
+        kind: int,
+        flags: int,
+        number: int,
+        request_id: int,
+        sequence: int,
+        body: bytes,
+        payload: Payload | None,
     ) -> None:
-        flags, _, content, cargo = of
-        header = pack_header(kind, flags, number, len(body), len(content), request_id, sequence)
-        self._session.writer.post(header + body + content, False, cargo)
+        """Write a VALUE or a SEND, with the bytes that its flags call for."""
+        inline = b""
+        if payload is not None and flags & INLINE:
+            inline = payload.inline or b"".join([region.view() for region in payload.regions])
+        eager = payload.regions if payload is not None and flags & EAGER else ()
+        header = pack_header(kind, flags, number, len(body), len(inline), request_id, sequence)
+        self._session.writer.post(header + body + inline, False, eager)
 
-    def end(self, lease: LeaseId) -> None:
+    def offer(self, lease_id: LeaseId, payload: Payload, lease: Lease | None) -> Offer:
+        offer = self.offers[lease_id] = Offer(self._managers, payload, lease)
+        return offer
+
+    def end(self, request_id: int, sequence: int) -> None:
         """Let go of a value's memory."""
-        if self._cargo:
-            self._cargo_bytes -= self._cargo.pop(lease, 0)
-        if export := self.exports.pop(lease, None):
-            export.revoke(_ENDED)
+        if self._eager or len(self.offers) > 1:  # the probe is always there
+            lease_id = LeaseId(request_id, sequence)
+            self._eager_bytes -= self._eager.pop(lease_id, 0)
+            if lease_id != PROBE and (offer := self.offers.pop(lease_id, None)):
+                offer.revoke(_ENDED)
 
-    def _on_close(self) -> None:
-        for export in self.exports.values():
-            export.revoke(SessionLostError("the connection broke"))
-
-    def _exported(self, said: pb.Window | pb.Claim) -> Export:
-        export = self.exports.get((said.request_id, said.sequence))
-        if export is None:
-            raise _ENDED.reworded()
-        return export
-
-    def _open_window(self, window: pb.Window) -> Awaitable[Reply]:
+    def on_window(self, window: pb.Window) -> Awaitable[Reply]:
         # Opened now and not in a task, or the message that closes it could overtake it.
-        ready = self._exported(window).open_window(window)
+        ready = self._offer_in(window).open_window(window)
         if window.request_id:
-            self.read_by.add(window.transport)
+            self.proven.add(window.transport)
 
         async def reply() -> Reply:
             return {"transport": pb.TransportMessage(body=await ready)}
 
         return reply()
 
-    def _close_window(self, window: pb.Window) -> None:
-        if export := self.exports.get((window.request_id, window.sequence)):
-            export.close_window(window.window)
+    def on_close_window(self, window: pb.Window) -> None:
+        if offer := self.offers.get(LeaseId(window.request_id, window.sequence)):
+            offer.close_window(window.window)
 
-    def _claim(self, claim: pb.Claim) -> Awaitable[None] | None:
-        export = self._exported(claim)
-        if not export.can_vouch:
-            return export.claim(adopted=claim.adopted)
-        export.vouch(adopted=claim.adopted)
+    def on_claim(self, claim: pb.Claim) -> Awaitable[None] | None:
+        offer = self._offer_in(claim)
+        if not offer.can_confirm:
+            return offer.claim(adopted=claim.adopted)
+        offer.confirm(adopted=claim.adopted)
         return None
+
+    def _offer_in(self, message: pb.Window | pb.Claim) -> Offer:
+        offer = self.offers.get(LeaseId(message.request_id, message.sequence))
+        if offer is None:
+            raise _ENDED.reworded()
+        return offer
+
+    def _on_close(self) -> None:
+        for offer in self.offers.values():
+            offer.revoke(SessionLostError("the connection broke"))
 
 
 _ENDED = LeaseLostError("the lease has ended")

@@ -1,101 +1,209 @@
-"""Reads parts of a leased value by one transport: whole if it can, else in staged windows."""
+"""Reads leased values over one connection: tries transports, falls back, and stages if need be."""
 
 from __future__ import annotations
 
+import asyncio
+import itertools
+import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import run_all
-from tensorex.errors import NeedsStagingError
-from tensorex.memory.allocator import Allocator
+from tensorex.errors import (
+    FailedPreconditionError,
+    NeedsStagingError,
+    TensorexError,
+    TransportError,
+    UnavailableError,
+)
+from tensorex.memory.layouts import region_of
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import Region, Segment, batches, carve, select, total_size
 from tensorex.memory.staging import WINDOW_BYTES
-from tensorex.protocol.messages import LeaseId
+from tensorex.net.managers import RETRY_REFUSED_SECONDS, Managers
+from tensorex.protocol.messages import PROBE, LeaseId
+from tensorex.transfer.offers import PROBE_BYTES
+from tensorex.transports import HANDOVER_TRANSPORT
 from tensorex.transports.base import RemoteMemoryManager
+from tensorex.v1 import worker_pb2 as pb
 
-if TYPE_CHECKING:
-    from tensorex.transfer.connection import Connection
-
+log = logging.getLogger("tensorex")
+ATTEMPTS = 2  # the second meets a mended connection
 WINDOWS_IN_FLIGHT = 4  # so that staging at both ends and the transport all work at once
 
 
-async def fill_from(
-    manager: RemoteMemoryManager, options: Packed, targets: Sequence[Region], allocator: Allocator
-) -> None:
-    """Fill one window's targets, through a staging buffer if the transport needs one."""
-    with suppress(NeedsStagingError):
-        return await manager.tensor_from_transport_options(options, targets)
-    await wait_until_ready(targets)  # a slow kernel must not hold a buffer that all share
-    async with allocator.inbound.buffer() as buffer:
-        staged = carve(buffer, (target.nbytes for target in targets))
-        await manager.tensor_from_transport_options(options, staged)
-        await allocator.copy(staged, targets)
+class Read(NamedTuple):
+    """Some segments of a leased value."""
+
+    lease: LeaseId
+    segments: list[Segment]
+    reply: pb.RecvTensorResponse | None = None  # if its offer is of exactly these segments
 
 
 class Reader:
-    def __init__(
-        self, link: Connection, lease: LeaseId, transport: str, first: Packed | None = None
-    ) -> None:
-        """`first` is the offer of exactly these pieces that came with the reply, if one did.
+    def __init__(self, managers: Managers) -> None:
+        self._managers, self._session = managers, managers.session
+        self._endpoint = managers.endpoint
+        self.proven: tuple[str, ...] = ()  # the transports that have passed their trial
+        self.refused: dict[str, str] = {}  # and the reasons of those that have not
+        self._trials: dict[str, tuple[asyncio.Task[None], float]] = {}
+        self._window_numbers = itertools.count(1)
 
-        An empty one says that the holder must stage.
-        """
-        self._link, self._lease, self._transport, self._first = link, lease, transport, first
-        self._manager = link.manager(transport)
+    async def works(self, name: str) -> bool:
+        """Whether this end can read from the other by a transport. The first call tries it."""
+        if name in self.proven:
+            return True
+        if name not in self._endpoint.transports:
+            return False
+        self._session.check_open()
+        trial, began = self._trials.get(name, (None, 0.0))
+        if trial is None:
+            self.refused.pop(name, None)
+        if trial is None or (trial.done() and time.monotonic() > began + RETRY_REFUSED_SECONDS):
+            trial = self._session.tasks.spawn(self._try(name))
+            self._trials[name] = trial, time.monotonic()
+        if name not in self.refused:  # else it is tried again in the background
+            await asyncio.wait([trial])
+            self._session.check_open()
+        return name in self.proven
 
     async def read(
-        self, pieces: list[Segment], targets: Sequence[Region], *, with_gpu: bool = False
+        self, names: Sequence[str], read: Read, targets: Sequence[Region], *, with_gpu: bool
+    ) -> str:
+        """Fill a region for each segment, by the first of some transports that can. Returns it."""
+        failures = {}
+        for name in names:
+            if not await self.works(name):
+                continue
+            for attempt in range(ATTEMPTS):
+                try:
+                    fresh = read._replace(reply=None) if attempt else read
+                    await self._read_by(name, fresh, targets, with_gpu)
+                except (TransportError, OSError) as error:
+                    await self._note_failure(name, error)
+                    failures[name] = str(error)
+                else:
+                    return name
+            self._refuse(name, failures[name], logging.WARNING)
+        raise self._no_transport(names, failures)
+
+    async def borrow(self, read: Read) -> list[Region] | None:
+        """The holder's own pool memory, on loan, if the two ends can share it."""
+        name = HANDOVER_TRANSPORT
+        if not await self.works(name):
+            return None
+        try:
+            async with self._whole(name, read) as options:
+                sizes = [size for _, _, size in read.segments]
+                return await self._managers[name].adopt(options, sizes)
+        except (TransportError, OSError) as error:
+            await self._note_failure(name, error)
+            return None
+
+    async def _try(self, name: str) -> None:
+        peer = self._session.peer
+        try:
+            manager = self._managers[name]
+            if name not in peer.transports:
+                raise TransportError(f"at the other end, {peer.unavailable.get(name, 'unknown')}")
+            await manager.start()
+            if not manager.gpu_only:
+                arrived = np.zeros_like(PROBE_BYTES)
+                read = Read(PROBE, [(0, 0, arrived.nbytes)])
+                await self._read_by(name, read, [region_of(arrived)], False)
+                if not np.array_equal(arrived, PROBE_BYTES):
+                    raise TransportError("a trial transfer brought the wrong bytes")
+        except (TransportError, OSError) as error:
+            self._session.check_open()
+            self._refuse(name, str(error), self._endpoint.fallback_level)
+        else:
+            self.refused.pop(name, None)
+            self.proven += (name,)
+
+    def _refuse(self, name: str, reason: str, level: int) -> None:
+        """Pass a transport over for a while."""
+        if self.refused.get(name) != reason:
+            log.log(level, "cannot read from %s by %s: %s", self._session.label, name, reason)
+        self.refused[name] = reason
+        self.proven = tuple(each for each in self.proven if each != name)
+        if name in self._trials:
+            self._trials[name] = self._trials[name][0], time.monotonic()
+
+    async def _note_failure(self, name: str, error: Exception) -> None:
+        """Blame the transport only if the holder is still there."""
+        if isinstance(error, TensorexError) and not isinstance(error, TransportError):
+            raise error
+        await self._session.call(ping=pb.Nothing())
+        log.info("a transfer from %s by %s failed: %s", self._session.label, name, error)
+
+    def _no_transport(self, names: Sequence[str], failures: dict[str, str]) -> TensorexError:
+        wanted = self._endpoint.demanded or names
+        known = self._endpoint.unavailable | self.refused
+        reasons = {name: known[name] for name in names if name in known and name in wanted}
+        for name in names:  # the next call tries them again, and until then the reasons show
+            if name in self.refused and name in self._trials and self._trials[name][0].done():
+                del self._trials[name]
+        detail = "; ".join(f"{name}: {why}" for name, why in (reasons | failures).items())
+        return (UnavailableError if failures else FailedPreconditionError)(
+            f"no transport can read from {self._session.label} "
+            f"({detail or 'none suits this memory'})"
+        )
+
+    async def _read_by(
+        self, name: str, read: Read, targets: Sequence[Region], with_gpu: bool
     ) -> None:
-        """Fill a region for each piece."""
+        """In one go if the transport reaches the memory at both ends, and else in windows."""
+        manager, segments = self._managers[name], read.segments
         with suppress(NeedsStagingError):
-            async with self._whole(pieces) as options:
-                await self._manager.tensor_from_transport_options(options, targets)
-            return
-        await wait_until_ready(targets)  # nor one of the holder's
+            async with self._whole(name, read) as options:
+                return await manager.tensor_from_transport_options(options, targets)
+        await wait_until_ready(targets)  # a slow kernel must not hold the holder's staging buffers
         share = total_size(targets) // (2 * WINDOWS_IN_FLIGHT) if with_gpu else 0
-        window_bytes = min(self._manager.window_bytes, max(WINDOW_BYTES, share))
-        windows = batches(enumerate(size for _, _, size in pieces), window_bytes)
+        window_bytes = min(manager.window_bytes, max(WINDOW_BYTES, share))
+        windows = batches(enumerate(size for _, _, size in segments), window_bytes)
 
         async def work() -> None:
             for cuts in windows:
-                wanted = [(pieces[i][0], pieces[i][1] + offset, size) for i, offset, size in cuts]
-                async with self._window(wanted, may_stage=True) as options:
-                    await fill_from(
-                        self._manager, options, select(targets, cuts), self._link.allocator
-                    )
+                wanted = [(segments[i][0], segments[i][1] + at, size) for i, at, size in cuts]
+                async with self._window(name, Read(read.lease, wanted), may_stage=True) as options:
+                    await self._fill(manager, options, select(targets, cuts))
 
         await run_all(work() for _ in range(WINDOWS_IN_FLIGHT))
 
-    async def adopt(self, pieces: list[Segment]) -> list[Region]:
-        async with self._whole(pieces) as options:
-            return await self._manager.adopt(options, [size for _, _, size in pieces])
+    async def _fill(
+        self, manager: RemoteMemoryManager, options: Packed, targets: Sequence[Region]
+    ) -> None:
+        """Fill one window's targets, through a staging buffer if the transport needs one."""
+        with suppress(NeedsStagingError):
+            return await manager.tensor_from_transport_options(options, targets)
+        allocator = self._endpoint.allocator
+        async with allocator.inbound.buffer() as buffer:
+            staged = carve(buffer, (target.nbytes for target in targets))
+            await manager.tensor_from_transport_options(options, staged)
+            await allocator.copy(staged, targets)
 
     @asynccontextmanager
-    async def _whole(self, pieces: list[Segment]) -> AsyncIterator[Packed]:
-        if self._first is None:
-            async with self._window(pieces, may_stage=False) as options:
+    async def _whole(self, name: str, read: Read) -> AsyncIterator[Packed]:
+        if read.reply is None or read.reply.transport != name:
+            async with self._window(name, read, may_stage=False) as options:
                 yield options
-        elif self._first.type_url:
-            yield self._first
+        elif read.reply.HasField("transport_options"):
+            yield read.reply.transport_options
         else:
             raise NeedsStagingError("the holder must stage")
 
     @asynccontextmanager
-    async def _window(self, pieces: list[Segment], *, may_stage: bool) -> AsyncIterator[Packed]:
-        session, (request_id, sequence) = self._link.session, self._lease
-        parts, offsets, sizes = zip(*pieces, strict=True)
-        which = {
-            "request_id": request_id,
-            "sequence": sequence,
-            "window": next(self._link.window_numbers),
-        }
+    async def _window(self, name: str, read: Read, *, may_stage: bool) -> AsyncIterator[Packed]:
+        parts, offsets, sizes = zip(*read.segments, strict=True)
+        which = {**read.lease._asdict(), "window": next(self._window_numbers)}
         wanted = {"parts": parts, "offsets": offsets, "sizes": sizes}
-        window = {**which, **wanted, "transport": self._transport, "may_stage": may_stage}
+        window = {**which, **wanted, "transport": name, "may_stage": may_stage}
         try:
-            yield (await session.call(window=window)).transport.body
+            yield (await self._session.call(window=window)).transport.body
         finally:
-            session.tell(close_window=which)
+            self._session.tell(close_window=which)

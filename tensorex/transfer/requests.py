@@ -1,4 +1,4 @@
-"""A request for the values on a key: for one, or standing, as a channel's is."""
+"""A request for the values of one queue, and how a `recv` takes a value from it."""
 
 from __future__ import annotations
 
@@ -16,208 +16,263 @@ from tensorex.errors import (
     SessionLostError,
     TensorexError,
 )
-from tensorex.keys import Key, QueueId, Step
+from tensorex.keys import Key, QueueId
+from tensorex.protocol.states import ACK, HANDED_ON, LOST, READY
 from tensorex.transfer.leases import Doubt, Lease
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.destinations import Destination, RegionDestination
-from tensorex.values.payloads import error_in
+from tensorex.values.destinations import NOT_NOW, Destination
 
 ONCE = 0  # the window of a request that ends with its first value
 
+# Why leases are released.
+LEAVES = pb.PARTING_LEAVES  # the receiver used no more than it acked, and wants no more
+RETURNS = pb.PARTING_RETURNS  # the same, but it may ask again
+ABANDONS = pb.PARTING_ABANDONS  # a daemon has lost its client, which may have used what it had
+ReleaseReason = pb.Parting
+
+
+class Listener:
+    """Follows a request, most often to pass its values on to another process."""
+
+    def on_lease(self, lease: Lease) -> None:
+        """A value has come."""
+
+    def on_lost(self, lease: Lease, was_forwarded: bool) -> Doubt:
+        """A lease has ended unconsumed. This must not call the request."""
+        return None
+
+    def on_change(self) -> None:
+        """A lease was revoked, or the request has failed."""
+
+    def on_recall(self, sequence: int) -> bool:
+        """A leased value's ttl has run out. Returns whether the listener deals with that."""
+        return False
+
 
 class Request(ABC):
-    is_optional = False  # it is refused unless a value is there, and its failures are no one's
-    on_recall: Callable[[int], None] | None = None  # passes it on to a receiver further on
-    _is_landing = _is_recalled = False
+    """With a window it is a subscription, which holds that many leases at a time until it closes.
 
-    def __init__(self, key: Key, step: Step, slot: QueueId, window: int) -> None:
-        self.key, self.step, self.slot, self.window = key, step, slot, window
-        self.arrived: dict[int, Lease] = {}  # by sequence number, in order
-        self.source = slot[1]  # of the last arrival
+    Leases are consumed oldest first. Subclasses know where the queue is.
+    """
+
+    is_optional = False  # it is refused unless a value is there, and its failures are no one's
+    is_closed = False
+    error: TensorexError | None = None
+    listener: Listener | None = None
+    on_close: Callable[[Request], None] | None = None
+    _waker: asyncio.Future[None] | None = None
+    _reading: Scope | None = None  # around the read of the oldest lease
+    _is_recalled = False
+
+    def __init__(self, key: Key, queue: QueueId, window: int) -> None:
+        self.key, self.queue, self.window = key, queue, window
+        self.leases: dict[int, Lease] = {}  # by sequence number, oldest first
+        self.source = queue.source  # of the last lease, if the key has a wildcard
         self.since = monotonic()
-        self.error: TensorexError | None = None
-        self.closed = False
-        self.listener: Callable[[Lease | None], None] | None = None  # None: any other change
-        self.on_close: Callable[[Request], None] | None = None
-        self._waker: asyncio.Future[None] | None = None
 
     @abstractmethod
     def start(self) -> None:
-        """Ask. Arrivals and errors may come before this returns."""
-
-    @abstractmethod
-    def consume(self, delivery: Lease) -> None:
-        """Acknowledge the oldest arrival. That closes a request for one."""
+        """Ask. Leases and errors may come before this returns."""
 
     @abstractmethod
     def renew(self) -> None:
-        """Give every lease back, and ask again."""
+        """Release every lease, and ask again."""
 
     @abstractmethod
-    def _stop(self, parting: pb.Parting) -> None: ...
+    def _acknowledge(self, lease: Lease, urgent: bool) -> None: ...
 
-    def watch(self) -> None:  # noqa: B027
+    @abstractmethod
+    def _stop(self, reason: ReleaseReason) -> None: ...
+
+    def poll(self) -> None:  # noqa: B027
         """Give a value that is about to come a moment to do so, without a turn of the loop."""
 
-    @property
-    def is_congested(self) -> bool:
-        """Whether an acknowledgement could not leave at once."""
-        return False
+    def can_ack(self) -> bool:
+        """Whether an ack would leave at once.
 
-    async def turn(self) -> None:  # noqa: B027
-        """Wait until one could."""
+        It must leave before `recv` returns, since the caller may go on to block its loop, perhaps
+        on the very sender that waits for the ack.
+        """
+        return True
+
+    async def until_can_ack(self) -> None:  # noqa: B027
+        pass
 
     @property
     def is_contested(self) -> bool:
         """Whether another request waits behind this one."""
         return False
 
-    def close(self, parting: pb.Parting = pb.PARTING_LEAVES) -> None:
-        """Give every lease back."""
-        if self.arrived:
-            self._count_handover_as_consumed()
-        if not self.closed:
-            self.closed, self.listener = True, None
+    @property
+    def oldest(self) -> Lease | None:
+        return next(iter(self.leases.values()), None)
+
+    def consume(self, lease: Lease, urgent: bool = True) -> None:
+        """Ack the oldest lease. Unless it is `urgent`, the ack may wait for the loop to turn."""
+        del self.leases[lease.sequence]
+        lease.advance(ACK)
+        lease.payload = None
+        self._acknowledge(lease, urgent)
+        if not self.window:
+            self.close()
+
+    def close(self, reason: ReleaseReason = LEAVES) -> None:
+        """Release every lease."""
+        if self.leases:
+            self._consume_if_handed_on()
+        if not self.is_closed:
+            self.is_closed = True
             if self.on_close is not None:
                 self.on_close(self)
-            self._stop(parting)
+            if self.leases:
+                self._lose_all(_CLOSED)
+            self.listener = None
+            self._stop(reason)
 
-    async def close_and_tell(self) -> None:
-        """See the release out too, for a caller who may go on to block the loop."""
-        self.close()
-
-    def fail(self, error: TensorexError, parting: pb.Parting = pb.PARTING_RETURNS) -> None:
-        listener = self.listener
-        self._count_handover_as_consumed()
-        if not self.closed:
-            self.error, lost = error, LeaseLostError(str(error)) if self.is_optional else error
-            self.close(pb.PARTING_ABANDONS if self._void(lost) else parting)
+    def fail(self, error: TensorexError, reason: ReleaseReason = RETURNS) -> None:
+        self._consume_if_handed_on()
+        if not self.is_closed:
+            listener, self.error = self.listener, error
+            is_in_doubt = self._lose_all(LeaseLostError(str(error)) if self.is_optional else error)
+            self.close(ABANDONS if is_in_doubt else reason)
             self._wake()
             if listener is not None:
-                listener(None)
+                listener.on_change()
 
     def recall(self, sequence: int) -> None:
-        """Give every lease back, so that one can expire. A value that is being read lands first."""
-        if self.on_recall is not None:
-            self.on_recall(sequence)
-        elif self._is_landing:
-            self._is_recalled = True
-        else:
+        """Release a subscription's leases, so that one can expire. A read gets to finish."""
+        if (self.listener is not None and self.listener.on_recall(sequence)) or not self.window:
+            return
+        if self._reading is None:
             self.renew()
+        else:
+            self._is_recalled = True
 
-    def _count_handover_as_consumed(self) -> None:
-        """Memory that was handed on may have been written to since, so without word from its
-        receiver it can never be offered again."""
-        first = next(iter(self.arrived.values()), None)
-        if first is not None and first.kept and first.exposed:
-            self.consume(first)
+    def _consume_if_handed_on(self) -> None:
+        """Its receiver may have written to the only copy, so it can never be offered again."""
+        if (lease := self.oldest) is not None and lease.state is HANDED_ON:
+            self.consume(lease)
 
-    def _arrive(self, delivery: Lease) -> None:
-        self.arrived[delivery.sequence] = delivery
+    def _add(self, lease: Lease) -> None:
+        self.leases[lease.sequence] = lease
         if self.listener is not None:
-            self.listener(delivery)
+            self.listener.on_lease(lease)
         if self._waker is not None:
             self._wake()
 
     def _revoke(self, sequence: int, error: TensorexError) -> Doubt:
-        doubt = self.arrived.pop(sequence).lose(error)
+        doubt = self._lose(self.leases[sequence], error)
         if self.listener is not None:
-            self.listener(None)
+            self.listener.on_change()
         return doubt
 
-    def _void(self, error: TensorexError) -> bool:
-        """Lose every arrival, and say whether a user may have the oldest all the same."""
-        doubt: Doubt = False
-        lost = list(self.arrived.values())
-        self.arrived.clear()
-        for delivery in reversed(lost):  # or a receiver further on could skip to a later one
-            doubt = delivery.lose(error)
-        return doubt is not False
+    def _lose(self, lease: Lease, error: TensorexError) -> Doubt:
+        doubt = self._forget_lost(lease, lease.lose(error))
+        if doubt is not None:
+            lease.note_doubt(doubt)
+        return doubt
+
+    def _forget_lost(self, lease: Lease, was_forwarded: bool) -> Doubt:
+        assert lease.error is not None
+        if self._reading is not None and lease is self.oldest:
+            self._reading.fail(lease.error)
+        del self.leases[lease.sequence]
+        return None if self.listener is None else self.listener.on_lost(lease, was_forwarded)
+
+    def _lose_all(self, error: TensorexError, spare: Lease | None = None) -> bool:
+        """Says whether a user may have the oldest value all the same."""
+        doubt = None
+        # Newest first, or the next process could skip to a later value.
+        for lease in reversed(list(self.leases.values())):
+            if lease is not spare:
+                doubt = self._lose(lease, error)
+        return doubt is not None
 
     def _wake(self) -> None:
         waker, self._waker = self._waker, None
         if waker is not None and not waker.done():
             waker.set_result(None)
 
-    def changed(self) -> asyncio.Future[None]:
-        """Raises if the request has failed, and otherwise waits for an arrival or a failure."""
+    def _changed(self) -> asyncio.Future[None]:
         if self.error is not None:
             raise self.error.reworded()
         waker = self._waker = asyncio.get_running_loop().create_future()
         return waker
 
-    def take_now(self, destination: Destination | RegionDestination) -> Any:
-        """Receive the next value if that needs no wait, or else return None."""
-        for delivery in self.arrived.values():
-            if delivery.claimed and delivery.descriptor.manifest and not self.is_congested:
-                assert delivery.payload is not None
-                try:
-                    value = destination.write_now(delivery.payload, delivery.destination_gpu)
-                except InvalidArgumentError:  # the long way raises it too
-                    return None
-                if value is not None:
-                    self.consume(delivery)
-                return value
-            break
-        return None
+    async def next_lease(self) -> Lease:
+        """Wait for a lease, or raise what the request failed with. One caller at a time."""
+        while (lease := self.oldest) is None:
+            await self._changed()
+        return lease
 
-    async def take_once(self, destination: Destination | RegionDestination) -> Any:
+    def take_now(self, destination: Destination) -> Any:
+        """Write and consume the oldest value if that needs no wait. Else return NOT_NOW."""
+        for lease in self.leases.values():
+            payload = lease.payload
+            if lease.state is not READY or payload is None or payload.error or not self.can_ack():
+                break
+            try:
+                value = destination.write_now(payload, lease.destination_gpu)
+            except InvalidArgumentError:  # `write` raises it too
+                break
+            if value is not NOT_NOW:
+                self.consume(lease)
+            return value
+        return NOT_NOW
+
+    async def take(self, destination: Destination) -> Any:
+        """Receive the next value, or the one after if it is withdrawn. One caller at a time."""
+        gpu = await destination.prepare() if destination.needs_preparing else b""
+        while True:
+            while not self.leases:
+                await self._changed()
+            if (value := self.take_now(destination)) is not NOT_NOW:
+                return value
+            if not self.can_ack():
+                await self.until_can_ack()
+                if (value := self.take_now(destination)) is not NOT_NOW:
+                    return value
+            if (lease := self.oldest) is None:
+                continue
+            if lease.payload is not None and (error := lease.payload.error) is not None:
+                self.consume(lease)
+                raise error.reworded()
+            if (value := await self._read(lease, destination, gpu)) is not NOT_NOW:
+                return value
+
+    async def take_once(self, destination: Destination) -> Any:
         self.start()
         try:
             return await self.take(destination)
         finally:
             self.close()
 
-    async def take(self, destination: Destination | RegionDestination) -> Any:
-        """Receive the next value, or the one after if it is withdrawn. One caller at a time."""
-        gpu = await destination.prepare() if destination.needs_preparing else b""
-        while True:
-            if not self.arrived:
-                await self.changed()
-                continue
-            if self.is_congested:
-                await self.turn()
-            if (value := self.take_now(destination)) is not None:
-                return value
-            if (delivery := next(iter(self.arrived.values()), None)) is None:
-                continue
-            if delivery.payload is not None and not delivery.descriptor.manifest:
-                error = error_in(delivery.payload)
-                self.consume(delivery)
-                raise error
-            self._is_landing = True
-            try:
-                value = await self._land(destination, delivery, gpu)
-            except (LeaseLostError, SessionLostError):
-                if delivery.lost is None:
-                    self.renew()
-            except ProtocolError:  # no call can ever have it, and it must not block those behind it
-                if delivery.lost is None:
-                    self.consume(delivery)
-                raise
-            except BaseException:
-                if self.window != ONCE and (delivery.kept or delivery.is_relayed):
-                    self.renew()
-                raise
-            else:
-                self.consume(delivery)
-                return value
-            finally:
-                self._is_landing = False
-                if self._is_recalled:
-                    self._is_recalled = False
-                    self.renew()
+    async def _read(self, lease: Lease, destination: Destination, gpu: bytes) -> Any:
+        """Write and consume a value. Returns NOT_NOW if its lease is lost on the way."""
+        must_renew = False
+        try:
+            with Scope() as self._reading:
+                await lease.open(gpu)
+                value = await destination.write(lease)
+                await self.until_can_ack()
+        except (LeaseLostError, SessionLostError):
+            must_renew, value = lease.state is not LOST, NOT_NOW
+        except ProtocolError:  # no call can ever have it, and it must not block those behind it
+            if lease.state is not LOST:
+                self.consume(lease)
+            raise
+        except BaseException:
+            # The next call starts afresh, and no holder keeps memory for this one meanwhile.
+            must_renew = bool(self.window) and lease.state is not LOST and lease.payload is None
+            raise
+        else:
+            self.consume(lease)
+        finally:
+            must_renew |= self._is_recalled
+            self._reading, self._is_recalled = None, False
+            if must_renew:
+                self.renew()
+        return value
 
-    async def _land(
-        self, destination: Destination | RegionDestination, delivery: Lease, gpu: bytes
-    ) -> Any:
-        with Scope() as scope:
-            delivery.on_lost = scope.fail
-            try:
-                await delivery.open(gpu)
-                value = await destination.land(delivery)
-                if self.is_congested:
-                    await self.turn()
-                return value
-            finally:
-                delivery.on_lost = None
+
+_CLOSED = LeaseLostError("the request has ended")

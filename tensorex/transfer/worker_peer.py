@@ -1,193 +1,285 @@
-"""A request to another worker, which is made again on each new connection."""
+"""A tensorex worker at the other end: its connections, and the requests that are made to it."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from time import monotonic
+from typing import Any, cast
 
 from tensorex.errors import (
     AbortedError,
     LeaseLostError,
     PeerRestartedError,
     RecalledError,
+    SessionLostError,
     TensorexError,
     UnavailableError,
 )
-from tensorex.keys import Key, QueueId, Step
-from tensorex.names import ANY_TASK
-from tensorex.transfer.attendance import Attendant
+from tensorex.keys import ANY_INCARNATION, Key, QueueId, Step, step_to_wire
+from tensorex.names import ANY_TASK, WorkerName
+from tensorex.net.dialing import open_session
+from tensorex.net.endpoint import Endpoint
+from tensorex.net.session import Session
+from tensorex.protocol.states import SOLE_COPY
+from tensorex.transfer.acks import Ack, Acks
 from tensorex.transfer.connection import Connection
-from tensorex.transfer.leases import Doubt, Lease
-from tensorex.transfer.requests import ONCE, Request
+from tensorex.transfer.inbound import RemoteLease
+from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
+from tensorex.transfer.peer import LONGEST_PAUSE, PAUSE_WHILE_WANTED, Peer
+from tensorex.transfer.requests import ABANDONS, RETURNS, ReleaseReason, Request
 from tensorex.v1 import worker_pb2 as pb
 
-if TYPE_CHECKING:
-    from tensorex.transfer.peer import Peer
+log = logging.getLogger("tensorex")
+FIRST_PAUSE = 0.02
+_BROKEN = LeaseLostError("the lease ended with its connection")
 
-TELL_SECONDS = 1.0
 
-
-class RemoteRequest(Request, Attendant):
+class WorkerPeer(Peer):
     def __init__(
-        self,
-        remote: Peer,
-        key: Key,
-        step: Step,
-        slot: QueueId,
-        window: int,
-        query: pb.Query | None = None,
+        self, endpoint: Endpoint, name: str, serve: Callable[[Session], Awaitable[None]]
     ) -> None:
-        Request.__init__(self, key, step, slot, window)
-        self._query = (
-            b"" if query is None else pb.RecvTensorRequest(query=query).SerializeToString()
-        )
-        if query is not None and not query.HasField("if_present"):
-            self.slot = (*slot[:5], -id(self))  # it takes no value, so it waits behind no one
-        self._remote = remote
-        self.link: Connection | None = None  # the one that the request was made on
-        self.request_id = self._source_incarnation = self._consumed = 0
+        """`serve` runs each session that is dialled."""
+        super().__init__(endpoint, name)
+        self._serve = serve
+        # There are two when both ends dial at once, and requests use the first.
+        self.connections: list[Connection] = []
+        self.acks = Acks(self.connections)
+        # Only the first request on a queue is sent, so one that is made again keeps its place.
+        self.lines: dict[QueueId | RemoteRequest, dict[RemoteRequest, None]] = {}
+        self._is_up = asyncio.Event()
+
+    def request(
+        self, key: Key, queue: QueueId, window: int, query: pb.Query | None = None
+    ) -> RemoteRequest:
+        return RemoteRequest(self, key, queue, window, query)
+
+    def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
+        self.acks.settle(Ack(0, source, incarnation, sequence).to_wire())
+
+    async def near_misses(self, key: Key, step: Step) -> str:
+        request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
+        return (await self.connections[0].session.call(near_misses=request)).hint
+
+    async def connection(self) -> Connection:
+        """The current one. Only `watching` bounds the wait."""
+        while not self.connections:
+            await self._is_up.wait()
+        return self.connections[0]
+
+    async def call(self, **body: Any) -> pb.Message:
+        """Make a call that can safely be repeated after a broken connection."""
+        while True:
+            with suppress(SessionLostError):
+                return await (await self.connection()).session.call(**body)
+
+    async def farewell(self) -> None:
+        if self.acks and self.address is not None:
+            with suppress(TensorexError), self.watching(self.incarnation):
+                await self.acks.confirmed()
+        for connection in list(self.connections):
+            await connection.session.drain()
+
+    def add(self, connection: Connection) -> None:
+        """Take on a connection to the live incarnation."""
+        session = connection.session
+        self.connections.append(connection)
+        session.on_close.append(partial(self._remove, connection))
+        if len(self.connections) == 1:
+            self.acks.resend()
+        self._on_connected(session.peer.incarnation, session.peer_born)
+        for line in self.lines.values():
+            next(iter(line)).send()
+        self._is_up.set()
+
+    def _remove(self, connection: Connection) -> None:
+        was_current = connection is self.connections[0]
+        self.connections.remove(connection)
+        if not self.connections:
+            log.info("the connection to %s ended", self)
+            self._is_up.clear()
+            self._on_disconnected(may_return=True)
+            self._wake()
+            if (violation := connection.session.violation) is not None:  # a redial would meet it
+                why = violation.reworded(f"the connection to {self} ended: {violation}")
+                self._waiters.fail_all(why)
+        elif was_current:
+            self.acks.resend()
+        for request in list(connection.inbound.requests.values()):
+            request.on_connection_lost()
+
+    async def _keep_connected(self) -> None:
+        pause = FIRST_PAUSE
+        while self.is_configured or self._waiters:
+            self._woken.clear()
+            if self.connections:
+                await self._woken.wait()
+                continue
+            began = monotonic()
+            await self._dial()
+            if monotonic() - began > LONGEST_PAUSE:
+                pause = FIRST_PAUSE
+            await asyncio.sleep(FIRST_PAUSE)
+            await self._pause(pause)
+            pause = min(2 * pause, PAUSE_WHILE_WANTED if self._waiters else LONGEST_PAUSE)
+
+    async def _dial(self) -> None:
+        """One attempt, and the whole life of the session if it succeeds."""
+        assert self.address is not None
+        host = self.address.host
+        try:
+            for address in await self.address.resolve():
+                try:
+                    async with open_session(address, self.endpoint, self.name, host) as session:
+                        return await self._serve(session)
+                except UnavailableError as error:
+                    self.problem = error
+        except (OSError, UnicodeError) as error:
+            self.problem = UnavailableError(str(error))
+        except TensorexError as error:
+            refusal = error.reworded(f"{self} refused the connection: {error}")
+            # Another worker at an address that a peer once gave is no reason to give up on it.
+            if self.is_configured and not self.connections:
+                if str(refusal) != str(self.problem) and self.name and not self._waiters:
+                    log.warning("%s", refusal)
+                self._waiters.fail_all(refusal)
+            self.problem = refusal
+        finally:
+            self.was_tried.set()
+
+
+class RemoteRequest(Request):
+    """It is made again on each new connection."""
+
+    _connection: Connection | None = None  # the one that it was sent on, while that lasts
+    _id = 0  # while it is sent
+    _query = b""
+    _source_incarnation = ANY_INCARNATION
+    _last_consumed = 0
+
+    def __init__(
+        self, peer: WorkerPeer, key: Key, queue: QueueId, window: int, query: pb.Query | None
+    ) -> None:
+        Request.__init__(self, key, queue, window)
+        self._peer = peer
+        self._line_id: QueueId | RemoteRequest = queue
+        if query is not None:
+            self._query = pb.RecvTensorRequest(query=query).SerializeToString()
+            if not query.HasField("if_present"):
+                self._line_id = self  # it takes nothing from the queue, so it waits behind no one
 
     def start(self) -> None:
-        remote, bound = self._remote, self.key.incarnation
-        remote.enrol(self, bound if bound and remote.name == str(self.slot[1]) else 0)
-        # One at a time on a key, so that a request that is made again keeps its place.
-        line = remote.feeds.setdefault(self.slot, {})
+        peer, bound = self._peer, self.key.incarnation
+        peer.watch(self, bound if bound and peer.name == str(self.source) else ANY_INCARNATION)
+        line = peer.lines.setdefault(self._line_id, {})
         line[self] = None
         if len(line) == 1:
-            self.request()
+            self.send()
         elif self.is_optional:
             self.fail(_BROKEN)
 
-    def request(self) -> None:
-        if not self.request_id and self._remote.links:
-            link = self.link = self._remote.links[0]
+    def send(self) -> None:
+        if not self._id and self._peer.connections:
+            connection = self._connection = self._peer.connections[0]
             key, known = self.key, self._source_incarnation
             if known and not key.incarnation and key.src.worker.task != ANY_TASK:
                 key = replace(key, incarnation=known)
-            self.request_id = link.inbound.request(self, key, self.step, self.window, self._query)
+            step, window = self.queue.step, self.window
+            self._id = connection.inbound.request(self, key, step, window, self._query)
+            if window:
+                connection.managers.seek_wire()
 
-    def on_value(self, delivery: Lease) -> None:
-        assert self.link is not None
-        self.source, self._source_incarnation = delivery.source, delivery.incarnation
-        if self.window == ONCE:
-            self.link.inbound.landings.add(self.request_id)
-        # A daemon that had to ask again passes on values whose acknowledgements are on their way.
-        if delivery.sequence > self._consumed:
-            self._arrive(delivery)
+    def on_lease(self, lease: RemoteLease) -> None:
+        self.source, self._source_incarnation = lease.source, lease.incarnation
+        # A daemon that had to ask again passes on values whose acks are on their way.
+        if lease.sequence > self._last_consumed:
+            self._add(lease)
 
     def on_revoked(self, sequence: int, error: TensorexError) -> Doubt:
         if sequence == 0:
-            self.refused(error)
-            return True
-        if isinstance(error, RecalledError):
-            if sequence > self._consumed:
+            self._on_refused(error)
+        elif isinstance(error, RecalledError):
+            if sequence > self._last_consumed:
                 self.recall(sequence)
-            return True
-        return sequence not in self.arrived or self._revoke(sequence, error)
+        elif sequence in self.leases:
+            return self._revoke(sequence, error)
+        return lasting_doubt()
 
-    def refused(self, error: TensorexError) -> None:
-        """The holder does not know of those behind this one, or it would fail them too."""
+    def _on_refused(self, error: TensorexError) -> None:
+        """The holder does not know of the requests behind this one, or it would fail them too."""
         alike = [self]
         if isinstance(error, AbortedError | UnavailableError):
-            alike = list(self._remote.feeds[self.slot])
+            alike = list(self._peer.lines[self._line_id])
         if isinstance(error, PeerRestartedError):
             alike = [each for each in alike if each.key.incarnation == self.key.incarnation]
-        for feed in reversed(alike):
-            feed.fail(error)
+        for request in reversed(alike):
+            request.fail(error)
 
-    def on_link_lost(self) -> None:
-        head = next(iter(self.arrived.values()), None)
-        if head is None or not head.kept:
-            self.renew()
-            return
-        # The holder counts it as ours and waits for our word, so let it land.
-        del self.arrived[head.sequence]
-        self._void(_BROKEN)
-        self.arrived[head.sequence], self.link = head, None
-
-    def consume(self, delivery: Lease) -> None:
-        sequence = self._consumed = delivery.sequence
-        del self.arrived[sequence]
-        delivery.payload = delivery.on_lost = None
-        link = self.link
-        if link is not None:
-            link.inbound.count(delivery)
-        settlement = self.request_id, delivery.source, delivery.incarnation, sequence
-        if self.window == ONCE:
-            self._forget_request()
-            self._remote.settlements.acknowledge(
-                settlement, link, now=link is None or not link.inbound.landings
-            )
-            self.close()
-        else:
-            self._remote.settlements.acknowledge(settlement, link, now=True)
-            if link is None:
-                self.renew()
+    def on_connection_lost(self) -> None:
+        oldest = self.oldest
+        if oldest is None or oldest.state not in SOLE_COPY:
+            return self.renew()
+        # The holder counts the memory as this end's and waits for the ack, so let the read finish.
+        self._lose_all(_BROKEN, spare=oldest)
+        self._connection = None
 
     def renew(self) -> None:
         if self.is_optional:
             self.fail(_BROKEN)
-        elif not self.closed:
-            self._release(pb.PARTING_ABANDONS if self._void(_BROKEN) else pb.PARTING_RETURNS)
-            self.request()
+        elif not self.is_closed:
+            self._release(ABANDONS if self._lose_all(_BROKEN) else RETURNS)
+            self.send()
 
-    async def close_and_tell(self) -> None:
-        link = self.link
-        self.close()
-        if link is not None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TELL_SECONDS):
-                    await link.session.drain()
+    def poll(self) -> None:
+        if self._connection is not None:
+            writer = self._connection.session.writer
+            if writer.poller is not None:
+                writer.poller.watch(writer.wire, self.leases)
 
-    def watch(self) -> None:
-        if self.link is not None and (writer := self.link.session.writer).poller is not None:
-            writer.poller.watch(writer.wire, self.arrived)
+    def can_ack(self) -> bool:
+        return self._connection is None or self._connection.session.can_send_now()
 
-    @property
-    def is_congested(self) -> bool:
-        if self.link is None:
-            return False
-        session = self.link.session
-        # The other end reads no wire until it has our switch, which may still wait for gRPC.
-        return session.grpc.is_busy if session.writes_by == "grpc" else bool(session.grpc.queue)
-
-    async def turn(self) -> None:
-        assert self.link is not None
-        session = self.link.session
-        if session.writes_by == "grpc":
-            await session.grpc.turn()
-        if session.writes_by != "grpc":
-            await session.grpc.drain()
+    async def until_can_ack(self) -> None:
+        while self._connection is not None and not self.can_ack():
+            await self._connection.session.until_can_send()
 
     @property
     def is_contested(self) -> bool:
-        return len(self._remote.feeds.get(self.slot, ())) > 1
+        return len(self._peer.lines.get(self._line_id, ())) > 1
 
-    def _stop(self, parting: pb.Parting) -> None:
-        remote = self._remote
-        if self.arrived:
-            self._void(_CLOSED)
-        self._release(parting)
-        remote.dismiss(self)
-        line = remote.feeds[self.slot]
+    def _acknowledge(self, lease: Lease, urgent: bool) -> None:
+        connection, self._last_consumed = self._connection, lease.sequence
+        ack = Ack(self._id, lease.source, lease.incarnation, lease.sequence)
+        self._peer.acks.acknowledge(ack, connection.session if connection else None, urgent)
+        if connection is not None:
+            connection.inbound.count(cast(RemoteLease, lease))
+        if not self.window:
+            self._forget_id()
+        elif connection is None:
+            self.renew()
+
+    def _stop(self, reason: ReleaseReason) -> None:
+        peer, line_id = self._peer, self._line_id
+        if self._id:
+            self._release(reason)
+        peer.unwatch(self)
+        line, self._line_id = peer.lines[line_id], self.queue
         del line[self]
         if line:
-            next(iter(line)).request()
+            next(iter(line)).send()
         else:
-            del remote.feeds[self.slot]
+            del peer.lines[line_id]
 
-    def _release(self, parting: pb.Parting) -> None:
-        if request_id := self.request_id:
-            self._forget_request()
-            self._remote.settlements.settle(pb.Settle(request_id=request_id, parting=parting))
+    def _release(self, reason: ReleaseReason) -> None:
+        if request_id := self._id:
+            self._forget_id()
+            self._peer.acks.settle(pb.Settle(request_id=request_id, parting=reason))
 
-    def _forget_request(self) -> None:
-        if self.link is not None:
-            self.link.inbound.forget(self.request_id)
-        self.request_id, self.link = 0, None
-
-
-_BROKEN = LeaseLostError("the lease ended with its connection")
-_CLOSED = LeaseLostError("the request has ended")
+    def _forget_id(self) -> None:
+        if self._connection is not None:
+            del self._connection.inbound.requests[self._id]
+        self._id, self._connection = 0, None

@@ -37,6 +37,13 @@ _PREFERENCE: dict[int, tuple[str, ...]] = {
 }
 WIRES = ("shm", "cma", "rdma", "tcp")  # the transports that have a wire, best first
 
+# The engine names no transport. These are the parts that some of them play for it.
+HANDOVER_TRANSPORT = ShmTransport.name  # lets a receiver keep the holder's memory
+GPU_TRANSPORT = CudaIpcTransport.name  # lets a daemon keep its client's values on their GPU
+INLINE_TRANSPORT = GrpcTransport.name  # carries a session until it has a wire
+UNARY_TRANSPORT = TcpTransport.name  # needs no session to set up
+UNENCRYPTED_TRANSPORT = RdmaTransport.name  # crosses the network, and TLS cannot cover it
+
 
 def preference(source: int, *, to_gpu: bool) -> tuple[str, ...]:
     """The transports for bytes that lie in one kind of memory, best first."""

@@ -9,6 +9,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tensorex.errors import ProtocolError
 from tensorex.limits import MAX_FRAME_BYTES
@@ -66,16 +67,22 @@ class SocketWire(Wire):
                 sent = self._put(buffers)
             except BlockingIOError:
                 pass
-            except OSError:  # reading finds out too, after what is still there to be read
-                return
+            except OSError:
+                return self._break()
             if sent == nbytes:
-                return
+                return None
             self._drained.clear()
             self._loop.add_writer(self._fd, self._write_backlog)
         for buffer in buffers:
             if sent < len(buffer):
                 self._backlog.append(memoryview(bytes(buffer[sent:])))
             sent = max(0, sent - len(buffer))
+
+    def _break(self) -> None:
+        """No frame may follow one that was lost. Both ends read what has come, and then the end."""
+        self._backlog.clear()
+        with suppress(OSError):
+            socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # an SSLSocket's turns TLS off
 
     def _put(self, buffers: Sequence[bytes | memoryview]) -> int:
         return self._sock.sendmsg(buffers, (), _NO_SIGNAL)
@@ -95,7 +102,7 @@ class SocketWire(Wire):
         except BlockingIOError:
             return
         except OSError:
-            self._backlog.clear()
+            self._break()
         self._loop.remove_writer(self._fd)
         self._drained.set()
 

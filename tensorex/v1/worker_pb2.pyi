@@ -387,14 +387,16 @@ class Settle(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., done: bool = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., parting: _Optional[_Union[Parting, str]] = ...) -> None: ...
 
 class Abort(_message.Message):
-    __slots__ = ("step", "reason", "id")
+    __slots__ = ("step", "reason", "id", "informed")
     STEP_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    INFORMED_FIELD_NUMBER: _ClassVar[int]
     step: Step
     reason: str
     id: int
-    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., reason: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+    informed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., reason: _Optional[str] = ..., id: _Optional[int] = ..., informed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Send(_message.Message):
     __slots__ = ("keys", "step", "ttl", "lend", "value", "on_channel", "version", "keep")

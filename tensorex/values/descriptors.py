@@ -40,6 +40,7 @@ from tensorex.values.trees import (
     Branch,
     Node,
     Path,
+    build,
     check_counts,
     walk,
 )
@@ -68,19 +69,32 @@ class Manifest:
         self.single = specs[0] if nodes == SINGLE and specs[0].is_raw else None
 
     @cached_property
-    def _is_loose(self) -> NDArray[np.bool_]:
+    def _is_unbundled(self) -> NDArray[np.bool_]:
         parts = np.array(self.parts, np.int64)
-        is_loose: NDArray[np.bool_] = np.bincount(parts)[parts] == 1
-        return is_loose
+        is_unbundled: NDArray[np.bool_] = np.bincount(parts)[parts] == 1
+        return is_unbundled
 
     @cached_property
-    def loose(self) -> list[int]:
+    def unbundled(self) -> list[int]:
         """The tensors that have a part of their own."""
-        return list(np.flatnonzero(self._is_loose).tolist())
+        return list(np.flatnonzero(self._is_unbundled).tolist())
 
     @cached_property
     def bundled(self) -> list[int]:
-        return list(np.flatnonzero(~self._is_loose).tolist())
+        return list(np.flatnonzero(~self._is_unbundled).tolist())
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The tensors, as their bytes follow one another."""
+        return sorted(range(len(self.specs)), key=lambda i: (self.parts[i], self.offsets[i]))
+
+    @cached_property
+    def inline_offsets(self) -> list[int] | None:
+        """Where each tensor starts if the parts are back to back. None if some are encoded."""
+        offsets, end = [0] * len(self.specs), 0
+        for index in self.order:
+            offsets[index], end = end, end + self.specs[index].nbytes
+        return offsets if all(spec.is_raw for spec in self.specs) else None
 
     @cached_property
     def other_leaves(self) -> list[tuple[Path, Node]]:
@@ -93,6 +107,12 @@ class Manifest:
     @cached_property
     def scalar_count(self) -> int:
         return self.nodes.count(SCALAR)
+
+    def build(self, tensors: list[Any], scalars: list[Any]) -> Any:
+        """The tree, from one object for each tensor however many leaves are tied to it."""
+        return build(
+            self.nodes, map(tensors.__getitem__, self.ties) if self.ties else tensors, scalars
+        )
 
     def serialise(self) -> bytes:
         nodes, specs = _numbered(self.nodes), _numbered(self.specs)
@@ -166,15 +186,17 @@ def _look_up(what: str, distinct: list[T], numbers: list[int]) -> list[T]:
         raise InvalidArgumentError(f"it names {what} {max(numbers)} of {len(distinct)}") from None
 
 
-def arrange(sizes: Sequence[int], loose: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+def arrange(
+    sizes: Sequence[int], unbundled: Sequence[int]
+) -> tuple[list[int], list[int], list[int]]:
     """Give some tensors a part each, and bundle the rest.
 
     Returns each tensor's part and offset, and each part's size.
     """
     nbytes = np.array(sizes, np.int64)
     parts, offsets = np.full(len(sizes), -1), np.zeros(len(sizes), np.int64)
-    parts[list(loose)] = range(len(loose))
-    part_sizes = [sizes[index] for index in loose]
+    parts[list(unbundled)] = range(len(unbundled))
+    part_sizes = [sizes[index] for index in unbundled]
     # With the best aligned sizes first, each tensor is as aligned as its size, with no padding.
     rest = np.flatnonzero(parts < 0)
     capped = nbytes[rest] | ALIGNMENT

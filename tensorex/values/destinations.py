@@ -1,10 +1,11 @@
-"""What a `recv` asked for, and how the caller's result is made from a value's parts."""
+"""Where a `recv` writes a value: into `out`, or into new tensors that become its result."""
 
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +16,7 @@ from tensorex.errors import InvalidArgumentError, ProtocolError, ResourceExhaust
 from tensorex.memory.allocator import SMALL_BYTES, Allocator
 from tensorex.memory.copies import INLINE_BYTES
 from tensorex.memory.gpu import driver
-from tensorex.memory.layouts import Layout, address_of
+from tensorex.memory.layouts import Layout
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.slabs import mark_as_users
@@ -24,12 +25,12 @@ from tensorex.threads import waiters
 from tensorex.values.descriptors import Descriptor, Manifest
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.frameworks.base import Framework
-from tensorex.values.leaves import LEAVES_PER_TURN, locate_single, single_region
+from tensorex.values.leaves import LEAVES_PER_TURN, host_region, locate, owner_of
 from tensorex.values.outs import NOWHERE, Out
 from tensorex.values.payloads import Payload
 from tensorex.values.specs import Spec
 from tensorex.values.strings import decode_strings, decode_text
-from tensorex.values.trees import build
+from tensorex.values.trees import Flat
 
 
 class Source(Protocol):
@@ -47,21 +48,32 @@ class Source(Protocol):
     async def claim(self) -> None: ...
 
 
-class RegionDestination:
-    """In a landing's place, for a value whose parts have their regions already."""
+NOT_NOW: Any = object()  # stands for no result, since None is a value
 
+
+class Destination(ABC):
     needs_preparing = False
+
+    async def prepare(self) -> bytes:
+        """Do what needs no value. Returns the UUID of the GPU that it is bound for, if known."""
+        return b""
+
+    @abstractmethod
+    async def write(self, source: Source) -> Any:
+        """Read a value and claim it. One that does not fit is refused first, with no write."""
+
+    def write_now(self, payload: Payload, senders_gpu: int | None) -> Any:
+        """The same for a value that is here and claimed, if that needs no wait. Else NOT_NOW."""
+        return NOT_NOW
+
+
+class RegionDestination(Destination):
+    """For a value whose parts have their regions already."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
         self._regions = regions
 
-    async def prepare(self) -> bytes:
-        return b""
-
-    def write_now(self, payload: Payload, senders_gpu: int | None) -> None:
-        return None
-
-    async def land(self, source: Source) -> None:
+    async def write(self, source: Source) -> None:
         if list(source.descriptor.sizes) != [region.nbytes for region in self._regions]:
             raise ProtocolError("the chunk that came is not the one that was asked for")
         await source.fill(self._regions)
@@ -73,34 +85,86 @@ class Target(NamedTuple):
     layout: Layout
 
 
-class Destination:
-    """The arguments of a `recv`, checked at the call."""
+def destination_of(
+    out: Any, device: Any, framework: str | None, key_gpu: int | None, is_full_key: bool = False
+) -> Destination:
+    """Check a `recv`'s arguments. With a short name, the sender's key may choose the device."""
+    if device is not None or framework is not None or key_gpu is not None:
+        results = NewTensors(device, framework, key_gpu, is_full_key)
+        if out is None:
+            return results
+    if out is not None:
+        found = locate(out, True)
+        return OutTree(Out(Flat(out))) if found is None else _OutTensor(out, *found)
+    if is_full_key or any(each.streams() for each in FRAMEWORKS.values()):
+        return NewTensors(None, None, None, is_full_key)
+    return _DEFAULT
+
+
+class _OutTensor(Destination):
+    """An `out` that is one contiguous tensor on the host."""
+
+    def __init__(self, tensor: Any, spec: Spec, address: int) -> None:
+        self._tensor, self._spec, self._address = tensor, spec, address
+        self._owner = owner_of(tensor)
+
+    def _fits(self, value: Payload | Source) -> bool:
+        sent = None if value.scalars else value.descriptor.parsed.single
+        return sent is self._spec or (sent is not None and sent.fit == self._spec.fit)
+
+    def write_now(self, payload: Payload, senders_gpu: int | None) -> Any:
+        source: bytes | memoryview | None = payload.inline
+        if not self._fits(payload):
+            return NOT_NOW
+        if source is None:
+            if self._spec.nbytes > INLINE_BYTES or payload.regions[0].gpu is not None:
+                return NOT_NOW
+            source = payload.regions[0].view()
+        MEMORY[self._address : self._address + self._spec.nbytes] = source
+        return self._tensor
+
+    async def write(self, source: Source) -> Any:
+        if not self._fits(source):
+            return await OutTree(Out(Flat(self._tensor))).write(source)
+        await source.fill([host_region(self._address, self._spec.nbytes, self._owner)])
+        await source.claim()
+        return self._tensor
+
+
+class OutTree(Destination):
+    """Any other `out`."""
+
+    needs_preparing = True
+
+    def __init__(self, out: Out) -> None:
+        self.out = out
+
+    async def prepare(self) -> bytes:
+        await self.out.prepare()
+        gpus = self.out.gpus
+        return (await driver.load(gpus)).uuids[gpus[0]] if gpus else b""
+
+    async def write(self, source: Source) -> Any:
+        return await _write_into(self.out, source, *await _open(source))
+
+
+class NewTensors(Destination):
+    """With no `out`. It never changes, so calls can share one."""
 
     _framework: Framework | None = None
 
     def __init__(
-        self,
-        out: Any,
-        device: Any,
-        framework: str | None,
-        key_gpu: int | None,
-        full_key: bool,
-        sharded: bool = False,
+        self, device: Any, framework: str | None, key_gpu: int | None, is_full_key: bool
     ) -> None:
-        """With a short name in place of a full key, the key's device may be the sender's choice."""
-        self._tree = out
         self._gpu = key_gpu if device is None else driver.parse_device(device)
-        self._follows_sender = device is None and key_gpu is None and not full_key
+        self._follows_sender = device is None and key_gpu is None and not is_full_key
         if framework is not None:
             self._choose(framework, device)
         if self._gpu is not None:
+            self.needs_preparing = True
             driver.load_if_imported()
-        self._single = None if out is None or sharded else locate_single(out, True)
-        self.out = None if out is None or self._single else Out(out, sharded=sharded)
-        self.needs_preparing = self.out is not None or self._gpu is not None
-        if out is None:
-            # The caller's thread knows them, and the loop's may not.
-            self._streams = {each: each.streams() for each in FRAMEWORKS.values()}
+        # The caller's thread knows them, and the loop's may not.
+        self._streams = {each.name: each.streams() for each in FRAMEWORKS.values()}
 
     def _choose(self, framework: str, device: Any) -> None:
         if framework not in list(FRAMEWORKS):
@@ -117,57 +181,33 @@ class Destination:
         self._follows_sender &= chosen.on_gpu
 
     async def prepare(self) -> bytes:
-        """Do what needs no value. Returns the UUID of the GPU that it is bound for, if known."""
-        gpus = [] if self._gpu is None or self._tree is not None else [self._gpu]
-        if self.out is not None:
-            await self.out.prepare()
-            gpus = self.out.gpus
-        return (await driver.load(gpus)).uuids[gpus[0]] if gpus else b""
+        return b"" if self._gpu is None else (await driver.load([self._gpu])).uuids[self._gpu]
 
     def write_now(self, payload: Payload, senders_gpu: int | None) -> Any:
-        """The short cut for one small tensor that stays on the host. None for anything else."""
-        spec, content = payload.descriptor.parsed.single, payload.content
-        if spec is None:
-            return None
-        if self._single is not None:
-            own, address, _ = self._single
-            if own is not spec and own.fit != spec.fit:
-                return None
-            if content is None and (
-                spec.nbytes > INLINE_BYTES or payload.regions[0].gpu is not None
-            ):
-                return None
-            source = payload.regions[0].view() if content is None else content
-            MEMORY[address : address + spec.nbytes] = source
-            return self._tree
-        if self._tree is not None or content is None or self._gpu_for(senders_gpu) is not None:
-            return None
+        inline, manifest = payload.inline, payload.descriptor.parsed
+        if inline is None or self._gpu_for(senders_gpu) is not None:
+            return NOT_NOW
+        if len(manifest.specs) > LEAVES_PER_TURN or manifest.inline_offsets is None:
+            return NOT_NOW
+        tensors = []
+        for spec, offset in zip(manifest.specs, manifest.inline_offsets, strict=True):
+            wrap = _wrappers.get((self._framework, spec)) or self._find_wrapper(spec)
+            if wrap is None:
+                return NOT_NOW
+            tensors.append(wrap(np.ndarray(spec.shape, spec.dtype, inline, offset).copy()))
+        if manifest.single and not payload.scalars:
+            return tensors[0]
+        return manifest.build(tensors, payload.descriptor.read_scalars(payload.scalars))
+
+    def _find_wrapper(self, spec: Spec) -> Callable[[Any], Any] | None:
         framework = self._framework_for(spec, on_gpu=False)
         if not framework.loaded:
             return None
-        array = np.empty(spec.shape, spec.dtype)
-        framework.check(array.dtype)
-        address = address_of(array)
-        MEMORY[address : address + spec.nbytes] = content
-        return framework.from_numpy(array)
-
-    async def land(self, source: Source) -> Any:
-        """Read a value and claim it. One that does not fit is refused first, with no write."""
-        contents, single = source.descriptor.parsed, self._single
-        scalars = source.descriptor.read_scalars(source.scalars)
-        if len(contents.specs) > LEAVES_PER_TURN:
-            await asyncio.sleep(0)  # opening the manifest may have taken milliseconds
-        if self._tree is None:
-            return await self._land_anew(source, contents, scalars)
-        if (
-            single is not None
-            and contents.single is not None
-            and contents.single.fit == single[0].fit
-        ):
-            await source.fill([single_region(*single)])
-            await source.claim()
-            return self._tree
-        return await _land_in(self.out or Out(self._tree), source, contents, scalars)
+        wrap = framework.wrapper(np.dtype(spec.dtype))
+        if len(_wrappers) >= _MAX_WRAPPERS:
+            _wrappers.clear()
+        _wrappers[self._framework, spec] = wrap
+        return wrap
 
     def _gpu_for(self, senders_gpu: int | None) -> int | None:
         return senders_gpu if self._follows_sender and senders_gpu is not None else self._gpu
@@ -178,8 +218,9 @@ class Destination:
             return FRAMEWORKS["cupy" if on_gpu else "numpy"]
         return framework
 
-    async def _land_anew(self, source: Source, contents: Manifest, scalars: list[Any]) -> Any:
-        gpu, specs = self._gpu_for(source.destination_gpu), contents.specs
+    async def write(self, source: Source) -> Any:
+        manifest, scalars = await _open(source)
+        gpu, specs = self._gpu_for(source.destination_gpu), manifest.specs
         raw = [spec for spec in dict.fromkeys(specs) if spec.is_raw]
         if raw and gpu is not None:
             await driver.load([gpu])
@@ -187,113 +228,127 @@ class Destination:
         for spec, framework in frameworks.items():
             await framework.load()
             framework.check(np.dtype(spec.dtype))
-        spots: dict[int, list[Target]] = {}
+        targets: dict[int, list[Target]] = {}
         if raw and gpu is not None:
             allocate = partial(self._allocate, specs, frameworks, gpu)
             try:
-                spots = await waiters.run(allocate)
+                targets = await waiters.run(allocate)
             except ResourceExhaustedError:
                 await source.allocator.devices.make_room()
-                spots = await waiters.run(allocate)
-        regions = await _read(source, contents, spots, keep=True)
+                targets = await waiters.run(allocate)
+        regions = await _read(source, manifest, targets, keep=True)
         mark_as_users(regions)
         parts = [None if each.gpu is not None else np.asarray(each) for each in regions]
         tensors: list[Any] = []
         async for some in paced(len(specs), LEAVES_PER_TURN):
             for index, spec in enumerate(specs[some], some.start):
-                part = contents.parts[index]
-                if index in spots:
-                    tensors.append(spots[index][0].tensor)
+                part = manifest.parts[index]
+                if index in targets:
+                    tensors.append(targets[index][0].tensor)
                 elif spec.is_raw:
-                    array = np.ndarray(spec.shape, spec.dtype, parts[part], contents.offsets[index])
+                    array = np.ndarray(spec.shape, spec.dtype, parts[part], manifest.offsets[index])
                     tensors.append(frameworks[spec].from_numpy(array))
                 else:
                     tensors.append(_decode(spec, regions[part]))
-        leaves = map(tensors.__getitem__, contents.ties) if contents.ties else tensors
-        return build(contents.nodes, leaves, scalars)
+        return manifest.build(tensors, scalars)
 
     def _allocate(
         self, specs: Sequence[Spec], frameworks: dict[Spec, Framework], gpu: int
     ) -> dict[int, list[Target]]:
         """From each framework's own allocator, which alone knows when kernels are done with it."""
         made: dict[Framework, list[Layout]] = defaultdict(list)
-        spots = {}
+        targets = {}
         for index, spec in enumerate(specs):
             if framework := frameworks.get(spec):
-                stream = self._streams[framework].get(gpu)
+                stream = self._streams[framework.name].get(gpu)
                 tensor = framework.empty(spec.shape, np.dtype(spec.dtype), gpu, stream)
                 made[framework].append(layout := framework.describe(tensor))
-                spots[index] = [Target(tensor, layout)]
+                targets[index] = [Target(tensor, layout)]
         for framework, layouts in made.items():
-            framework.mark_new(layouts, self._streams[framework])
-        return spots
+            framework.mark_new(layouts, self._streams[framework.name])
+        return targets
 
 
-async def _land_in(out: Out, source: Source, contents: Manifest, scalars: list[Any]) -> Any:
-    fit, survey = await out.fit(contents), out.survey
-    first, layouts = fit.first, survey.layouts
-    special = {*contents.loose, *fit.more}
+_DEFAULT = NewTensors(None, None, None, False)  # for callers that have no CUDA streams
+_DEFAULT._streams = defaultdict(dict)
+_MAX_WRAPPERS = 4096
+_wrappers: dict[tuple[Framework | None, Spec], Callable[[Any], Any]] = {}
+
+
+async def _open(source: Source) -> tuple[Manifest, list[Any]]:
+    manifest, scalars = source.descriptor.parsed, source.descriptor.read_scalars(source.scalars)
+    if len(manifest.specs) > LEAVES_PER_TURN:
+        await asyncio.sleep(0)  # parsing it may have taken milliseconds
+    return manifest, scalars
+
+
+async def _write_into(out: Out, source: Source, manifest: Manifest, scalars: list[Any]) -> Any:
+    fit, leaves = await out.fit(manifest), out.leaves
+    first, layouts = fit.first, leaves.layouts
+    special = {*manifest.unbundled, *fit.more}
     if layouts:
-        special.update(index for index in contents.bundled if first[index] in layouts)
-    spots = {
+        special.update(index for index in manifest.bundled if first[index] in layouts)
+    targets = {
         index: [
-            Target(survey.tree.tensors[leaf], survey.layout(leaf))
+            Target(leaves.tree.tensors[leaf], leaves.layout(leaf))
             for leaf in (first[index], *fit.more.get(index, ()))
         ]
         for index in special
-        if first[index] != NOWHERE and contents.specs[index].is_raw
+        if first[index] != NOWHERE and manifest.specs[index].is_raw
     }
     await wait_until_ready(each for each in layouts.values() if each.gpu is None)
-    regions = await _read(source, contents, spots, keep=False)
-    starts, addresses = [region.address for region in regions], survey.addresses
-    specs, parts, offsets = contents.specs, contents.parts, contents.offsets
-    async for some in paced(len(contents.bundled), LEAVES_PER_TURN):
-        for index in contents.bundled[some]:
+    regions = await _read(source, manifest, targets, keep=False)
+    starts, addresses = [region.address for region in regions], leaves.addresses
+    specs, parts, offsets = manifest.specs, manifest.parts, manifest.offsets
+    async for some in paced(len(manifest.bundled), LEAVES_PER_TURN):
+        for index in manifest.bundled[some]:
             if index not in special:
                 origin, target = starts[parts[index]] + offsets[index], addresses[first[index]]
                 size = specs[index].nbytes
                 MEMORY[target : target + size] = MEMORY[origin : origin + size]
-    encoded = [index for index in contents.loose if not specs[index].is_raw]
+    encoded = [index for index in manifest.unbundled if not specs[index].is_raw]
     decoded = {index: _decode(specs[index], regions[parts[index]]) for index in encoded}
     for index, strings in decoded.items():
         for leaf in () if first[index] == NOWHERE else (first[index], *fit.more.get(index, ())):
-            survey.tree.tensors[leaf][...] = strings
-    return out.merge(contents, fit, decoded, scalars)
+            leaves.tree.tensors[leaf][...] = strings
+    return out.merge(manifest, fit, decoded, scalars)
 
 
 async def _read(
-    source: Source, contents: Manifest, spots: dict[int, list[Target]], *, keep: bool
+    source: Source, manifest: Manifest, targets: dict[int, list[Target]], *, keep: bool
 ) -> list[Region]:
-    """Fill and claim the parts, and see each tensor to its spots.
+    """Fill and claim the parts, and see each tensor to its targets.
 
     If the caller is to `keep` the other parts, they may be the holder's own memory, handed over.
     """
     allocator, sizes = source.allocator, source.descriptor.sizes
-    targets: list[Region | None] = [None] * len(sizes)
+    into: list[Region | None] = [None] * len(sizes)
     gpus: list[int | None] = [None] * len(sizes)
     direct: dict[int, Target] = {}
-    for index in contents.loose:
-        if index in spots:
-            part = contents.parts[index]
-            gpus[part] = spots[index][0].layout.gpu
-            if spot := next((each for each in spots[index] if each.layout.strides is None), None):
-                direct[index], targets[part] = spot, spot.layout.region()
-    if not keep or spots:
-        bare = [part for part, target in enumerate(targets) if target is None]
+    for index in manifest.unbundled:
+        if index in targets:
+            part = manifest.parts[index]
+            gpus[part] = targets[index][0].layout.gpu
+            if target := next(
+                (each for each in targets[index] if each.layout.strides is None), None
+            ):
+                direct[index], into[part] = target, target.layout.region()
+    if not keep or targets:
+        bare = [part for part, target in enumerate(into) if target is None]
         bulk = source.descriptor.nbytes > SMALL_BYTES
         made = await allocator.allocate(
             [sizes[p] for p in bare], [gpus[p] for p in bare], bulk=bulk
         )
         for part, region in zip(bare, made, strict=True):
-            targets[part] = region
-    regions = await source.fill(targets)
+            into[part] = region
+    regions = await source.fill(into)
     await source.claim()
     origins, destinations = [], []
-    for index, its in spots.items():
-        for spot in its:
-            if spot is not direct.get(index):
-                whole, layout = regions[contents.parts[index]], spot.layout
-                arrived = layout.packed_in(whole.slice(contents.offsets[index], layout.nbytes))
+    for index, its in targets.items():
+        for target in its:
+            if target is not direct.get(index):
+                whole, layout = regions[manifest.parts[index]], target.layout
+                arrived = layout.packed_in(whole.slice(manifest.offsets[index], layout.nbytes))
                 if layout.strides is None:
                     origins.append(arrived.region())
                     destinations.append(layout.region())

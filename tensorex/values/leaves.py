@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.memory.layouts import ArrayOwner, Layout, ObjectOwner, address_of
-from tensorex.memory.regions import Region
+from tensorex.memory.layouts import Layout, ObjectOwner, address_of
+from tensorex.memory.regions import Owner, Region
 from tensorex.memory.slabs import block_at
 from tensorex.quantities import KIB
 from tensorex.values.frameworks import framework_of
@@ -30,8 +30,8 @@ NO_TENSOR = spec_of("", None, ())
 class Leaves:
     """Columns with a row for each leaf.
 
-    A **plain** leaf is small, packed, on the host and ready, and so needs only an address. It has
-    no object of its own, since ten thousand of those would set off the garbage collector.
+    A leaf that is small, contiguous, on the host and ready goes in a bundle, and needs only an
+    address. It has no `Layout`, since ten thousand of those would set off the garbage collector.
     """
 
     def __init__(self, tree: Flat, root: str, *, writing: bool) -> None:
@@ -39,7 +39,7 @@ class Leaves:
         self.tree, self._root, self._writing = tree, root, writing
         self.specs: list[Spec] = []
         self.addresses: list[int] = []
-        self.layouts: dict[int, Layout] = {}  # of the tensors that are not plain
+        self.layouts: dict[int, Layout] = {}  # of the tensors that are not bundled
         self._owners: list[object] = []
         leaves = tree.tensors
         if len(leaves) <= LEAVES_PER_TURN or _use_streams(leaves):
@@ -48,6 +48,9 @@ class Leaves:
     @property
     def is_complete(self) -> bool:
         return len(self.specs) == len(self.tree.tensors)
+
+    def complete_now(self) -> None:
+        self._describe(len(self.tree.tensors))
 
     async def complete(self) -> None:
         while not self.is_complete:
@@ -78,7 +81,7 @@ class Leaves:
     def _describe(self, count: int) -> None:
         first, specs, addresses = len(self.specs), self.specs, self.addresses
         leaves = self.tree.tensors[first : first + count]
-        if self._describe_plain_arrays(leaves):
+        if self._describe_small_arrays(leaves):
             return
         marked: dict[Framework, dict[int, Layout]] = defaultdict(dict)
         kind: type | None = None
@@ -110,8 +113,8 @@ class Leaves:
             for index, layout in layouts.items():
                 self._keep(index, layout)
 
-    def _describe_plain_arrays(self, leaves: list[Any]) -> bool:
-        """The same a column at a time, which is three times as fast, if that is all they are."""
+    def _describe_small_arrays(self, leaves: list[Any]) -> bool:
+        """Describe a column at a time, three times as fast, if all are small NumPy arrays."""
         usable = attrgetter("flags.carray" if self._writing else "flags.c_contiguous")
         if set(map(type, leaves)) != {_ARRAY} or not all(map(usable, leaves)):
             return False
@@ -128,7 +131,7 @@ class Leaves:
 
     def _keep(self, index: int, layout: Layout) -> None:
         spec = self.specs[index]
-        if _is_plain(spec, layout):
+        if _is_bundled(spec, layout):
             self._owners.append(layout.owner)
             return
         if layout.gpu is None and layout.strides is None:
@@ -144,36 +147,31 @@ class Leaves:
             )
 
 
-def locate_single(value: Any, writing: bool) -> tuple[Spec, int, Any] | None:
-    """The short cut for a value that is one packed tensor on the host, with no stream to follow.
+def locate(tensor: Any, writing: bool) -> tuple[Spec, int] | None:
+    """The spec and address of a contiguous host tensor that is ready, or else None.
 
-    Gives its spec, its address, and what `lone_region` needs. Anything amiss is left to a survey.
+    Most small values are made of these alone, and need no `Leaves`.
     """
+    framework = framework_of(tensor)
     try:
-        if type(value) is _ARRAY:
-            flags = value.flags
-            if not flags.c_contiguous or (writing and not flags.writeable):
-                return None
-            spec, address = spec_of("numpy", value.dtype, value.shape), address_of(value)
-        else:
-            framework = framework_of(value)
-            if framework is None or framework.uses_streams():
-                return None
-            value = framework.describe(value)
-            if value.strides is not None or (writing and not value.writable):
-                return None
-            spec, address = spec_of(framework.name, value.dtype, value.shape), value.address
+        found = framework and framework.locate(tensor, writing)
     except InvalidArgumentError:
         return None
-    return (spec, address, value) if spec.is_raw else None
+    return found if found and found[0].is_raw else None
 
 
-def single_region(spec: Spec, address: int, owner: Any) -> Region:
-    owner = owner.owner if isinstance(owner, Layout) else ArrayOwner(owner)
-    return Region(address, spec.nbytes, block_at(address, spec.nbytes) or owner)
+def owner_of(tensor: Any) -> Owner:
+    framework = framework_of(tensor)
+    assert framework is not None
+    return framework.owner(tensor)
 
 
-def _is_plain(spec: Spec, layout: Layout) -> bool:
+def host_region(address: int, nbytes: int, owner: Owner) -> Region:
+    """With its block as its owner if it is pool memory, which can then be shared."""
+    return Region(address, nbytes, block_at(address, nbytes) or owner)
+
+
+def _is_bundled(spec: Spec, layout: Layout) -> bool:
     return (
         spec.nbytes < SMALL_LEAF_BYTES
         and layout.strides is None

@@ -36,32 +36,32 @@ def _misfit(path: Path, problem: str) -> InvalidArgumentError:
 
 
 class Out:
-    def __init__(self, tree: Any, *, sharded: bool = False) -> None:
-        self._tree, self._flat = tree, Flat(tree)
+    def __init__(self, flat: Flat, *, sharded: bool = False) -> None:
+        self._tree, self._flat = flat.root, flat
         self.placements = unwrap_shards(self._flat, "out") if sharded else {}
-        self.survey = Leaves(self._flat, "out", writing=True)
+        self.leaves = Leaves(self._flat, "out", writing=True)
         self._apart: bool | None = None
 
     @property
     def gpus(self) -> list[int]:
-        layouts = self.survey.layouts.values()
+        layouts = self.leaves.layouts.values()
         return list(dict.fromkeys(each.gpu for each in layouts if each.gpu is not None))
 
     async def prepare(self) -> None:
         """Do what needs no value, while waiting for one."""
         if self._apart is None:
-            await self.survey.complete()
-            self._fits = list(map(attrgetter("fit"), self.survey.specs))
+            await self.leaves.complete()
+            self._fits = list(map(attrgetter("fit"), self.leaves.specs))
             self._apart = self._is_plainly_apart()
 
     def _is_plainly_apart(self) -> bool:
-        survey = self.survey
-        if len(survey.specs) < 2:
+        leaves = self.leaves
+        if len(leaves.specs) < 2:
             return True
-        if any(layout.strides is not None for layout in survey.layouts.values()):
+        if any(layout.strides is not None for layout in leaves.layouts.values()):
             return False
-        starts = np.array(survey.addresses, np.uint64)
-        ends = starts + np.array(list(map(attrgetter("nbytes"), survey.specs)), np.uint64)
+        starts = np.array(leaves.addresses, np.uint64)
+        ends = starts + np.array(list(map(attrgetter("nbytes"), leaves.specs)), np.uint64)
         order = np.argsort(starts)
         return bool((ends[order[:-1]] <= starts[order[1:]]).all())
 
@@ -89,8 +89,8 @@ class Out:
                 if first[tensor] == NOWHERE:
                     first[tensor] = leaf
                     continue
-                seen.add((tensor, self.survey.identity(first[tensor])))
-                if (identity := (tensor, self.survey.identity(leaf))) not in seen:
+                seen.add((tensor, self.leaves.identity(first[tensor])))
+                if (identity := (tensor, self.leaves.identity(leaf))) not in seen:
                     seen.add(identity)
                     fit.more.setdefault(tensor, []).append(leaf)
             if len(some) == LEAVES_PER_TURN:
@@ -100,11 +100,11 @@ class Out:
     def _match(
         self, theirs: Any, mine: Any, path: Path, sent: Manifest, fit: Fit
     ) -> Iterator[tuple[int, int]]:
-        is_tensor = isinstance(mine, int) and self.survey.specs[mine] is not NO_TENSOR
+        is_tensor = isinstance(mine, int) and self.leaves.specs[mine] is not NO_TENSOR
         if isinstance(theirs, int) and (spec := sent.specs[theirs]).dtype is not None:
             if not is_tensor:
                 raise _misfit(path, f"is a {self._type_of(mine)}, but a tensor was sent")
-            if (own := self.survey.specs[mine]).fit != spec.fit:
+            if (own := self.leaves.specs[mine]).fit != spec.fit:
                 raise _misfit(
                     path,
                     f"has dtype {own.dtype} and shape {own.shape}, "
@@ -137,17 +137,17 @@ class Out:
         elif len(mine) != len(theirs):
             raise _misfit(path, f"has {len(mine)} items, but {len(theirs)} were sent")
 
-    def _check_apart(self, leaves: list[int]) -> None:
+    def _check_apart(self, filled: list[int]) -> None:
         """Two different tensors cannot both be right in one piece of memory."""
-        survey = self.survey
-        spans = [(*survey.bounds(leaf), leaf) for leaf in leaves if survey.specs[leaf].nbytes]
+        leaves = self.leaves
+        spans = [(*leaves.bounds(leaf), leaf) for leaf in filled if leaves.specs[leaf].nbytes]
         reaching: list[tuple[int, int]] = []  # addresses are unique across the host and its GPUs
         for start, end, leaf in sorted(spans, key=itemgetter(0)):
             reaching = [(its_end, other) for its_end, other in reaching if its_end > start]
             for _, other in reaching:
-                if survey.layout(leaf).overlaps(survey.layout(other)):
+                if leaves.layout(leaf).overlaps(leaves.layout(other)):
                     raise InvalidArgumentError(
-                        f"{survey.where(leaf)} shares memory with {survey.where(other)}, but they "
+                        f"{leaves.where(leaf)} shares memory with {leaves.where(other)}, but they "
                         "were not sent tied: tie them at the sender, give each its own memory, or "
                         "in a `fetch` leave one out"
                     )

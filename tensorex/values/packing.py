@@ -1,4 +1,4 @@
-"""A value on its way out: from the caller's tree to a form and runs of bytes."""
+"""Turns the caller's value into a payload: a descriptor, scalars and contiguous parts."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,9 +15,9 @@ from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.allocator import SMALL_BYTES, Allocator
 from tensorex.memory.gpu import driver
-from tensorex.memory.layouts import Layout, address_of
+from tensorex.memory.layouts import Layout, region_of
 from tensorex.memory.ready_events import wait_until_ready
-from tensorex.memory.regions import MEMORY, Region
+from tensorex.memory.regions import MEMORY, Region, carve
 from tensorex.values.checks import (
     check_description_size,
     check_placements,
@@ -25,7 +26,15 @@ from tensorex.values.checks import (
 )
 from tensorex.values.descriptors import Descriptor, Manifest, arrange
 from tensorex.values.frameworks import FRAMEWORKS
-from tensorex.values.leaves import LEAVES_PER_TURN, NO_TENSOR, Leaves, locate_single, single_region
+from tensorex.values.leaves import (
+    LEAVES_PER_TURN,
+    NO_TENSOR,
+    SMALL_LEAF_BYTES,
+    Leaves,
+    host_region,
+    locate,
+    owner_of,
+)
 from tensorex.values.payloads import Payload
 from tensorex.values.scalars import encode_scalars
 from tensorex.values.shards import unwrap_shards
@@ -34,10 +43,12 @@ from tensorex.values.strings import encode_strings, encode_text
 from tensorex.values.trees import SINGLE, Flat, with_plain_keys
 
 MAX_CACHED_LEAVES = 1 << 18
+_FEW_LEAVES = 64
+_CONTAINERS = {tuple, list, dict}
 
 
-class Outgoing(ABC):
-    """The caller's value, checked and taken apart at the call. Tensors are not yet copied."""
+class Unpacked(ABC):
+    """A value that was checked and taken apart at the call, but whose tensors are not yet read."""
 
     descriptor: Descriptor
     scalars = b""
@@ -47,49 +58,68 @@ class Outgoing(ABC):
     async def describe(self) -> None:  # noqa: B027
         """Finish what was too much work for the call itself."""
 
-    @abstractmethod
     def pack_now(self, *, snapshot: bool) -> Payload | None:
-        """The payload, if that takes no waiting and next to no copying."""
+        """The payload, if that takes no waiting and no copying."""
+        return None
 
     @abstractmethod
     async def pack(self, allocator: Allocator, *, snapshot: bool) -> Payload:
-        """Make every part one run of bytes: all in new memory, or only those that need it."""
+        """Make every part contiguous: all in new memory, or only those that need it."""
 
 
-def take_apart(value: Any, sharded: bool = False) -> Outgoing:
-    single = locate_single(value, False)
-    return _Tree(value, sharded) if single is None else _Tensor(single)
+def take_apart(value: Any, sharded: bool = False) -> Payload | Unpacked:
+    """A small value in host memory is copied now, so its tensors and scalars are of one moment."""
+    if type(value) not in _CONTAINERS and (found := locate(value, False)):
+        spec, address = found
+        if spec.nbytes > SMALL_BYTES:
+            return _Tensor(spec, host_region(address, spec.nbytes, owner_of(value)))
+        return Payload(
+            _single_descriptor(spec), b"", bytes(MEMORY[address : address + spec.nbytes])
+        )
+    tree = Flat(value)
+    return _pack_small_tree(tree) or _Tree(tree, sharded).packed_if_small()
 
 
-class Ready(Outgoing):
-    def __init__(self, payload: Payload) -> None:
-        self._payload, self.descriptor, self.scalars = payload, payload.descriptor, payload.scalars
+def _pack_small_tree(tree: Flat) -> Payload | None:
+    """The short cut for a few small, untied tensors, whose descriptor is worked out only once."""
+    if tree.odd_keys or len(tree.tensors) > _FEW_LEAVES:
+        return None
+    specs, views, addresses = [], [], set()
+    for tensor in tree.tensors:
+        if not (found := locate(tensor, False)):
+            return None
+        spec, address = found
+        if not 0 < spec.nbytes < SMALL_LEAF_BYTES or address in addresses:
+            return None
+        specs.append(spec)
+        addresses.add(address)
+        views.append(MEMORY[address : address + spec.nbytes])
+    signature: Any = tuple(tree.nodes), tuple(specs), ()
+    descriptor = _descriptors.get(signature)
+    if descriptor is None or descriptor.nbytes > SMALL_BYTES:
+        return None
+    scalars = b""
+    if tree.scalars:
+        scalars = encode_scalars(tree.scalars)
+        check_description_size(descriptor.manifest, descriptor.sizes, scalars)
+    inline = b"".join([views[index] for index in descriptor.parsed.order])
+    return Payload(descriptor, scalars, inline)
 
-    def pack_now(self, *, snapshot: bool) -> Payload:
-        return self._payload
 
-    async def pack(self, allocator: Allocator, *, snapshot: bool) -> Payload:
-        return self._payload
+class _Tensor(Unpacked):
+    """One contiguous tensor on the host."""
 
-
-class _Tensor(Outgoing):
-    """One packed tensor on the host, which is the commonest value and needs no survey."""
-
-    def __init__(self, located: tuple[Spec, int, Any]) -> None:
-        self.descriptor, self._located = _single_descriptor(located[0]), located
-        self.scalars, self.is_described, self.gpu_bytes = b"", True, 0
+    def __init__(self, spec: Spec, region: Region) -> None:
+        self.descriptor, self._region = _single_descriptor(spec), region
 
     def pack_now(self, *, snapshot: bool) -> Payload | None:
-        descriptor, start = self.descriptor, self._located[1]
-        if descriptor.nbytes <= SMALL_BYTES:
-            return Payload(descriptor, b"", MEMORY[start : start + descriptor.nbytes].tobytes())
-        return None if snapshot else Payload(descriptor, b"", [single_region(*self._located)])
+        return None if snapshot else Payload(self.descriptor, b"", [self._region])
 
     async def pack(self, allocator: Allocator, *, snapshot: bool) -> Payload:
         if payload := self.pack_now(snapshot=snapshot):
             return payload
         regions = await allocator.allocate(self.descriptor.sizes)
-        await allocator.copy([single_region(*self._located)], regions)
+        await allocator.copy([self._region], regions)
         return Payload(self.descriptor, b"", regions)
 
 
@@ -99,42 +129,45 @@ def _single_descriptor(spec: Spec) -> Descriptor:
     return Descriptor(Manifest(SINGLE, [spec], (), [0], [0]).serialise(), (spec.nbytes,))
 
 
-class _Tree(Outgoing):
-    def __init__(self, value: Any, sharded: bool) -> None:
-        tree = Flat(value)
+class _Tree(Unpacked):
+    def __init__(self, tree: Flat, sharded: bool) -> None:
         self._placements = unwrap_shards(tree, "value") if sharded else {}
         if tree.odd_keys:
             tree.nodes = with_plain_keys(tree.nodes)
         self.scalars = encode_scalars(tree.scalars) if tree.scalars else b""
-        self._survey = Leaves(tree, "value", writing=False)
-        self.is_described = self._survey.is_complete
-        if self.is_described:
-            for _ in self._find_descriptor():
-                pass
+        self._leaves = Leaves(tree, "value", writing=False)
+        self.is_described = False
+        if self._leaves.is_complete:
+            self._describe_now()
+
+    def _describe_now(self) -> None:
+        for _ in self._find_descriptor():
+            pass
+        self.is_described = True
 
     async def describe(self) -> None:
         if not self.is_described:
-            await self._survey.complete()
+            await self._leaves.complete()
             for _ in self._find_descriptor():
                 await asyncio.sleep(0)
             self.is_described = True
 
     def _find_tensors(self) -> None:
         """Keep one of each set of tied leaves, and encode those that are not raw bytes."""
-        survey, count = self._survey, len(self._survey.specs)
-        specs, layouts, addresses = survey.specs.copy(), survey.layouts.copy(), survey.addresses
+        leaves, count = self._leaves, len(self._leaves.specs)
+        specs, layouts, addresses = leaves.specs.copy(), leaves.layouts.copy(), leaves.addresses
         kinds = set(specs)
         if not all(spec.is_raw for spec in kinds):
             encoded: dict[Hashable, tuple[Spec, Layout]] = {}
             for index in range(count):
                 if not specs[index].is_raw:
-                    if (identity := survey.identity(index)) not in encoded:
+                    if (identity := leaves.identity(index)) not in encoded:
                         encoded[identity] = self._encode(index)
                     specs[index], layouts[index] = encoded[identity]
         self._ties: Sequence[int] = ()
         if len(set(addresses)) < count or not all(spec.nbytes for spec in kinds):
             numbers: dict[Hashable, int] = {}
-            ties = [numbers.setdefault(survey.identity(i), len(numbers)) for i in range(count)]
+            ties = [numbers.setdefault(leaves.identity(i), len(numbers)) for i in range(count)]
             if len(numbers) < count:
                 self._ties, kept = ties, dict(zip(ties, range(count), strict=True)).values()
                 specs, addresses = [specs[i] for i in kept], [addresses[i] for i in kept]
@@ -144,7 +177,7 @@ class _Tree(Outgoing):
         self.gpu_bytes = sum(each.nbytes for each in layouts.values() if each.gpu is not None)
 
     def _encode(self, index: int) -> tuple[Spec, Layout]:
-        leaf, spec = self._survey.tree.tensors[index], self._survey.specs[index]
+        leaf, spec = self._leaves.tree.tensors[index], self._leaves.specs[index]
         if spec is not NO_TENSOR:
             data = encode_strings(np.asarray(leaf))
         elif isinstance(leaf, str | bytes):
@@ -152,7 +185,7 @@ class _Tree(Outgoing):
             data = encode_text(leaf) if isinstance(leaf, str) else leaf
         else:
             raise InvalidArgumentError(
-                f"{self._survey.where(index)}: a {type(leaf).__name__} cannot be sent: leaves are "
+                f"{self._leaves.where(index)}: a {type(leaf).__name__} cannot be sent: leaves are "
                 "tensors, None, bool, int, float, str, bytes or DEAD, and in `publish` a Shard"
             )
         return spec, FRAMEWORKS["numpy"].describe(np.frombuffer(data, np.uint8))
@@ -161,42 +194,54 @@ class _Tree(Outgoing):
         """Yields between steps, each of which takes milliseconds for a large tree."""
         self._find_tensors()
         yield
-        specs, nodes = self._specs, tuple(self._survey.tree.nodes)
-        loose = {index: layout.nbytes for index, layout in self._layouts.items()}
+        specs, nodes = self._specs, tuple(self._leaves.tree.nodes)
+        unbundled = {index: layout.nbytes for index, layout in self._layouts.items()}
         signature: Any = (
             nodes,
             tuple(specs),
             tuple(self._ties),
-            *loose.items(),
+            *unbundled.items(),
             *self._placements.items(),
         )
         if (descriptor := _descriptors.get(signature)) is None:
-            sizes = [loose.get(index, spec.nbytes) for index, spec in enumerate(specs)]
+            sizes = [unbundled.get(index, spec.nbytes) for index, spec in enumerate(specs)]
             check_value_size(sum(sizes))
             check_placements(self._placements, specs, self._ties)
             yield
-            parts, offsets, part_sizes = arrange(sizes, list(loose))
-            check_strings([specs[i] for i in loose], [parts[i] for i in loose], part_sizes)
-            contents = Manifest(nodes, specs, self._ties, parts, offsets, self._placements)
+            parts, offsets, part_sizes = arrange(sizes, list(unbundled))
+            check_strings([specs[i] for i in unbundled], [parts[i] for i in unbundled], part_sizes)
+            manifest = Manifest(nodes, specs, self._ties, parts, offsets, self._placements)
             yield
-            descriptor = Descriptor(contents.serialise(), part_sizes)
-            descriptor.parsed = contents
+            descriptor = Descriptor(manifest.serialise(), part_sizes)
+            descriptor.parsed = manifest
             check_description_size(descriptor.manifest, part_sizes, b"")
             _descriptors.add(signature, descriptor)
             yield
         check_description_size(descriptor.manifest, descriptor.sizes, self.scalars)
         self.descriptor = descriptor
 
-    def pack_now(self, *, snapshot: bool) -> Payload | None:
-        if self._layouts or self.descriptor.nbytes > SMALL_BYTES:
-            return None
-        content = np.empty(self.descriptor.nbytes, np.uint8)
-        self._bundle([address_of(content)], slice(None))
-        return Payload(self.descriptor, self.scalars, content.tobytes())
+    def packed_if_small(self) -> Payload | Self:
+        if not self.is_described and self._may_be_small():
+            self._leaves.complete_now()
+            self._describe_now()
+        if not self.is_described or self.descriptor.nbytes > SMALL_BYTES:
+            return self
+        layouts = self._layouts.values()
+        if any(each.gpu is not None or each.ready is not None for each in layouts):
+            return self
+        inline = np.empty(self.descriptor.nbytes, np.uint8)
+        parts = carve(region_of(inline), self.descriptor.sizes)
+        for layout, part in zip(layouts, parts, strict=False):
+            np.copyto(np.asarray(layout.packed_in(part)), np.asarray(layout))
+        self._bundle([part.address for part in parts], slice(None))
+        return Payload(self.descriptor, self.scalars, inline.tobytes())
+
+    def _may_be_small(self) -> bool:
+        """A tree of many leaves is otherwise described in slices, between turns of the loop."""
+        sizes = (getattr(leaf, "nbytes", 0) for leaf in self._leaves.tree.tensors)
+        return all(total <= SMALL_BYTES for total in accumulate(sizes))
 
     async def pack(self, allocator: Allocator, *, snapshot: bool) -> Payload:
-        if payload := self.pack_now(snapshot=snapshot):
-            return payload
         layouts, descriptor = list(self._layouts.values()), self.descriptor
         if any(each.gpu is not None for each in layouts):
             await driver.load()
@@ -224,9 +269,9 @@ class _Tree(Outgoing):
         return Payload(descriptor, self.scalars, regions)
 
     def _bundle(self, starts: list[int], some: slice) -> None:
-        """Copy plain tensors into their parts, which begin at `starts`."""
-        contents, first = self.descriptor.parsed, len(self._layouts)
-        columns = self._addresses, self._specs, contents.parts, contents.offsets
+        """Copy bundled tensors into their parts, which begin at `starts`."""
+        manifest, first = self.descriptor.parsed, len(self._layouts)
+        columns = self._addresses, self._specs, manifest.parts, manifest.offsets
         for source, spec, part, offset in zip(*(each[some] for each in columns), strict=True):
             if part >= first:
                 target, size = starts[part] + offset, spec.nbytes
@@ -234,7 +279,7 @@ class _Tree(Outgoing):
 
 
 class _Descriptors:
-    """The forms of recent trees, by all that goes into one."""
+    """The descriptors of recent trees, by all that goes into one."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Descriptor] = {}

@@ -49,21 +49,21 @@ _tensor_types: set[type] = {np.ndarray}  # those met so far that are no containe
 class Flat:
     """A tree taken apart in pre-order. Whatever is no container or scalar counts as a tensor."""
 
-    __slots__ = ("_items", "_tree", "nodes", "odd_keys", "scalars", "tensors")
+    __slots__ = ("_items", "nodes", "odd_keys", "root", "scalars", "tensors")
 
     def __init__(self, tree: Any) -> None:
         self.nodes: list[Node] = []
         self.tensors: list[Any] = []
         self.scalars: list[Any] = []
         self.odd_keys = False  # some key is not exactly a str or an int
-        self._tree, self._items = tree, 0
+        self.root, self._items = tree, 0
         self._add(tree, 0)
 
     def _add(self, node: Any, depth: int) -> None:
         if type(node) in _tensor_types:
             self.nodes.append(TENSOR)
             self.tensors.append(node)
-        elif isinstance(node, list | tuple):
+        elif isinstance(node, (list, tuple)):
             self._add_branch(
                 list if isinstance(node, list) else tuple, range(len(node)), node, depth
             )
@@ -88,14 +88,14 @@ class Flat:
             raise too_deep()
         self._items += len(below)
         if self._items > UNCOUNTED_ITEMS >= self._items - len(below):
-            _count(self._tree, 0, {})
+            _count(self.root, 0, {})
         nodes, place = self.nodes, len(self.nodes)
-        nodes.append(NOTHING)
         if _tensor_types.issuperset(map(type, below)):
             self.tensors += below
-        else:
-            for child in below:
-                self._add(child, depth + 1)
+            return nodes.append(Branch(kind, keys, True))
+        nodes.append(NOTHING)
+        for child in below:
+            self._add(child, depth + 1)
         flat = not any(islice(reversed(nodes), len(nodes) - place - 1))
         if flat:
             del nodes[place + 1 :]

@@ -11,7 +11,8 @@ import pytest
 import tensorex as tx
 from tensorex.api.channels import WINDOW
 from tensorex.net.session import Session
-from tensorex.transfer.offers import Export
+from tensorex.transfer.offers import Offer
+from tensorex.transfer.requests import Listener
 from tests.harness import (
     BULK,
     Program,
@@ -42,7 +43,7 @@ def sessions(*workers):
     return [
         link.session
         for worker in workers
-        for link in worker._sessions.links
+        for link in worker._backend.sessions.connections
         if not link.session.closed
     ]
 
@@ -299,29 +300,32 @@ async def test_a_daemon_that_loses_its_source_skips_none_of_its_clients_values()
         async with a.sender("c", to="b") as sender, b.receiver("c", src="a") as receiver:
             for number in range(20):
                 await sender.send(number)
-            await eventually(lambda: len(receiver._feed.arrived) == 20)
-            feed, heads = receiver._feed, set()
-            feed.listener = lambda _: heads.update(list(feed.arrived)[:1])
-            first = next(iter(feed.arrived))
+            await eventually(lambda: len(receiver._subscription.request.leases) == 20)
+            request, heads = receiver._subscription.request, set()
+            request.listener = listener = Listener()
+            listener.on_change = listener.on_lease = lambda *_: heads.update(
+                list(request.leases)[:1]
+            )
+            first = next(iter(request.leases))
             next(each for each in sessions(both[1]) if each.peer.name).close()
-            await eventually(lambda: heads and len(feed.arrived) == 20)
+            await eventually(lambda: heads and len(request.leases) == 20)
             assert heads == {first}  # at no moment could a call have taken a later one
             assert [await receiver.recv() for _ in range(20)] == list(range(20))
 
 
 async def test_a_handover_whose_claim_is_cut_off_is_offered_again(monkeypatch):
-    def vouch_then_cut(export, *, adopted):
-        vouch(export, adopted=adopted)
+    def confirm_then_cut(offer, *, adopted):
+        confirm(offer, adopted=adopted)
         monkeypatch.undo()
-        export._link.session.close()
+        offer._managers.session.close()
 
-    vouch = Export.vouch
+    confirm = Offer.confirm
     async with workers("a", "b") as (a, b), tx.connect(b.address) as client:
         async with a.sender("c", to="b") as sender, client.receiver("c", src="a") as receiver:
             for value in (noise(), "behind it"):
                 await sender.send(value)
             await until_stat(a, "leases", 2)
-            monkeypatch.setattr(Export, "vouch", vouch_then_cut)
+            monkeypatch.setattr(Offer, "confirm", confirm_then_cut)
             assert_same([await receiver.recv(), await receiver.recv()], [noise(), "behind it"])
 
 
@@ -357,6 +361,6 @@ async def test_closing_a_channel_does_not_wait_for_a_dead_daemon():
     async with tx.Worker("a") as a, tx.connect(a.address) as client:
         sender = await client.sender("c", to="b").__aenter__()
         await a.close()
-        await eventually(lambda: not client._daemon.links)
+        await eventually(lambda: not client._backend.daemon.connections)
         with within(1), pytest.raises(tx.UnavailableError):
             await sender.__aexit__(None)

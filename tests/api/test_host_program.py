@@ -1,4 +1,4 @@
-"""What a user's program does around its node: Ctrl-C, and data loaders that fork."""
+"""What a user's program does around its node: Ctrl-C, late awaits and loaders that fork."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from tests.api.test_blocking import passes
-from tests.harness import noise, workers
+from tests.harness import assert_same, nodes, noise, workers
 
 pytestmark = pytest.mark.anyio
 TRANSPORTS = ["shm", "cma", "tcp", "grpc"]
@@ -44,6 +44,31 @@ async def test_ctrl_c_that_comes_too_late_for_its_call_follows_the_result():
                     assert result == "the value"
                 time.sleep(0.1)  # it comes once
     """)
+
+
+SMALL_VALUES = {
+    "array": lambda: noise(16),
+    "largest array": lambda: noise(64 << 10),
+    "strided array": lambda: noise(64)[::2],
+    "tree": lambda: {"step": 1, "small": noise(16), "large": [noise(40 << 10)]},
+}
+
+
+@pytest.mark.parametrize("kind", SMALL_VALUES)
+@pytest.mark.parametrize("way", ["name", "channel"])
+async def test_a_small_value_is_sent_as_it_was_at_the_call_not_at_the_await(through, way, kind):
+    value = SMALL_VALUES[kind]()
+    async with nodes(through, "a", "b") as (a, b):
+        async with a.sender("c", to="b") as sender, b.receiver("c", src="a") as receiver:
+            sending = a.send("x", value, to="b") if way == "name" else sender.send(value)
+            if kind == "tree":
+                value["step"] = value["small"][:] = value["large"][0][:] = 2
+            else:
+                value[:] = 2
+            await sending
+            got = await (b.recv("x", src="a") if way == "name" else receiver.recv())
+        await a.cleanup(None)  # the channel's end
+    assert_same(got, SMALL_VALUES[kind]())
 
 
 TRAINER = """

@@ -12,7 +12,7 @@ TRACED = """
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
     with tx.blocking.Worker("before") as node:
-        assert node._inner._endpoint.tracer is None
+        assert node._inner._backend.endpoint.tracer is None
     provider, spans = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(spans))
     trace.set_tracer_provider(provider)

@@ -1,12 +1,14 @@
 """Peers that are killed, frozen, busy, late or restarted."""
 
 import asyncio
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import tensorex as tx
-from tensorex.transfer.remote_leases import Pull
+from tensorex.transfer.inbound import RemoteLease
+from tensorex_server.exchange.aborts import Aborts
 from tests.harness import (
     BULK,
     Daemon,
@@ -16,6 +18,7 @@ from tests.harness import (
     eventually,
     free_address,
     noise,
+    until_connected,
     until_stat,
     within,
     workers,
@@ -171,6 +174,45 @@ async def test_a_receiver_killed_in_mid_transfer_leaves_the_value(transport, thr
             assert_same(await heir.recv("x", src="a"), sent)
 
 
+@pytest.mark.parametrize("receiver", ["worker", "holder's client", "peer's client"])
+async def test_a_ttl_frees_a_handover_whose_receiver_died_after_its_claim(receiver):
+    source = """
+        import socket
+        from tests.raw import messages_on_wire
+
+        def send_then_die_if_it_claims(sock, pieces, *rest):
+            sent = sendmsg(sock, pieces, *rest)
+            wired.set()
+            if any(each.claim.adopted for each in messages_on_wire(b"".join(pieces))):
+                time.sleep(0.1)  # the holder grants it meanwhile
+                os.kill(os.getpid(), 9)
+            return sent
+
+        async def main():
+            embedded = argv[1] == "worker"
+            node = tx.Worker("b", peers={"a": argv[0]}) if embedded else tx.connect(argv[0])
+            async with node, node.receiver("c", src="a"):  # a channel asks for a wire
+                while not wired.is_set():
+                    await node.abort("idle", "only to say something")
+                    await asyncio.sleep(0.005)
+                print("ready")
+                await node.recv("x", src="a", step=1)
+
+        sendmsg, socket.socket.sendmsg = socket.socket.sendmsg, send_then_die_if_it_claims
+        wired = asyncio.Event()
+        asyncio.run(main())
+    """
+    async with workers(*("ab" if receiver == "peer's client" else "a")) as started:
+        with Program(source, started[-1].address, receiver) as program:
+            assert await program.line() == "ready"
+            to = "a" if receiver == "holder's client" else "b"
+            await started[0].send("x", noise(), to=to, step=1, ttl=0.5)
+            assert await asyncio.to_thread(program.wait) == -9, program.stderr
+        freeing = asyncio.create_task(assert_nothing_held(*started))
+        await asyncio.wait([freeing], timeout=3)
+        assert not freeing.cancel(), f"it is still held: {(await started[0].stats()).values}"
+
+
 async def test_start_order_does_not_matter_and_one_side_need_know_the_other():
     address = free_address()
     connecting = asyncio.create_task(tx.connect(address).start())
@@ -199,6 +241,100 @@ async def test_an_abort_reaches_workers_that_are_far_or_late():
             for node in (c, d):
                 with pytest.raises(tx.AbortedError, match=r"stop\\x1b"):
                     await node.recv("x", src=node.name, step=0)
+
+
+@pytest.fixture
+def heard(monkeypatch):
+    """Counts the abort messages that each worker gets from its peers."""
+
+    def count(aborts, message):
+        counts[str(aborts._peers._own)] += 1
+        return hear(aborts, message)
+
+    counts, hear = Counter(), Aborts.hear
+    monkeypatch.setattr(Aborts, "hear", count)
+    return counts
+
+
+async def until_aborted(node, *steps):
+    for step in steps:
+        with pytest.raises(tx.AbortedError):
+            await node.recv("x", src=node.name, step=step, timeout=3)
+    await asyncio.sleep(0.2)  # for any message too many
+
+
+async def test_an_abort_costs_one_message_for_each_other_worker_of_a_mesh(heard):
+    async with workers("a", "b", "c", "d") as mesh:
+        await until_connected(*mesh, peers=3)
+        await mesh[0].abort(0, "stop")
+        await asyncio.gather(*(until_aborted(each, 0) for each in mesh))
+        assert heard == {"b": 1, "c": 1, "d": 1}
+
+
+async def test_a_worker_that_joins_a_mesh_does_not_pass_old_aborts_back_into_it(heard):
+    steps = range(20)
+    async with workers("a", "b", "c") as mesh:
+        await until_connected(*mesh, peers=2)
+        for step in steps:
+            await mesh[0].abort(step, "stop")
+        await asyncio.gather(*(until_aborted(each, *steps) for each in mesh))
+        heard.clear()
+        async with tx.Worker("d", peers={each.name: each.address for each in mesh}) as d:
+            await until_connected(*mesh, d, peers=3)
+            await until_aborted(d, *steps)
+        assert heard.pop("d") <= len(mesh) * len(steps)
+        assert not heard
+
+
+async def test_a_reconnect_replays_only_the_aborts_that_its_worker_has_not_had(heard):
+    async def reconnect():
+        heard.clear()
+        before = cable.connections
+        cable.cut()
+        await eventually(lambda: cable.connections > before)
+        await asyncio.gather(a.send("x", 1, to="b", mode="lend"), b.recv("x", src="a"))
+        await until_aborted(b, *steps)
+
+    steps = range(20)
+    async with workers("a") as (a,), Proxy(a.address) as cable:
+        for step in steps:
+            await a.abort(step, "stop")
+        settings = {"peers": {"a": cable.address}, "transports": ["grpc"]}
+        async with tx.Worker("b", advertise=free_address(), **settings) as b:
+            await until_aborted(b, *steps)
+            await reconnect()
+            assert heard["b"] == 0
+            await reconnect()
+            assert not heard
+
+            cable.silent = True
+            aborting = asyncio.create_task(a.abort("swallowed", "stop"))
+            await asyncio.sleep(0.05)
+            await reconnect()
+            await asyncio.gather(aborting, until_aborted(b, "swallowed"))
+        async with tx.Worker("b", **settings) as successor:
+            await until_aborted(successor, *steps)
+
+
+async def test_an_abort_crosses_a_chain_of_workers():
+    async with workers("a", "b") as (a, b), tx.Worker("c", peers={"b": b.address}) as c:
+        await until_connected(b, peers=2)
+        await a.abort(0, "stop")
+        await until_aborted(c, 0)
+
+
+async def test_an_abort_goes_round_a_link_that_is_silently_broken():
+    # With gRPC alone, no wire goes past the proxy.
+    async with workers("a", "b", transports=["grpc"]) as (a, b), Proxy(a.address) as cable:
+        peers = {"a": cable.address, "b": b.address}
+        async with tx.Worker("c", peers=peers, advertise=free_address()) as c:
+            await until_connected(a, b, c, peers=2)
+            cable.silent = True
+            aborting = asyncio.create_task(a.abort(0, "stop"))
+            with pytest.raises(tx.AbortedError):  # sooner than keep-alive finds the break
+                await c.recv("x", src="c", step=0, timeout=4)
+            cable.cut()
+            await aborting
 
 
 async def test_close_flushes_then_logs_what_it_drops(caplog):
@@ -245,12 +381,57 @@ async def test_a_receiver_that_blocks_its_loop_has_already_acknowledged(nbytes):
             await program.succeeds()
 
 
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+async def test_each_of_many_pending_recvs_has_acknowledged_when_it_returns(transport):
+    receiver = """
+        async def take(node, name, returned, count):
+            await node.recv(name, src="a")
+            returned.append(name)
+            if len(returned) == count:
+                print(*returned)
+                input()  # as a barrier would, it blocks the loop until those lends have returned
+
+        async def main():
+            async with tx.Worker("b", peers={"a": argv[0]}, transports=[argv[1]]) as node:
+                async with node.receiver("c", src="a"):  # a channel asks for a wire
+                    await until_wire(node, argv[1])
+                for count in range(1, 13):
+                    returned = []
+                    calls = [take(node, f"x{index}", returned, count) for index in range(12)]
+                    taking = asyncio.gather(*calls)
+                    await node.recv("all are pending", src="a")
+                    await asyncio.sleep(0.01)
+                    print("blocked")
+                    input()
+                    await taking
+        asyncio.run(main())
+    """
+    names = [f"x{index}" for index in range(12)]
+    async with workers("a", transports=[transport]) as (a,):
+        with Program(receiver, a.address, transport) as program:
+            for _ in names:  # each round blocks after one more has returned
+                await until_stat(a, "waiters", 13)
+                await a.send("all are pending", None, to="b")
+                assert await program.line() == "blocked"
+                lends = {n: asyncio.create_task(a.send(n, 1, to="b", mode="lend")) for n in names}
+                await asyncio.sleep(0.02)  # so that the values arrive together
+                program.tell()
+                returned = (await program.line()).split()
+                await asyncio.wait([lends[name] for name in returned], timeout=2)
+                assert not [name for name in returned if not lends[name].done()]
+                program.tell()
+                await asyncio.gather(*lends.values())
+            await program.succeeds()
+
+
 async def test_no_recv_returns_while_its_acknowledgement_is_behind_the_switch_to_a_wire():
     async with workers("a", "b") as (a, b):
-        (link,) = await eventually(lambda: list(b._sessions.links))
+        (link,) = await eventually(lambda: list(b._backend.sessions.connections))
         session, receiving = link.session, asyncio.create_task(b.recv("x", src="a"))
         await until_stat(a, "waiters", 1)
-        session.accept_wire("shm", await link.manager("shm").open_wire(), b._endpoint.poller)
+        session.accept_wire(
+            "shm", await link.managers["shm"].open_wire(), b._backend.endpoint.poller
+        )
         session.grpc._idle.clear()  # as while gRPC has not finished a write
         session.switch()
         await a.send("x", 1, to="b")
@@ -262,7 +443,9 @@ async def test_no_recv_returns_while_its_acknowledgement_is_behind_the_switch_to
 async def test_sends_that_queue_on_one_name_do_not_hang_on_a_dead_receiver():
     async with workers("a", memory=2 * BULK) as (a,):
         with Daemon("b", peers={"a": a.address}) as b:
-            await eventually(a._exchange.peers.connected)  # or the sends would wait for it to come
+            await eventually(
+                a._backend.exchange.peers.connected
+            )  # or the sends would wait for it to come
             sends = [asyncio.create_task(a.send("x", noise(), to="b")) for _ in range(4)]
             await asyncio.gather(*sends[:2])
             with within(1):
@@ -294,7 +477,7 @@ async def test_a_worker_that_is_never_closed_logs_what_it_drops():
 
 async def test_a_clients_lend_fails_if_its_receiver_goes_while_the_daemon_reads_it(monkeypatch):
     async with workers("a") as (a,), tx.connect(a.address) as client:
-        b, claim = await tx.Worker("b", peers={"a": a.address}), Pull.claim
+        b, claim = await tx.Worker("b", peers={"a": a.address}), RemoteLease.claim
         await a.send("hello", 0, to="b")
         await b.recv("hello", src="a")
 
@@ -306,7 +489,7 @@ async def test_a_clients_lend_fails_if_its_receiver_goes_while_the_daemon_reads_
             await eventually(is_gone)
             await claim(pull)
 
-        monkeypatch.setattr(Pull, "claim", close_then_claim)
+        monkeypatch.setattr(RemoteLease, "claim", close_then_claim)
         with pytest.raises(tx.UnavailableError, match="was lost"):
             await client.send("x", noise(), to="b", mode="lend", timeout=10)
 

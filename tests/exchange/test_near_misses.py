@@ -12,7 +12,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(autouse=True)
 def patience_for_a_loaded_machine(monkeypatch):
-    monkeypatch.setattr("tensorex.api.backend.HINT_SECONDS", 1)
+    monkeypatch.setattr("tensorex.api.runner.HINT_SECONDS", 1)
 
 
 async def complaint(call):
@@ -70,7 +70,7 @@ async def test_a_slip_is_found_among_many_names():
 async def test_a_frozen_source_does_not_hold_up_the_timeout():
     with Daemon("a") as daemon:
         async with tx.Worker("b", peers={"a": daemon.address}) as b:
-            await eventually(lambda: b._exchange.peers.connected())
+            await eventually(lambda: b._backend.exchange.peers.connected())
             daemon.freeze()
             with within(3):  # where waiting for its answer would take the keep-alive's 7 s
                 assert (await complaint(b.recv("x", src="a", timeout=0.1))).endswith("0.1 s")

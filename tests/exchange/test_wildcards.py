@@ -189,12 +189,12 @@ async def test_only_send_and_recv_take_a_wildcard():
 
 
 async def test_senders_that_are_all_slow_to_answer_are_still_heard(monkeypatch):
-    def start_late(feed):
-        asyncio.get_running_loop().call_later(0.15, lambda: feed.closed or start(feed))
+    def start_late(request):
+        asyncio.get_running_loop().call_later(0.15, lambda: request.is_closed or start(request))
 
-    def leave_if_joined(feed, parting):
-        if feed._table.waiters(feed.slot):
-            stop(feed, parting)
+    def leave_if_joined(request, reason):
+        if request._table.requests(request.queue):
+            stop(request, reason)
 
     start, stop = LocalRequest.start, LocalRequest._stop
     async with workers("hub", "w:0", "w:1", "w:2") as (hub, *tasks):

@@ -10,20 +10,19 @@ from typing import NamedTuple
 
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.net.endpoint import Endpoint
-from tensorex.transfer.acks import Settlements
-from tensorex.transfer.connection import Connection
-from tensorex.transfer.inbound import Inbound
-from tensorex.transfer.offers import Export
+from tensorex.transfer.acks import Acks
+from tensorex.transfer.inbound import Inbound, RemoteLease
+from tensorex.transfer.offers import Offer
 from tensorex.transfer.outbound import Outbound
-from tensorex.transfer.remote_leases import Pull
+from tensorex.transfer.reader import Reader
 from tensorex.transports import cma, shm
 from tensorex.transports.cuda_ipc import Importer
 from tensorex.transports.inline import GrpcManager
 from tensorex.transports.rdma.reads import ReadQueue
 from tensorex.transports.tcp.data_connection import DataConnection
 from tensorex.values.payloads import Progress
-from tensorex_client.client import Client
-from tensorex_server.rpc.served_requests import Grant
+from tensorex_client.client import DaemonBackend
+from tensorex_server.rpc.served_requests import ServedRequest
 
 
 def before(owner, name, when=lambda *_: True):
@@ -117,14 +116,14 @@ class Phase(NamedTuple):
 
 
 _READING = {
-    "offered": before(Pull, "place"),
+    "offered": before(RemoteLease, "place"),
     "mid_payload": in_mid_payload,
-    "read": before(Pull, "claim"),
-    "claimed": after(Pull, "claim"),
+    "read": before(RemoteLease, "claim"),
+    "claimed": after(RemoteLease, "claim"),
 }
 _CONNECTING = {"connecting": Phase(before(Endpoint, "hello"))}
-_TRIAL = before(Connection, "_try")
-_ACKNOWLEDGED = Phase(before(Grant, "acknowledge"))
+_TRIAL = before(Reader, "_try")
+_ACKNOWLEDGED = Phase(before(ServedRequest, "acknowledge"))
 
 
 def _as_reader(prefix=""):
@@ -135,7 +134,7 @@ def _as_holder(reader, prefix=""):
     return {
         prefix + "offered": Phase(_READING["offered"], reader),
         prefix + "mid_payload": Phase(in_mid_payload, reader),
-        prefix + "read": Phase(before(Export, "vouch")),
+        prefix + "read": Phase(before(Offer, "confirm")),
         prefix + "claimed": _ACKNOWLEDGED,
     }
 
@@ -158,7 +157,7 @@ _AS_DESTINATION = {
     "trial": Phase(_TRIAL),
     "requested": Phase(after(Inbound, "request")),
     **_as_reader(),
-    "pushed": Phase(before(Settlements, "acknowledge")),
+    "pushed": Phase(before(Acks, "acknowledge")),
 }
 
 # "read" is read but unclaimed, and "claimed" is claimed but unacknowledged. "pushed" is that too,
@@ -172,7 +171,7 @@ PHASES = {
         **_as_holder("sending_daemon"),
         "claimed": Phase(_READING["claimed"], "sending_daemon"),
         "overlapped": Phase(in_overlap, "sending_daemon"),
-        "buffered": Phase(after(Client, "_hand_over")),
+        "buffered": Phase(after(DaemonBackend, "_hand_over")),
     },
     "sending_daemon": {
         **_as_reader("intake_"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tensorex as tx
 from tensorex.memory.allocator import Allocator
 from tensorex.v1 import tensor_pb2 as pb
-from tensorex.values.packing import take_apart
+from tensorex.values.packing import Unpacked, take_apart
 
 NUMBERS = [
     0,
@@ -72,8 +72,9 @@ def sound_halves():
 
 
 async def describe(value):
-    outgoing, allocator = take_apart(value, sharded=True), Allocator(0)
-    payload = await outgoing.pack(allocator, snapshot=True)
+    payload, allocator = take_apart(value, sharded=True), Allocator(0)
+    if isinstance(payload, Unpacked):
+        payload = await payload.pack(allocator, snapshot=True)
     content = b"".join(region.view() for region in payload.regions)
     allocator.close()
     return Described(

@@ -22,7 +22,8 @@ from tensorex.sharding.plans import Assembly, Published
 from tensorex.transfer.leases import Lease
 from tensorex.v1.worker_pb2 import Boxes
 from tensorex.values.descriptors import Descriptor
-from tensorex.values.destinations import Destination
+from tensorex.values.destinations import NOT_NOW, OutTree, destination_of
+from tensorex.values.outs import Out
 from tensorex.values.payloads import Payload
 from tensorex.values.scalars import decode_scalars, encode_scalars
 from tensorex.values.strings import decode_strings, encode_strings
@@ -47,8 +48,10 @@ MUTANTS = 25  # for each seed, since Hypothesis takes longer to make a case than
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60 * SCALE)]
 
 
-def landing(out=None, sharded=False):
-    return Destination(out, None, "numpy", None, True, sharded)
+def destination(out=None, sharded=False):
+    if sharded and out is not None:
+        return OutTree(Out(Flat(out), sharded=True))
+    return destination_of(out, None, "numpy", None, True)
 
 
 def assert_only_sent_bytes(value, content):
@@ -59,13 +62,17 @@ def assert_only_sent_bytes(value, content):
 
 
 async def land(said, allocator, out=None):
-    delivery = Lease()
-    delivery.descriptor, delivery.allocator = Descriptor(said.manifest, said.sizes), allocator
-    delivery.scalars = said.scalars
-    if delivery.descriptor.nbytes == len(said.content):
+    """Writes it by the short cut for inline bytes too, which must agree."""
+    descriptor = Descriptor(said.manifest, said.sizes)
+    regions, quick = [], NOT_NOW
+    if descriptor.nbytes == len(said.content):
         regions = allocator.regions_with(said.content, said.sizes)
-        delivery.payload = Payload(delivery.descriptor, said.scalars, regions)
-    return await landing(out).land(delivery)
+        quick = destination(out).write_now(Payload(descriptor, said.scalars, said.content), None)
+    lease = Lease(Payload(descriptor, said.scalars, regions), 1, None, 0, allocator)
+    value = await destination(out).write(lease)
+    if quick is not NOT_NOW:
+        assert_same(quick, value)
+    return value
 
 
 def is_sound(said):
@@ -96,7 +103,7 @@ async def try_to_land(said, usual):
         small = Payload(Descriptor(said.manifest, said.sizes), said.scalars, said.content)
         if small.descriptor.parsed.single is not None:
             for out in (None, allocator.like(value)):
-                assert_same(landing(out).write_now(small, None), value)
+                assert_same(destination(out).write_now(small, None), value)
     with suppress(tx.InvalidArgumentError):  # it need not fit
         await land(said, allocator, allocator.like(usual))
     allocator.assert_intact()
@@ -160,9 +167,9 @@ class Assembled:
 
 async def fetch(halves, allocator, sharded):
     block = tx.Shard(allocator.array((2, 4), "i2"), offset=(1, 1), global_shape=(4, 6))
-    asked = landing({"w": block, "bias": allocator.array([3], "f4")} if sharded else None, True)
+    asked = destination({"w": block, "bias": allocator.array([3], "f4")} if sharded else None, True)
     await asked.prepare()
-    value = await asked.land(Assembled(halves, allocator, asked.out))
+    value = await asked.write(Assembled(halves, allocator, getattr(asked, "out", None)))
     return value | {"w": block.local} if sharded and isinstance(value, dict) else value
 
 

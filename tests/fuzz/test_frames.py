@@ -132,7 +132,7 @@ async def worker():
 async def test_records(worker, caplog, dice, name):
     caplog.clear()
     stream = Stream()
-    serving = asyncio.create_task(worker._sessions.accept(stream, "127.0.0.1"))
+    serving = asyncio.create_task(worker._backend.sessions.accept(stream, "127.0.0.1"))
     stream.incoming.put_nowait(raw.hello(name))
     stream.incoming.put_nowait(raw.frame(raw.description(SMALL), raw.description(LARGE, 2)))
     await worker.cleanup(None)

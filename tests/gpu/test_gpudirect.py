@@ -13,6 +13,8 @@ from tensorex.transports.rdma.device.topology import SYSFS, aperture_bytes
 
 MIB = 2**20
 SYNC_MEMOPS, DMA_BUF_SUPPORTED = 6, 124
+FLUSH_OPTIONS, FLUSH_FROM_HOST = 117, 1
+WRITES_ORDERING, FOR_NO_DEVICE, FOR_THE_OWNER, FOR_ALL_DEVICES = 118, 0, 100, 200
 
 
 @pytest.fixture
@@ -55,8 +57,17 @@ def test_memory_operations_become_synchronous_for_the_whole_allocation(address):
 
 
 def test_a_gpu_that_asks_for_a_flush_takes_one():
+    from cupy.cuda.runtime import deviceGetAttribute  # the runtime's word, not our binding's
+
+    ordering = deviceGetAttribute(WRITES_ORDERING, 0)
+    can_flush = deviceGetAttribute(FLUSH_OPTIONS, 0) & FLUSH_FROM_HOST
+    expected = {
+        FOR_NO_DEVICE: RemoteWrites.AFTER_FLUSH if can_flush else RemoteWrites.UNORDERED,
+        FOR_THE_OWNER: RemoteWrites.AFTER_FLUSH if can_flush else RemoteWrites.AT_ONCE,
+        FOR_ALL_DEVICES: RemoteWrites.AT_ONCE,
+    }
     order = cuda().remote_writes(0)
     print(order)
-    assert order in RemoteWrites
+    assert order is expected[ordering]
     if order is RemoteWrites.AFTER_FLUSH:
         cuda().flush_remote_writes(0)

@@ -181,6 +181,10 @@ async def test_a_small_value_passes_a_large_one_that_waits_for_room():
     async with workers("a", memory=BULK + 8) as (a,):
         await a.send("x", noise(), to="a")
         waiting = asyncio.create_task(a.send("x", noise(), to="a"))
-        await asyncio.sleep(0)
-        await a.send("go", noise(8), to="a")
+        # It takes some turns of the loop to reach its wait, and no statistic shows that it has.
+        assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+        for _ in range(20):  # in case one slow turn took all of that time
+            await asyncio.sleep(0)
+        await a.send("go", noise(8), to="a", timeout=2)
+        assert not waiting.done()
         await asyncio.gather(waiting, *(a.recv(name, src="a") for name in ("go", "x", "x")))

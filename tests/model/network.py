@@ -91,7 +91,7 @@ class Network:
             )
             if (first := await near.read()) is END:
                 raise UnavailableError("connection reset")
-            yield Session(near, hello_in(first), address.host, greeted)
+            yield Session(near, hello_in(first), greeted, address.host)
         finally:
             far.end()
 
@@ -100,7 +100,7 @@ class Service:
     def __init__(self, network, sessions, address, tensorflow):
         self._network, self._sessions, self.port = network, sessions, address.port
         self.loop = asyncio.get_running_loop()
-        self._calls, self.closing = [], asyncio.Event()
+        self._calls = []
 
     async def start(self):
         self._network.services[self.port] = self

@@ -1,13 +1,16 @@
 """While both ends live, a broken connection neither loses a value nor repeats one."""
 
 import asyncio
+import errno
+import os
 import random
+import socket
 from contextlib import AsyncExitStack
 
 import pytest
 
 import tensorex as tx
-from tensorex.transfer.offers import Export
+from tensorex.transfer.offers import Offer
 from tensorex_server.rpc.served_requests import GRACE_SECONDS
 from tests.harness import (
     BULK,
@@ -18,6 +21,7 @@ from tests.harness import (
     free_address,
     noise,
     until_stat,
+    until_wire,
     workers,
 )
 from tests.proxy import Proxy
@@ -76,6 +80,29 @@ async def test_a_lost_acknowledgement_repeats_nothing(through):
             assert (await a.stats()).leases == 1
             cable.cut()
             assert await node.recv("x", src="a") == "second"
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+async def test_a_write_that_fails_loses_and_repeats_nothing(monkeypatch, transport):
+    def fail_once(sock, pieces, *rest):
+        if not failed and values[1].tobytes() in b"".join(pieces):
+            failed.append(sock)
+            raise OSError(errno.ENOBUFS, os.strerror(errno.ENOBUFS))
+        return sendmsg(sock, pieces, *rest)
+
+    values, failed, sendmsg = [noise(64, seed) for seed in range(4)], [], socket.socket.sendmsg
+    monkeypatch.setattr(socket.socket, "sendmsg", fail_once)
+    async with workers("a", "b", transports=[transport]) as (a, b):
+        async with b.receiver("c", src="a") as receiver:
+            async with a.sender("c", to="b") as sender:
+                await asyncio.gather(until_wire(a, transport), until_wire(b, transport))
+                for value in values:
+                    await sender.send(value)
+                    await asyncio.sleep(0.01)  # each in a write of its own
+            got = [value async for value in receiver]
+        assert failed
+        seeds = {value.tobytes(): seed for seed, value in enumerate(values)}
+        assert [seeds[value.tobytes()] for value in got] == [0, 1, 2, 3]
 
 
 async def test_work_whose_acknowledgement_is_late_through_a_daemon_goes_to_no_other_task():
@@ -139,11 +166,11 @@ async def test_a_long_outage_just_after_a_handover_was_claimed(monkeypatch, retu
         cable.cut()
         cable.silent = True
 
-    claim = Export.vouch
+    claim = Offer.confirm
     async with workers("a") as (a,), Proxy(a.address) as cable, tx.connect(cable.address) as client:
         for seed in range(2):
             await a.send("x", noise(seed=seed), to="a")
-        monkeypatch.setattr(Export, "vouch", claim_then_cut)
+        monkeypatch.setattr(Offer, "confirm", claim_then_cut)
         with pytest.raises(tx.UnavailableError):
             await client.recv("x", src="a")
         await asyncio.sleep(GRACE_SECONDS)
@@ -174,11 +201,13 @@ async def test_a_client_that_is_cut_off_while_its_daemon_claims_a_handover_loses
     def vouch_then_cut(export, *, adopted):
         vouch(export, adopted=adopted)
         monkeypatch.undo()
-        next(link for link in b._sessions.links if not link.is_to_peer).session.close()
+        next(
+            link for link in b._backend.sessions.connections if not link.session.peer_is_worker
+        ).session.close()
 
-    vouch = Export.vouch
+    vouch = Offer.confirm
     async with workers("a", "b") as (a, b), tx.connect(b.address) as client:
         for value in (noise(), "next"):
             await a.send("x", value, to="b")
-        monkeypatch.setattr(Export, "vouch", vouch_then_cut)
+        monkeypatch.setattr(Offer, "confirm", vouch_then_cut)
         assert_same([await client.recv("x", src="a") for _ in range(2)], [noise(), "next"])

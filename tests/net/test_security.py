@@ -48,7 +48,7 @@ async def test_tls_hides_the_token_the_names_and_the_bytes_on_every_path(authori
                     await sender.send("confidential", value, to=receiver.name)
                     assert_same(await receiver.recv("confidential", src=sender.name), value)
             async with a.sender("c", to="b") as sender, b.receiver("c", src="a") as receiver:
-                session = b._exchange.peers[a._device.worker].links[0].session
+                session = b._backend.exchange.peers[a._backend.device.worker].connections[0].session
                 await eventually(lambda: session.reads_by == "tcp")
                 for value in values:
                     await sender.send(value)
@@ -65,7 +65,7 @@ async def test_a_tls_wire_carries_more_than_its_socket_holds(authority):
     settings = {"transports": ["tcp"], **authority.issue("127.0.0.1")}
     async with workers("a", "b", **settings) as (a, b):
         async with a.sender("c", to="b") as sender, b.receiver("c", src="a") as receiver:
-            session = b._exchange.peers[a._device.worker].links[0].session
+            session = b._backend.exchange.peers[a._backend.device.worker].connections[0].session
             await eventually(lambda: session.reads_by == "tcp")
             values = [noise(size, size) for size in (2_000_000, 9, 16_385, 70_001) * 8]
             for value in values:
@@ -84,7 +84,7 @@ async def test_a_busy_loop_does_not_fail_the_data_ports_handshake(authority, mon
         time.sleep(2.5)
 
     async with workers("a", "b", **settings) as (a, b):
-        ports = a._endpoint.transports["tcp"]._listener
+        ports = a._backend.endpoint.transports["tcp"]._listener
         await a.send("x", noise(), to="b")
         assert_same((await asyncio.gather(b.recv("x", src="a"), hog()))[0], noise())
 
@@ -126,7 +126,7 @@ async def test_the_data_port_needs_a_trusted_certificate_even_with_its_secret(au
             sock.send(b"!")
 
     async with tx.Worker("a", **(own := authority.issue("127.0.0.1"))) as a:
-        listener = a._endpoint.transports["tcp"]._listener
+        listener = a._backend.endpoint.transports["tcp"]._listener
         listener.expected[listener_module.fingerprint(bytes(16))] = welcome
         for settings in ({}, Authority(tmp_path).issue("caller")):
             with pytest.raises(OSError):
@@ -150,9 +150,9 @@ async def test_with_tls_rdma_is_used_only_if_allowed(authority):
     with pytest.raises(tx.FailedPreconditionError, match="set `plaintext_rdma`"):
         await tx.Worker("a", transports=["rdma"], **settings)
     async with tx.Worker("a", **settings) as a, tx.connect(a.address, **settings) as client:
-        assert all("TLS" in node._endpoint.unavailable["rdma"] for node in (a, client))
+        assert all("TLS" in node._backend.endpoint.unavailable["rdma"] for node in (a, client))
     async with tx.Worker("a", plaintext_rdma=True, **settings) as a:
-        assert "TLS" not in a._endpoint.unavailable.get("rdma", "")
+        assert "TLS" not in a._backend.endpoint.unavailable.get("rdma", "")
 
 
 async def test_bad_tls_settings_are_named(authority, tmp_path):

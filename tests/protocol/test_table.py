@@ -1,29 +1,30 @@
 """The rendezvous table, with no I/O."""
 
 from tensorex.errors import AbortedError, LeaseLostError, NotFoundError
+from tensorex.keys import QueueId
 from tensorex.names import WorkerName
-from tensorex.protocol import table as rendezvous
-from tensorex.protocol.table import Entry, Table
+from tensorex.protocol import table as module
+from tensorex.protocol.table import HeldValue, Table, Tombstone
 
 A = WorkerName("a", 0, "0")
-SLOT = (1, A, WorkerName("b", 0, "0"), "x", 0, 0)
+QUEUE = QueueId(1, A, WorkerName("b", 0, "0"), "x", 0, 0)
 
 
-class Value(Entry):
-    def __init__(self, table, slot=SLOT):
-        super().__init__(slot)
+class Value(HeldValue):
+    def __init__(self, table, queue=QUEUE):
+        super().__init__(QueueId(*queue), None, None, watchers=(self._on_end,))
         self.ends = []
         table.put(self)
 
-    def end(self, outcome):
-        self.ends.append(outcome and type(outcome))
+    def _on_end(self, _):
+        self.ends.append(self.error and type(self.error))
 
 
 class Reader:
-    def __init__(self, table, window=0, slot=SLOT):
-        self.standing, self.room = bool(window), window or 1
+    def __init__(self, table, window=0, queue=QUEUE):
+        self.is_subscription, self.capacity = bool(window), window or 1
         self.leased, self.lost = [], []
-        table.join(slot, self)
+        table.join(queue, self)
 
     def grant(self, entry):
         self.leased.append(entry)
@@ -31,17 +32,20 @@ class Reader:
     def revoke(self, entry, error):
         self.lost.append((entry, type(error)))
 
+    def recall(self, sequence):
+        pass
+
 
 def test_a_released_value_is_not_overtaken():
     table = Table()
     first, second = Value(table), Value(table)
     one, two, three = (Reader(table) for _ in range(3))
     assert (one.leased, two.leased, table.leases) == ([first], [], 1)
-    table.leave(SLOT, one, for_good=True)
+    table.leave(QUEUE, one, for_good=True)
     assert two.leased == [first]
-    two.room = 0
+    two.capacity = 0
     table.consume(first)
-    table.leave(SLOT, two, for_good=True)
+    table.leave(QUEUE, two, for_good=True)
     assert (three.leased, first.ends, second.ends) == ([second], [None], [])
 
 
@@ -53,14 +57,14 @@ def test_a_window_of_leases_slides_and_goes_back_in_order():
     table.consume(values[0])
     table.withdraw(values[2], AbortedError("why"))
     assert (reader.leased, reader.lost) == (values, [(values[2], LeaseLostError)])
-    table.leave(SLOT, reader, for_good=False)
+    table.leave(QUEUE, reader, for_good=False)
     assert successor.leased == [values[1], *values[3:]]
 
 
 def test_an_acknowledgement_may_come_late_and_twice():
     table = Table()
     value = Value(table)
-    table.leave(SLOT, Reader(table), for_good=False)
+    table.leave(QUEUE, Reader(table), for_good=False)
     second = Reader(table)
     table.acknowledge(value.sequence)
     table.acknowledge(value.sequence)
@@ -73,44 +77,46 @@ def test_a_value_that_is_being_read_expires_only_if_the_read_fails():
     value, reader = Value(table), Reader(table)
     table.expire(value)
     assert (value.ends, reader.lost) == ([], [])
-    table.leave(SLOT, reader, for_good=True)
+    table.leave(QUEUE, reader, for_good=True)
     assert value.ends == [NotFoundError]
-    assert Reader(table).leased[0].is_notice
+    assert Reader(table).leased[0].tombstone is Tombstone.EXPIRY
 
 
 def test_dropping_a_step_spares_the_others():
     table = Table()
-    doomed, behind, spared = Value(table), Value(table), Value(table, (2, *SLOT[1:]))
+    doomed, behind, spared = Value(table), Value(table), Value(table, (2, *QUEUE[1:]))
     reader = Reader(table)
     table.drop_step(1, AbortedError("why"))
     assert (reader.leased, reader.lost) == ([doomed], [(doomed, AbortedError)])
     assert (behind.ends, list(table)) == ([AbortedError], [spared])
 
 
-def test_notices_of_expiry_are_bounded(monkeypatch):
-    monkeypatch.setattr(rendezvous, "MAX_NOTICES", 3)
+def test_tombstones_of_expiry_are_bounded(monkeypatch):
+    monkeypatch.setattr(module, "MAX_TOMBSTONES", 3)
     table = Table()
     for index in range(10):
-        table.expire(Value(table, (index, *SLOT[1:])))
-    assert [entry.slot[0] for entry in table] == [7, 8, 9]
+        table.expire(Value(table, (index, *QUEUE[1:])))
+    assert [entry.home.step for entry in table] == [7, 8, 9]
 
 
 def test_shared_values_that_are_given_back_keep_their_order():
     table, job = Table(), WorkerName("b", 0, "*")
     values = [Value(table, (1, A, job, "x", 0, 0)) for _ in range(3)]
-    slots = [(1, A, job._replace(task=task), "x", 0, 0) for task in "12"]
-    for slot, reader in [(slot, Reader(table, slot=slot)) for slot in slots]:
-        table.leave(slot, reader, for_good=True)
-    assert [Reader(table, slot=slot).leased for slot in [*slots, SLOT]] == [[v] for v in values]
+    queues = [QueueId(1, A, job._replace(task=task), "x", 0, 0) for task in "12"]
+    for queue, reader in [(queue, Reader(table, queue=queue)) for queue in queues]:
+        table.leave(queue, reader, for_good=True)
+    assert [Reader(table, queue=queue).leased for queue in [*queues, QUEUE]] == [
+        [v] for v in values
+    ]
 
 
 def channel(table, count):
-    opening = table.open_channel(SLOT)
-    return [Value(table) for _ in range(count)], lambda: close(table, opening)
+    epoch = table.open_channel(QUEUE)
+    return [Value(table) for _ in range(count)], lambda: close(table, epoch)
 
 
-def close(table, opening):
-    table.close_channel(end := Entry(SLOT), opening)
+def close(table, epoch):
+    table.close_channel(end := HeldValue(QUEUE, None, None), epoch)
     return end
 
 
@@ -120,7 +126,7 @@ def test_a_channels_end_waits_for_a_receiver_unless_one_has_been_and_gone():
         (value,), end_it = channel(table, 1)
         reader = Reader(table, window=2)
         table.consume(value)
-        table.leave(SLOT, reader, for_good=for_good)
+        table.leave(QUEUE, reader, for_good=for_good)
         successor, end = Reader(table, window=2), end_it()
         assert successor.leased == ([] if for_good else [end])
 
@@ -132,7 +138,7 @@ def test_a_receiver_deserts_only_the_channel_that_it_read():
     end_of_second = channel(table, 0)[1]()
     reader = Reader(table, window=1)
     table.consume(value)
-    table.leave(SLOT, reader, for_good=True)
+    table.leave(QUEUE, reader, for_good=True)
     assert Reader(table, window=9).leased == [end_of_second]
 
 

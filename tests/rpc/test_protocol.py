@@ -12,8 +12,8 @@ import pytest
 import tensorex as tx
 from tensorex.limits import GREETING_SECONDS, MAX_FRAME_BYTES, MAX_STRANGERS
 from tensorex.net import session
-from tensorex.net.session import message_record
 from tensorex.protocol import messages as records
+from tensorex.protocol.messages import message_record
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_server.exchange import core as exchange
 from tests import raw
@@ -30,7 +30,7 @@ async def a(caplog):
     async with workers("a", "b") as (a, b):
         await a.send("held", noise(), to="b")
         waiting = asyncio.create_task(a.recv("awaited", src="b"))
-        links = list(a._sessions.links)
+        links = list(a._backend.sessions.connections)
         yield a
         assert not any(link.session.closed for link in links)
         await b.send("awaited", 7, to="a")
@@ -58,9 +58,9 @@ async def test_a_bad_greeting(a, first, code, cause):
 
 async def test_a_newer_worker_is_refused_by_its_caller(a):
     async with tx.Worker("new") as new:
-        hello = new._endpoint.hello()
+        hello = new._backend.endpoint.hello()
         hello.protocol += 1
-        new._endpoint.hello = lambda: hello
+        new._backend.endpoint.hello = lambda: hello
         with pytest.raises(tx.FailedPreconditionError, match="upgrade the older tensorex"):
             await tx.connect(new.address)
 
@@ -118,7 +118,7 @@ async def test_a_bad_call_is_refused_and_its_connection_lives(a, frame, cause):
 
 
 async def test_an_acknowledgement_of_an_unknown_lease_consumes_nothing(a):
-    (held,) = a._outbox.table
+    (held,) = a._backend.exchange.outbox.table
     async with raw.calling(a, raw.hello()) as caller:
         ack = raw.record(records.ACK, request=5, sequence=held.sequence)
         await caller.write(raw.frame(ack, message_record(id=2, ping={})))
@@ -155,8 +155,8 @@ async def test_an_oversized_message_on_grpc(a):
 @asynccontextmanager
 async def wire_of_a_client(worker, transport):
     async with tx.connect(worker.address, transports=[transport]) as client:
-        link = client._daemon.links[0]
-        link.seek_wire()
+        link = client._backend.daemon.connections[0]
+        link.managers.seek_wire()
         await eventually(lambda: link.session.reads_by == transport)
         yield link.session
         assert (await client.stats()).values  # it has dialled again
@@ -183,7 +183,7 @@ async def hang_up_awaited(address, words=b""):
 
 
 def ports_of(worker):
-    data_port = worker._endpoint.transports["tcp"]._listener.port
+    data_port = worker._backend.endpoint.transports["tcp"]._listener.port
     return [("127.0.0.1", port) for port in (int(worker.address.split(":")[1]), data_port)]
 
 
@@ -221,7 +221,9 @@ async def test_strangers_at_the_data_port_make_way_for_a_client(a):
         async with tx.connect(a.address, transports=["tcp"]) as client:
             await client.send("x", noise(), to="a")
             assert_same(await a.recv("x", src="a"), noise())
-        assert len(a._endpoint.transports["tcp"]._listener._unauthenticated) <= MAX_STRANGERS
+        assert (
+            len(a._backend.endpoint.transports["tcp"]._listener._unauthenticated) <= MAX_STRANGERS
+        )
         assert strangers[0].recv(1, socket.MSG_DONTWAIT) == b""
 
 

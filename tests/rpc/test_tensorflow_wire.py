@@ -1,4 +1,4 @@
-"""TensorFlow's wire without TensorFlow: one worker pulls from another's door."""
+"""TensorFlow's wire without TensorFlow: one worker pulls from another."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -10,8 +10,8 @@ import pytest
 
 import tensorex as tx
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_server.tensorflow import handlers as door
-from tensorex_server.tensorflow import inbox
+from tensorex_server.tensorflow import handlers
+from tensorex_server.tensorflow import peer as inbox
 from tensorex_server.tensorflow.tensors import payload_in
 from tests.harness import (
     assert_nothing_held,
@@ -129,7 +129,7 @@ async def test_a_value_that_tensorflow_cannot_take_stays():
 
 
 async def test_a_value_that_is_never_acknowledged_is_released(monkeypatch):
-    monkeypatch.setattr(door, "ACKNOWLEDGE_SECONDS", 0.05)
+    monkeypatch.setattr(handlers, "ACKNOWLEDGE_SECONDS", 0.05)
     async with workers("a", **DOOR) as (a,), grpc.aio.insecure_channel(a.address) as channel:
         await a.send("x", np.int8(1), to="b", step=1)
         key = str((await a.stats()).values[0].key)
@@ -187,7 +187,7 @@ async def test_what_cannot_work_is_refused(through):
             await b.recv("x", src="/job:a/device:GPU:0", step=1)
 
 
-async def test_the_door_is_shut_unless_asked_for():
+async def test_the_service_is_off_unless_asked_for():
     with pytest.raises(tx.InvalidArgumentError, match="`tensorflow` needs `insecure`"):
         tx.Worker("a", tensorflow=True)
     async with workers("a", insecure=True) as (a,), workers("b") as (b,):

@@ -47,7 +47,7 @@ class End:
         self.links = self._links()
 
     def _links(self):
-        return [list(node._sessions.links) for node in self.nodes]
+        return [list(node._backend.sessions.connections) for node in self.nodes]
 
     def assert_unharmed(self):
         assert self._links() == self.links

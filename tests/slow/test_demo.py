@@ -163,10 +163,7 @@ def live_processes():
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)]
 )
 async def test_demo_leaves_no_daemon_behind(number, status):
-    # A shell's background job, such as this test run may be, passes on an ignored SIGINT.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with command("demo") as demo:
-        signal.signal(signal.SIGINT, previous)
 
         def both_daemons():
             found = {pid for pid, parent in live_processes().items() if parent == demo.popen.pid}

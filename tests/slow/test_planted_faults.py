@@ -7,15 +7,15 @@ import textwrap
 import pytest
 
 from tensorex.protocol.table import Table
-from tensorex.transfer.acks import Settlements
-from tensorex.transfer.remote_leases import Pull
+from tensorex.transfer.acks import Acks
+from tensorex.transfer.inbound import RemoteLease
 from tensorex.transfer.requests import Request
 from tensorex.transfer.worker_peer import RemoteRequest
-from tensorex_server.exchange.core import Exchange
+from tensorex_server.exchange.aborts import Aborts
 from tensorex_server.exchange.outbox import Outbox
-from tensorex_server.rpc.served_requests import Grants
+from tensorex_server.rpc.served_requests import ServedRequests
 from tensorex_server.versions.store import VersionStore
-from tensorex_server.worker import Worker
+from tensorex_server.worker import WorkerBackend
 from tests.model.runs import check
 from tests.model.table_machine import TableMachine
 from tests.model.worker_machine import WorkerMachine
@@ -24,30 +24,46 @@ MOST_HISTORIES = 1500
 
 # Each is a method, some of its text, and what takes the place of that.
 IN_THE_TABLE = {
-    "a released value goes to the back": (Table.leave, "last=False", "last=True"),
-    "a late acknowledgement is ignored": (Table.acknowledge, "get(sequence):", "get(0):"),
-    "a window is overrun": (Table._match, ">= waiter.room", "> waiter.room"),
+    "a released value goes to the back": (Table._requeue, "last=False", "last=True"),
+    "a late ack is ignored": (Table.acknowledge, "get(sequence):", "get(0):"),
+    "a window is overrun": (Table._match, "< requests[0].capacity", "<= requests[0].capacity"),
     "the newest shared value goes first": (Table._share, "popitem(False)", "popitem()"),
-    "an overdue value outlives its lease": (Table.leave, "if entry.overdue", "if False"),
+    "an overdue value outlives its lease": (
+        Table.leave,
+        "held.advance(RELEASE)",
+        "held.state = QUEUED",
+    ),
 }
 IN_THE_WORKERS = {
     "keyed": {
         "a released value goes to the back": IN_THE_TABLE["a released value goes to the back"],
-        "settlements are not sent again": (Settlements.resend, "in self._unconfirmed", "in ()"),
-        "a claim always succeeds": (Pull.claim, "if not self.claimed", "if False"),
-        "a broken request is not made again": (RemoteRequest.on_link_lost, "self.renew()", "pass"),
-        "leases outlive their connection": (Grants._orphan, "grant.link is link", "False"),
-        "a failed lend is not withdrawn": (Worker._lend, "self._outbox.withdraw(held)", "pass"),
-        "doubt is kept quiet": (Outbox.is_in_doubt, "return any(", "return False and any("),
-        "an abort stays on one worker": (Exchange.abort, "self._spread(abort)", "None"),
+        "acks are not sent again": (Acks.resend, "in self._unconfirmed", "in ()"),
+        "a claim always succeeds": (
+            RemoteLease.claim,
+            "await self._inbound.session.call(claim=claim)",
+            "pass",
+        ),
+        "a broken request is not made again": (
+            RemoteRequest.on_connection_lost,
+            "self.renew()",
+            "None",
+        ),
+        "leases outlive their connection": (
+            ServedRequests.on_connection_lost,
+            "each.connection is connection",
+            "False",
+        ),
+        "a failed lend is not withdrawn": (WorkerBackend.send, "outbox.withdraw(values)", "pass"),
+        "doubt is kept quiet": (Outbox.is_in_doubt, "return was_received or", "return False and"),
+        "an abort stays on one worker": (Aborts._tell_the_uninformed, "tell, sessions", "tell, ()"),
     },
     "channel": {
         "a failed recv consumes its value": (
-            Request.take,
+            Request._read,
             "except BaseException:",
-            "except BaseException:\n            delivery.lost or self.consume(delivery)",
+            "except BaseException:\n        lease.has_ended or self.consume(lease)",
         ),
-        "a ttl is ignored": (Table.expire, "waiter.recall(entry.sequence)", "pass"),
+        "a ttl is ignored": (Table.expire, "held.queue.requests[0].recall(held.sequence)", "pass"),
     },
     "versions": {
         "a version stays pinned": (VersionStore._pin, "held.callback(unpin)", "pass"),

@@ -21,7 +21,7 @@ SO_ATTACH_FILTER, BPF_RET = 26, 6
 @pytest.mark.parametrize("way", ["name", "wildcard", "channel"])
 async def test_cuts_and_timeouts_at_random_moments_lose_and_repeat_nothing(way, seed, monkeypatch):
     # Or the cuts would soon meet no wire.
-    monkeypatch.setattr("tensorex.transfer.connection.RETRY_REFUSED_SECONDS", 0)
+    monkeypatch.setattr("tensorex.net.managers.RETRY_REFUSED_SECONDS", 0)
     dice = random.Random(seed)
     values = [noise(dice.choice([16, 200_000, BULK]), index) for index in range(40)]
     transports = [None, ["shm"], ["tcp"]][seed % 3]
@@ -39,8 +39,8 @@ async def test_cuts_and_timeouts_at_random_moments_lose_and_repeat_nothing(way, 
             recv = (await enter(b.receiver("x", src="a"))).recv
 
         def cut():
-            links = [link for worker in both for link in worker._sessions.links]
-            links += [link for client in clients for link in client._daemon.links]
+            links = [link for worker in both for link in worker._backend.sessions.connections]
+            links += [link for client in clients for link in client._backend.daemon.connections]
             for link in dice.sample(links, min(len(links), dice.choice([1, 1, 2]))):
                 link.session.close()
 
@@ -86,9 +86,13 @@ async def test_a_silent_wire_is_replaced_but_one_whose_reader_is_busy_is_not():
                 assert await program.line() == "asleep"
                 for seed in range(8):
                     await sender.send(noise(1 << 20, seed))
-            (patient,) = [link.session for link in a._sessions.links if link.label == "busy"]
+            (patient,) = [
+                link.session
+                for link in a._backend.sessions.connections
+                if link.session.label == "busy"
+            ]
             async with a.sender("c", to="b") as sender, b.receiver("c", src="a") as receiver:
-                (link,) = b._sessions.links
+                (link,) = b._backend.sessions.connections
                 await eventually(lambda: link.session.reads_by == "tcp")
                 drop_everything_sent_to(link.session.writer.wire._sock)
                 with within(10):

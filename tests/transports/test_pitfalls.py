@@ -52,7 +52,7 @@ async def test_blocking_nodes_on_many_threads_share_one_loop():
                 for index in range(30):
                     client.send("x", index, to=name)
                     assert worker.recv("x", src=name) == index
-                return worker._inner._loop, client._inner._loop
+                return worker._inner._runner.loop, client._inner._runner.loop
         with ThreadPoolExecutor() as threads:
             print(len({loop for loops in threads.map(work, "abcd") for loop in loops}))
     """

@@ -11,8 +11,8 @@ import pytest
 
 import tensorex as tx
 from tensorex.errors import TransportError
-from tensorex.net import flapping as frail_wires
-from tensorex.transfer import connection as link
+from tensorex.net import managers
+from tensorex.transfer import reader
 from tensorex.transports.cma import CmaManager
 from tensorex.transports.local import SharedWire
 from tensorex.transports.shm import ShmManager
@@ -150,7 +150,7 @@ async def test_a_transport_that_breaks_is_passed_over_and_used_again_once_mended
             assert (await b.stats()).peers[0].refused[first] == "it broke"
             tries.reset_mock()
             assert (await carrier(), tries.call_count) == (second, 0)
-            monkeypatch.setattr(link, "RETRY_REFUSED_SECONDS", 0)
+            monkeypatch.setattr(reader, "RETRY_REFUSED_SECONDS", 0)
             while tries.call_count < 2:
                 assert await carrier() == second
         await eventually(is_back)
@@ -160,7 +160,7 @@ async def test_a_transport_that_breaks_is_passed_over_and_used_again_once_mended
 
 
 def wire_of(node):
-    return next((each.session.reads_by for each in node._sessions.links), None)
+    return next((each.session.reads_by for each in node._backend.sessions.connections), None)
 
 
 @pytest.mark.parametrize("fails", ["to open", "in use"])
@@ -168,14 +168,14 @@ async def test_a_session_whose_wire_keeps_failing_works_on_and_gets_it_back(
     way, fails, monkeypatch
 ):
     tries = Mock(side_effect=TransportError("it broke"))
-    monkeypatch.setattr(link, "RETRY_REFUSED_SECONDS", 0.1)
+    monkeypatch.setattr(reader, "RETRY_REFUSED_SECONDS", 0.1)
     async with workers("a", "b", transports=["tcp"]) as (a, b), AsyncExitStack() as stack:
         with monkeypatch.context() as fault:
             fault.setattr(
                 *(TcpManager, "open_wire") if fails == "to open" else (TcpWire, "_read"), tries
             )
             one = await stack.enter_async_context(passing(way, a, b))
-            while tries.call_count < 2 * frail_wires.BREAKS:
+            while tries.call_count < 2 * managers.BREAKS:
                 await one(16)
             await one()
 

@@ -10,7 +10,7 @@ import pytest
 
 import tensorex as tx
 from tensorex.memory.layouts import address_of
-from tensorex.transfer.remote_leases import Pull
+from tensorex.transfer.inbound import RemoteLease
 from tensorex.transports.tcp import data_connection
 from tensorex.values.packing import take_apart
 from tensorex.values.payloads import SLICE_BYTES, Progress
@@ -112,9 +112,9 @@ async def test_each_hop_begins_before_the_one_before_it_has_ended(monkeypatch):
         if arrival is not None and not arrivals[arrival]:
             await eventually(lambda: out[0])  # the first hop ends only once the last has begun
 
-    arrivals, original, original_move = {}, Progress.advance, Pull.move
+    arrivals, original, original_move = {}, Progress.advance, RemoteLease.move
     monkeypatch.setattr(Progress, "advance", advance)
-    monkeypatch.setattr(Pull, "move", move)
+    monkeypatch.setattr(RemoteLease, "move", move)
     sent, out = noise(LARGE) | 1, np.zeros(LARGE, np.uint8)
     async with workers("a", "b", transports=["tcp"]) as (a, b):
         async with tx.connect(a.address) as left, tx.connect(b.address) as right:

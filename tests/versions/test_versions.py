@@ -1,6 +1,7 @@
 """`publish` and `fetch`: which version a reader gets, and what keeping one costs."""
 
 import asyncio
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.harness import (
     workers,
 )
 from tests.proxy import Proxy
+from tests.stalls import end_in_mid_copy
 
 pytestmark = pytest.mark.anyio
 
@@ -37,14 +39,14 @@ async def held(node):
 def gate(monkeypatch):
     """Holds each fetch between pinning its version and reading it."""
 
-    async def land(fetch):
+    async def write(fetch):
         gate.reached.set()
         await gate.wait()
         return await original(fetch)
 
-    gate, original = asyncio.Event(), Fetch._land
+    gate, original = asyncio.Event(), Fetch._write
     gate.reached = asyncio.Event()
-    monkeypatch.setattr(Fetch, "_land", land)
+    monkeypatch.setattr(Fetch, "_write", write)
     return gate
 
 
@@ -100,6 +102,33 @@ async def test_a_version_that_is_being_read_is_pinned_and_counts_until_it_has_be
         assert_same(await fetching, (1, noise(seed=1)))
         await asyncio.gather(sending, publisher.recv("x", src="p"))
         assert await held(publisher) == [2]
+        await publisher.unpublish("m")
+
+
+async def test_a_publish_that_times_out_behind_a_reader_leaves_the_version_before(through, gate):
+    async with nodes(through, "p", "r", memory=BULK * 3 // 2) as (publisher, reader):
+        await publisher.publish("m", noise(seed=1), version=1, keep=1)
+        fetching = asyncio.create_task(reader.fetch("m", src="p"))
+        await gate.reached.wait()
+        with pytest.raises(tx.DeadlineExceededError):
+            await publisher.publish("m", noise(seed=2), version=2, keep=1, timeout=0.2)
+        gate.set()
+        assert_same(await fetching, (1, noise(seed=1)))
+        assert_same(await reader.fetch("m", src="p", timeout=2), (1, noise(seed=1)))
+        await publisher.unpublish("m")
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancel"])
+async def test_a_publish_that_ends_in_mid_copy_leaves_the_version_before(through, ending):
+    old, new = noise(8 << 20, 1), noise(8 << 20, 2)
+    settings = {"memory": old.nbytes * 3 // 2, "transports": ["shm"]}
+    async with nodes(through, "p", "r", **settings) as (publisher, reader):
+        await publisher.publish("m", old, version=1, keep=1)
+        publish = partial(publisher.publish, "m", new, version=2, keep=1)
+        (await end_in_mid_copy(publish, new.ctypes.data, new.nbytes, ending)).release()
+        assert_same(await reader.fetch("m", src="p", timeout=2), (1, old))
+        await publish()
+        assert_same(await reader.fetch("m", src="p"), (2, new))
         await publisher.unpublish("m")
 
 

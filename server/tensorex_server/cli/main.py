@@ -24,7 +24,7 @@ log = logging.getLogger("tensorex")
 
 def run_daemon(worker: Worker) -> None:
     """Serve until SIGTERM or SIGINT, then flush and stop. A second signal skips the flush."""
-    settings = worker._settings
+    settings = worker._backend.settings
     configure_logging(settings.log_format, settings.log_level, worker.name)
     try:
         uvloop.run(_serve(worker))

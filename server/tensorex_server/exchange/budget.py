@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 from tensorex.keys import QueueId
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.names import WorkerName
+from tensorex.protocol.table import HeldValue
+from tensorex.quantities import KIB
+from tensorex.values.descriptors import Descriptor
 
 MAX_VALUES = 65_536
 SHARE = 3  # a receiver may hold this many times what stays free: three quarters, if it is first
 FEW_NAMES = 8  # up to this many, a receiver's names may be for consumers that stall apart
 LOOK_AHEAD = 2 * FEW_NAMES  # in a line of sends, so that a long one costs no more than a short one
-
-Cost: TypeAlias = tuple[int, int]
+FREE_MANIFEST_BYTES = 4 * KIB  # so that a tensor of exactly `memory` bytes fits
 
 
 class Footprint(NamedTuple):
@@ -25,170 +27,227 @@ class Footprint(NamedTuple):
     memory: int = 0
     device_memory: int = 0
 
+    def less(self, others: Iterable[Footprint]) -> Footprint:
+        memory, device_memory = self
+        for other in others:
+            memory, device_memory = memory - other.memory, device_memory - other.device_memory
+        return Footprint(memory, device_memory)
 
-class _Account:
-    """What is held, for one receiver or for all."""
 
-    __slots__ = ("device_memory", "memory", "names", "values")
+NOTHING = Footprint()
+
+
+def footprint_of(descriptor: Descriptor, scalars: bytes, gpu_bytes: int = 0) -> Footprint:
+    overhead = len(descriptor.manifest) + len(scalars) - FREE_MANIFEST_BYTES
+    return Footprint(descriptor.nbytes - gpu_bytes + (overhead if overhead > 0 else 0), gpu_bytes)
+
+
+class Reservation:
+    """The budget that one send has taken. It is one copy, however many queues it waits in."""
+
+    def __init__(self, budget: Budget, size: Footprint, queues: Collection[QueueId]) -> None:
+        self._budget, self.size = budget, size
+        self.queues = queues if len(queues) < 2 else dict.fromkeys(queues)
+
+    def __call__(self, ended: HeldValue[Any]) -> None:
+        """One receiver is done with the value."""
+        if isinstance(self.queues, dict) and len(self.queues) > 1:
+            del self.queues[ended.home]
+            self._budget.discharge(self.size, [ended.home])
+        else:
+            self._budget.release(self)
+
+
+class _Share:
+    """What is held for one receiver."""
 
     def __init__(self) -> None:
         self.values = self.memory = self.device_memory = 0
-        self.names: dict[str, int] = {}
-
-    @property
-    def amounts(self) -> tuple[int, int, int]:
-        return self.values, self.memory, self.device_memory
-
-
-_Line: TypeAlias = OrderedDict[asyncio.Future[None], tuple[Cost, Sequence[QueueId]]]
+        self.names: Counter[str] = Counter()
 
 
 class Budget:
-    """Each value is charged to the whole, and to the receiver of each of its slots."""
-
     def __init__(
         self,
         limits: Footprint,
         is_wanted: Callable[[QueueId], bool],
         has_rivals: Callable[[QueueId, bool], bool],
     ) -> None:
-        self._limits, self._is_wanted, self._has_rivals = (
-            (MAX_VALUES, *limits),
-            is_wanted,
-            has_rivals,
-        )
-        self._easy_values, self._easy_memory, _ = (n * SHARE // (SHARE + 1) for n in self._limits)
-        self.used = _Account()
-        self._accounts: dict[WorkerName, _Account] = {}
-        self._lines: dict[tuple[WorkerName, ...], _Line] = {}  # by their receivers
-        self._is_short = False  # a send waits for room, and not just for its own receiver
+        self.limits, self._is_wanted, self._has_rivals = limits, is_wanted, has_rivals
+        self.memory = self.device_memory = 0  # in use
+        self._reservations: dict[Reservation, None] = {}
+        # Below these no receiver can be over its share, so shares are not even counted.
+        self._easy_values = MAX_VALUES * SHARE // (SHARE + 1)
+        self._easy_memory = limits.memory * SHARE // (SHARE + 1)
+        self._shares: dict[WorkerName, _Share] | None = None
+        # The sends that wait, in a line for each set of receivers.
+        self._lines: dict[tuple[WorkerName, ...], OrderedDict[Reservation, asyncio.Future[None]]]
+        self._lines = {}
+        self._is_short = False  # a send waits for memory, and not just for its own receiver
         self._will_grant = False
+        self._freed: asyncio.Event | None = None
 
-    def fits(self, cost: Cost) -> bool:
-        return all(n <= free for n, free in zip(cost, self._free()[1:], strict=True))
+    def fits(self, size: Footprint) -> bool:
+        return (
+            self.memory + size.memory <= self.limits.memory
+            and self.device_memory + size.device_memory <= self.limits.device_memory
+        )
 
-    def try_take(self, cost: Cost, slots: Sequence[QueueId]) -> bool:
-        used = self.used
-        is_easy = used.values < self._easy_values and used.memory + cost[0] <= self._easy_memory
-        if self._lines or cost[1] or not is_easy:
-            is_behind = self._is_short or _receivers(slots) in self._lines
-            if not (self._is_entitled(cost, slots, is_behind) and self._has_room(cost)):
-                return False
-        self._charge(cost, slots)
-        return True
+    def try_reserve(self, size: Footprint, queues: Collection[QueueId]) -> Reservation | None:
+        reservation = Reservation(self, size, queues)
+        if (
+            self._lines
+            or size.device_memory
+            or self.memory + size.memory > self._easy_memory
+            or len(self._reservations) >= self._easy_values
+        ):
+            is_behind = self._is_short or _receivers(queues) in self._lines
+            if not (self._may_go(reservation, is_behind) and self._has_room(size)):
+                return None
+        self.charge(reservation)
+        return reservation
 
-    async def take(self, cost: Cost, slots: Sequence[QueueId]) -> None:
-        granted = asyncio.get_running_loop().create_future()
-        line = self._lines.setdefault(receivers := _receivers(slots), OrderedDict())
-        line[granted] = cost, slots
+    async def reserve(self, size: Footprint, queues: Collection[QueueId]) -> Reservation:
+        """Wait in line, after `try_reserve` has failed."""
+        reservation = Reservation(self, size, queues)
+        line = self._lines.setdefault(receivers := _receivers(queues), OrderedDict())
+        granted = line[reservation] = asyncio.get_running_loop().create_future()
         self.reconsider()
         try:
             await granted
         except asyncio.CancelledError:
-            if line.pop(granted, None) is None:
-                self.give(cost, slots)
+            if line.pop(reservation, None) is None:
+                self.release(reservation)
             elif not line:
                 del self._lines[receivers]
             self.reconsider()
             raise
+        return reservation
 
-    def give(self, cost: Cost, slots: Sequence[QueueId] = ()) -> None:
-        for slot in slots:
-            self.discharge(cost, slot)
-        used = self.used
-        used.values -= 1
-        used.memory -= cost[0]
-        used.device_memory -= cost[1]
-        if self._lines:
-            self.reconsider()
+    def charge(self, reservation: Reservation) -> None:
+        """Count a reservation, whether or not it fits."""
+        self._reservations[reservation] = None
+        self.memory += reservation.size.memory
+        self.device_memory += reservation.size.device_memory
+        if self._shares is not None:
+            _count(self._shares, reservation.size, reservation.queues, 1)
 
-    def discharge(self, cost: Cost, slot: QueueId) -> None:
-        """One receiver is done with a value."""
-        account = self._accounts[slot[2]]
-        if account.values == 1:
-            del self._accounts[slot[2]]
-        else:
-            account.values -= 1
-            account.memory -= cost[0]
-            account.device_memory -= cost[1]
-            if left := account.names.pop(slot[3]) - 1:
-                account.names[slot[3]] = left
-        if self._lines:
-            self.reconsider()
+    def release(self, reservation: Reservation) -> None:
+        del self._reservations[reservation]
+        self.memory -= reservation.size.memory
+        self.device_memory -= reservation.size.device_memory
+        if self._shares is not None or self._lines:
+            self.discharge(reservation.size, reservation.queues)
+        if self._freed is not None:
+            self.wake()
+
+    def discharge(self, size: Footprint, queues: Iterable[QueueId]) -> None:
+        """Take a value off some receivers' shares."""
+        if not self._reservations:
+            self._shares = None
+        elif self._shares is not None:
+            _count(self._shares, size, queues, -1)
+        self.reconsider()
+
+    async def until_freed(self) -> None:
+        """Wait for a release, or for `wake`."""
+        self._freed = self._freed or asyncio.Event()
+        await self._freed.wait()
+
+    def wake(self) -> None:
+        freed, self._freed = self._freed, None
+        if freed is not None:
+            freed.set()
 
     def reconsider(self) -> None:
+        """Something has changed that may let a waiting send go."""
         if not self._lines:
             self._is_short = False
         elif not self._will_grant:
             self._will_grant = True
             asyncio.get_running_loop().call_soon(self._grant)
 
-    def _charge(self, cost: Cost, slots: Sequence[QueueId]) -> None:
-        used = self.used
-        used.values += 1
-        used.memory += cost[0]
-        used.device_memory += cost[1]
-        for slot in slots:
-            account = self._accounts.get(slot[2]) or self._accounts.setdefault(slot[2], _Account())
-            account.values += 1
-            account.memory += cost[0]
-            account.device_memory += cost[1]
-            account.names[slot[3]] = account.names.get(slot[3], 0) + 1
-
     def _grant(self) -> None:
         self._will_grant = self._is_short = False
         for receivers, line in list(self._lines.items()):
             served, passed = [], 0
-            for granted, (cost, slots) in line.items():
+            for reservation, granted in line.items():
                 if granted.cancelled():
                     continue
-                if self._is_entitled(cost, slots, self._is_short or passed > 0):
-                    if self._has_room(cost):
-                        self._charge(cost, slots)
-                        served.append(granted)
+                if self._may_go(reservation, self._is_short or passed > 0):
+                    if self._has_room(reservation.size):
+                        self.charge(reservation)
+                        served.append(reservation)
                         continue
                     self._is_short = True
                 if (passed := passed + 1) == LOOK_AHEAD:
                     break
-            for granted in served:
-                del line[granted]
-                granted.set_result(None)
+            for reservation in served:
+                line.pop(reservation).set_result(None)
             if served and self._lines.pop(receivers):
                 self._lines[receivers] = line  # lines take turns
 
-    def _free(self) -> list[int]:
-        return [limit - n for limit, n in zip(self._limits, self.used.amounts, strict=True)]
+    def _has_room(self, size: Footprint) -> bool:
+        return len(self._reservations) < MAX_VALUES and self.fits(size)
 
-    def _has_room(self, cost: Cost) -> bool:
-        return self.used.values < self._limits[0] and self.fits(cost)
+    def _share_of(self, queue: QueueId) -> _Share | None:
+        if self._shares is None:
+            self._shares = {}
+            for each in self._reservations:
+                _count(self._shares, each.size, each.queues, 1)
+        return self._shares.get(queue.receiver)
 
-    def _is_entitled(self, cost: Cost, slots: Sequence[QueueId], is_behind: bool) -> bool:
-        """Whether a value may have what room there is, if it `is_behind` others that wait."""
-        if slots and all(self._is_urgent(cost, slot) for slot in slots):
+    def _may_go(self, reservation: Reservation, is_behind: bool) -> bool:
+        """Whether a value may have what memory is free, if it `is_behind` others that wait."""
+        size, queues = reservation.size, reservation.queues
+        if queues and all(self._is_urgent(size, queue) for queue in queues):
             return True
-        may_go = not is_behind or sum(cost) <= SMALL_BYTES
-        return may_go and all(self._is_within_share(cost, slot) for slot in slots)
+        may_pass = not is_behind or sum(size) <= SMALL_BYTES
+        return may_pass and all(self._is_within_share(size, queue) for queue in queues)
 
-    def _is_urgent(self, cost: Cost, slot: QueueId) -> bool:
+    def _is_urgent(self, size: Footprint, queue: QueueId) -> bool:
         """Whether its consumer has nothing to go on with, and so is not the one that stalls."""
-        account = self._accounts.get(slot[2])
-        if account is None or self._is_wanted(slot):
+        share = self._share_of(queue)
+        if share is None or self._is_wanted(queue):
             return True
-        if slot[3] in account.names or len(account.names) >= FEW_NAMES:
+        if queue.name in share.names or len(share.names) >= FEW_NAMES:
             return False
-        # A small value may be the word that a receiver needs before it makes room.
-        return sum(cost) <= SMALL_BYTES or self.fits((2 * cost[0], 2 * cost[1]))
+        # A small value may be the signal that a receiver needs before it takes the large ones.
+        return sum(size) <= SMALL_BYTES or self.fits(Footprint(*(2 * n for n in size)))
 
-    def _is_within_share(self, cost: Cost, slot: QueueId) -> bool:
-        account = self._accounts.get(slot[2])
-        if account is None:
+    def _is_within_share(self, size: Footprint, queue: QueueId) -> bool:
+        share = self._share_of(queue)
+        if share is None:
             return True
-        amounts = zip((1, *cost), account.amounts, self._free(), strict=True)
+        amounts = (  # what is wanted, what the receiver holds, and what is free
+            (1, share.values, MAX_VALUES - len(self._reservations)),
+            (size.memory, share.memory, self.limits.memory - self.memory),
+            (
+                size.device_memory,
+                share.device_memory,
+                self.limits.device_memory - self.device_memory,
+            ),
+        )
         is_within = all(
             not (n and held) or held + n <= SHARE * (free - n) for n, held, free in amounts
         )
-        return is_within or not self._has_rivals(slot, slot[3] in account.names)
+        return is_within or not self._has_rivals(queue, queue.name in share.names)
 
 
-def _receivers(slots: Sequence[QueueId]) -> tuple[WorkerName, ...]:
-    return tuple([slot[2] for slot in slots])
+def _count(
+    shares: dict[WorkerName, _Share], size: Footprint, queues: Iterable[QueueId], sign: int
+) -> None:
+    for queue in queues:
+        share = shares.get(queue.receiver) or shares.setdefault(queue.receiver, _Share())
+        share.values += sign
+        share.memory += sign * size.memory
+        share.device_memory += sign * size.device_memory
+        share.names[queue.name] += sign
+        if not share.values:
+            del shares[queue.receiver]
+        elif not share.names[queue.name]:
+            del share.names[queue.name]
+
+
+def _receivers(queues: Iterable[QueueId]) -> tuple[WorkerName, ...]:
+    return tuple([queue.receiver for queue in queues])

@@ -1,91 +1,119 @@
-"""A request to this worker's own table, with no RPC."""
+"""Requests that this worker answers itself: from its own table, or by making the answer."""
 
 from __future__ import annotations
 
-from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
-from tensorex.keys import Key, QueueId, Step
-from tensorex.names import WorkerName
-from tensorex.net.endpoint import Endpoint
-from tensorex.protocol.table import Table
-from tensorex.transfer.leases import Doubt, Lease
-from tensorex.transfer.requests import Request
-from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.payloads import Payload, notice
-from tensorex_server.exchange.outbox import HeldValue
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import TypeAlias, cast
 
+from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
+from tensorex.keys import Key, QueueId
+from tensorex.names import DeviceName
+from tensorex.net.endpoint import Endpoint
+from tensorex.protocol.table import HeldValue, Table
+from tensorex.transfer.leases import Lease
+from tensorex.transfer.requests import LEAVES, ONCE, RETURNS, ReleaseReason, Request
+from tensorex.values.payloads import Payload, tombstone
+
+# Makes the answer to a query. What it puts on the stack is kept until the lease ends.
+Answer: TypeAlias = Callable[[ExitStack], Awaitable[Payload]]
 _RELEASED = LeaseLostError("the lease has ended")
 
 
-def _expired(holder: WorkerName) -> Payload:
-    return notice(NotFoundError(f"the value expired at {holder}: its ttl ran out before this call"))
+class _TableLease(Lease):
+    held: HeldValue[Payload]
 
-
-class LocalDelivery(Lease):
-    def __init__(self, entry: HeldValue, endpoint: Endpoint) -> None:
-        payload = self.payload = entry.payload or _expired(endpoint.worker)
-        self.entry, self.sequence, self.descriptor = entry, entry.sequence, payload.descriptor
-        self.scalars, self.destination_gpu = payload.scalars, entry.key.dst.gpu
-        self.allocator, self.incarnation = endpoint.allocator, endpoint.incarnation
-        self.source, self.is_work = endpoint.worker, entry.slot is not entry.home
-        if payload.arrival is not None:
-            self.claimed = payload.arrival.is_complete
-
-    def expose(self, *, adopted: bool) -> None:
-        self.exposed, self.kept = True, adopted
-
-    def lose(self, error: TensorexError) -> Doubt:
-        doubt = super().lose(error)
-        if doubt is not False:
-            self.entry.doubts += (doubt,)
-        return doubt
+    def note_doubt(self, doubt: asyncio.Future[bool]) -> None:
+        self.held.doubts += (doubt,)
 
 
 class LocalRequest(Request):
+    """For the values in a table of this worker's, whoever they are for."""
+
     def __init__(
-        self,
-        table: Table[HeldValue],
-        endpoint: Endpoint,
-        key: Key,
-        step: Step,
-        slot: QueueId,
-        window: int,
+        self, table: Table[Payload], endpoint: Endpoint, key: Key, queue: QueueId, window: int
     ) -> None:
-        super().__init__(key, step, slot, window)
+        Request.__init__(self, key, queue, window)
         self._table, self._endpoint = table, endpoint
-        self.standing, self.room = bool(window), window or 1
+        self.is_subscription, self.capacity = window != ONCE, window or 1
 
     def start(self) -> None:
-        self._table.join(self.slot, self)
-        if self.is_optional and not self.arrived:
+        self._table.join(self.queue, self)
+        if self.is_optional and not self.leases:
             self.fail(NotFoundError("no value is there"))
 
-    def grant(self, entry: HeldValue) -> None:
-        self._arrive(LocalDelivery(entry, self._endpoint))
+    def grant(self, held: HeldValue[Payload]) -> None:
+        self._grant(held, self._endpoint.incarnation)
 
-    def revoke(self, entry: HeldValue, error: TensorexError) -> None:
-        if entry.sequence in self.arrived:
-            self._revoke(entry.sequence, error)
+    def _grant(self, held: HeldValue[Payload], incarnation: int) -> None:
+        payload, source = held.payload, self.source
+        if payload is None:
+            expired = f"the value expired at {source}: its ttl ran out before this call"
+            payload = tombstone(NotFoundError(expired))
+        lease = _TableLease(payload, held.sequence, source, incarnation, self._endpoint.allocator)
+        lease.held, lease.destination_gpu = held, held.key.dst.gpu
+        if held.home.receiver != self.queue.receiver:
+            lease.is_for_any_task = True
+        self._add(lease)
 
-    def consume(self, delivery: Lease) -> None:
-        assert isinstance(delivery, LocalDelivery)
-        del self.arrived[delivery.sequence]
-        delivery.payload = delivery.on_lost = None
-        if not self.standing:
-            self.room = 0
-        self._table.consume(delivery.entry)
-        if not self.standing:
-            self.close()
+    def revoke(self, held: HeldValue[Payload], error: TensorexError) -> None:
+        if held.sequence in self.leases:
+            self._revoke(held.sequence, error)
 
     def renew(self) -> None:
-        if not self.closed:
-            self._stop(pb.PARTING_RETURNS)
+        if not self.is_closed:
+            self._lose_all(_RELEASED)
+            self._stop(RETURNS)
             self.start()
 
     @property
     def is_contested(self) -> bool:
-        return self._table.waiters(self.slot) > 1
+        return self._table.requests(self.queue) > 1
 
-    def _stop(self, parting: pb.Parting) -> None:
-        if self.arrived:
-            self._void(_RELEASED)
-        self._table.leave(self.slot, self, for_good=parting == pb.PARTING_LEAVES)
+    def _acknowledge(self, lease: Lease, urgent: bool) -> None:
+        if not self.is_subscription:
+            self.capacity = 0
+        self._table.consume(cast(_TableLease, lease).held)
+
+    def _stop(self, reason: ReleaseReason) -> None:
+        self._table.leave(self.queue, self, for_good=reason == LEAVES)
+
+
+class QueryRequest(Request):
+    """Its one value is in no queue, but is made when it is asked for."""
+
+    def __init__(self, endpoint: Endpoint, key: Key, queue: QueueId, answer: Answer) -> None:
+        super().__init__(key, queue, ONCE)
+        self._endpoint, self._answer, self._kept = endpoint, answer, ExitStack()
+
+    def start(self) -> None:
+        self._task = self._endpoint.tasks.spawn(self._run())
+
+    async def _run(self) -> None:
+        try:
+            with ExitStack() as kept:
+                payload = await self._answer(kept)
+                self._kept = kept.pop_all()
+        except Exception as error:
+            self.fail(error if isinstance(error, TensorexError) else TensorexError(repr(error)))
+            raise
+        # No table gives out so low a sequence number, so a late ack of it consumes nothing.
+        own = self._endpoint
+        self._add(
+            Lease(payload, 1, DeviceName.parse(own.name).worker, own.incarnation, own.allocator)
+        )
+
+    def renew(self) -> None:
+        if not self.is_closed:
+            self._lose_all(_RELEASED)
+            self._stop(RETURNS)
+            self.start()
+
+    def _acknowledge(self, lease: Lease, urgent: bool) -> None:
+        pass
+
+    def _stop(self, reason: ReleaseReason) -> None:
+        if self._task is not asyncio.current_task():
+            self._task.cancel()
+        self._kept.close()

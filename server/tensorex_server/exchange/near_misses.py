@@ -11,16 +11,12 @@ from functools import partial
 from heapq import nlargest
 from itertools import islice
 from os.path import commonprefix
-from typing import TYPE_CHECKING
 
 from tensorex.errors import TensorexError
-from tensorex.keys import Key, QueueId, Step, queue_of, shared_queue, step_to_wire
+from tensorex.keys import Key, QueueId, Step, queue_of, shared_queue
 from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.quoting import quoted
-from tensorex.v1 import worker_pb2 as pb
-
-if TYPE_CHECKING:
-    from tensorex_server.exchange.core import Exchange
+from tensorex_server.exchange.core import Exchange
 
 # A program may poll with short timeouts, so the search is small.
 MOST_SEARCHED, MOST_COMPARED, MOST_ASKED, MOST_NAMED = 2048, 64, 8, 3
@@ -43,20 +39,17 @@ async def near_misses(exchange: Exchange, key: Key, step: Step) -> str:
 
 
 async def _ask(exchange: Exchange, key: Key, step: Step) -> str:
-    remote = exchange.peers.other(key.src.worker)
-    if remote is None:
-        held = (each.slot for each in exchange.outbox.table if not each.is_notice)
+    peer = exchange.peers.other(key.src.worker)
+    if peer is None:
+        held = (each.home for each in exchange.outbox.table if not each.tombstone)
         hints = compare(queue_of(key, step), set(islice(held, MOST_SEARCHED)))
-        if versions := exchange.shelf.versions_of(key.name):
+        if versions := exchange.versions.numbers(key.name):
             hints.append(f"{exchange.name} has published it for `fetch`, last as {versions[-1]}")
         return "; ".join(hints)
-    if not remote.is_connected:
-        return _why_absent(key.src.worker, remote.absence, exchange.peers.connected())
-    if key.src.worker in exchange.peers.tensorflow:
-        return f"{remote} is up: check the step, and that its Send has both devices in full"
-    request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
+    if not peer.is_connected:
+        return _why_absent(key.src.worker, peer.absence, exchange.peers.connected())
     with suppress(TensorexError):
-        return (await remote.links[0].session.call(near_misses=request)).hint
+        return await peer.near_misses(key, step)
     return ""
 
 
@@ -67,32 +60,35 @@ def _why_absent(source: WorkerName, absence: str, connected: Sequence[WorkerName
 
 def compare(asked: QueueId, held: set[QueueId]) -> list[str]:
     """A phrase for each field in which alone some held values differ from the one asked for."""
-    step, source, receiver, name = asked[:4]
-    ours = {receiver, shared_queue(asked)[2]}
-    held = {(*each[:2], receiver, *each[3:]) if each[2] in ours else each for each in held}
+    step, source, receiver, name = asked.step, asked.source, asked.receiver, asked.name
+    ours = {receiver, shared_queue(asked).receiver}
+    held = {each._replace(receiver=receiver) if each.receiver in ours else each for each in held}
 
-    def differing_in(start: int, stop: int) -> list[QueueId]:
-        rest = asked[:start] + asked[stop:]
-        return [each for each in held if each[:start] + each[stop:] == rest and each != asked]
+    def differing_in(*fields: str) -> list[QueueId]:
+        own = {field: getattr(asked, field) for field in fields}
+        return [each for each in held if each != asked and each._replace(**own) == asked]
 
     hints = []
     if asked in held:
         hints.append(f"{source} holds it now: it was late or slow, or an earlier recv is ahead")
-    if steps := [each[0] for each in differing_in(0, 1)]:
+    if steps := [each.step for each in differing_in("step")]:
         steps.sort(key=lambda each: (_distance(each, step), repr(each)))
         shown = _few(map(quoted, steps), len(steps))
         noun = "steps" if len(steps) > 1 else "step"
         hints.append(f"{source} holds {noun} {shown}; you asked for {quoted(step)}")
-    if others := sorted(str(each[2]) for each in differing_in(2, 3)):
+    if others := sorted(str(each.receiver) for each in differing_in("receiver")):
         hints.append(f"{source} holds it for {_few(others, len(others))}; you are {receiver}")
-    names = sorted(each[3][:COMPARED_CHARACTERS] for each in differing_in(3, 4))
+    names = sorted(each.name[:COMPARED_CHARACTERS] for each in differing_in("name"))
     names = nlargest(MOST_COMPARED, names, key=partial(_shared_ends, name[:COMPARED_CHARACTERS]))
     if alike := get_close_matches(name[:COMPARED_CHARACTERS], names, MOST_NAMED):
         shown = _few(map(quoted, alike), len(alike))
         hints.append(f"{source} holds {shown}; you asked for {quoted(name)}")
-    if frames := sorted(each[4:] for each in differing_in(4, 6)):
+    if frames := sorted(
+        (each.frame, each.iteration) for each in differing_in("frame", "iteration")
+    ):
         shown = _few((f"{frame}:{iteration}" for frame, iteration in frames), len(frames))
-        hints.append(f"{source} holds frame:iter {shown}; you asked for {asked[4]}:{asked[5]}")
+        wanted = f"{asked.frame}:{asked.iteration}"
+        hints.append(f"{source} holds frame:iter {shown}; you asked for {wanted}")
     return hints
 
 

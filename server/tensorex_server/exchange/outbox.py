@@ -1,108 +1,53 @@
-"""The values that this worker has sent and still holds, within its memory."""
+"""The values that this worker has sent and still holds, within its budget."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from time import monotonic
+from typing import TypeAlias
 
-from tensorex.concurrency import Scope, resolve
+from tensorex.concurrency import Scope, Timer, Waiters, reject, resolve, run_all
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
-from tensorex.keys import Key, QueueId, Step, step_to_wire
+from tensorex.keys import QueueId, Step, step_to_wire
 from tensorex.names import WorkerName
 from tensorex.protocol.routes import Route
-from tensorex.protocol.table import Entry, Opening, Table
-from tensorex.quantities import KIB, format_size
-from tensorex.transfer.leases import Doubt
+from tensorex.protocol.states import RECEIVED
+from tensorex.protocol.table import HeldValue, Table
+from tensorex.quantities import format_size
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Payload
-from tensorex_server.exchange.budget import Budget, Cost, Footprint
+from tensorex_server.exchange.budget import NOTHING, Budget, Footprint, Reservation
+from tensorex_server.exchange.peers import Peers
 
 log = logging.getLogger("tensorex")
 
-FREE_MANIFEST_BYTES = 4 * KIB  # so that a tensor of exactly `memory` bytes fits
+Held: TypeAlias = HeldValue[Payload]
 MAX_DROPS_LOGGED = 20
 WARN_SECONDS = 10.0
-RECALL_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value was not used
-
-
-def cost_of(descriptor: Descriptor, scalars: bytes, on_gpus: int) -> Cost:
-    overhead = len(descriptor.manifest) + len(scalars) - FREE_MANIFEST_BYTES
-    return descriptor.nbytes - on_gpus + max(0, overhead), on_gpus
-
-
-def _charged(route: Route) -> Sequence[QueueId]:
-    """A published version is for no one receiver."""
-    return route.slots if route.publication is None else ()
-
-
-class HeldValue(Entry):
-    """A value's way to one receiver."""
-
-    is_over = False
-    outcome: TensorexError | None = None  # None if it was received
-    doubts: tuple[Doubt, ...] = ()  # one for each receiver that lost it while it had the bytes
-
-    def __init__(self, slot: QueueId, key: Key, payload: Payload, parcel: Parcel | None) -> None:
-        super().__init__(slot)
-        self.key, self.parcel = key, parcel
-        self.payload: Payload | None = payload
-        self.watchers: tuple[Callable[[HeldValue], None], ...] = ()
-
-    def end(self, outcome: TensorexError | None) -> None:
-        self.is_over, self.outcome, self.payload = True, outcome, None
-        parcel, self.parcel = self.parcel, None
-        if parcel is not None:
-            parcel.outbox.room.discharge(parcel.cost, self.home)
-            parcel.left -= 1
-            if not parcel.left:
-                parcel.outbox.unreserve(parcel.cost)
-                if parcel.timer is not None:
-                    parcel.timer.cancel()
-        for watcher in self.watchers:
-            watcher(self)
-
-
-@dataclass(slots=True, eq=False)
-class Parcel:
-    """One send: one buffered copy, however many receive it."""
-
-    outbox: Outbox
-    sender: Hashable
-    cost: Cost
-    left: int
-    since: float
-    timer: asyncio.TimerHandle | None = None
+DOUBT_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value was not used
 
 
 class Outbox:
     def __init__(
-        self,
-        limits: Footprint,
-        attend: Callable[[WorkerName], AbstractContextManager[None]],
-        has_rivals: Callable[[QueueId, bool], bool],
+        self, limits: Footprint, peers: Peers, has_rivals: Callable[[QueueId, bool], bool]
     ) -> None:
-        self.table: Table[HeldValue] = Table()
-        self._attend = attend
-        self.limits = limits
-        self.room = Budget(limits, self.table.is_wanted, has_rivals)
-        self.kept = Footprint()  # published versions, which no receiver will free
-        self._reserving: dict[Scope, Cost] = {}
+        self.table: Table[Payload] = Table()
+        self.budget = Budget(limits, self.table.is_wanted, has_rivals)
+        self._peers = peers
+        self.published = NOTHING  # the versions that are kept, which no receiver will free
+        self._reserving: Waiters[Footprint] = Waiters()
         self._warned = 0.0
-        self._changed = asyncio.Event()
-        # Channels whose client is cut off, each with what ends it before a successor's begins.
-        self.lapsing: dict[QueueId, Callable[[], None]] = {}
 
-    def check_fits(self, cost: Cost, kept: Sequence[int] = (0, 0)) -> None:
+    def check_fits(self, size: Footprint, published: Footprint = NOTHING) -> None:
         """Raise if a value can never fit beside some published versions."""
-        for setting, needed, taken, limit in zip(
-            Footprint._fields, cost, kept, self.limits, strict=True
-        ):
+        amounts = zip(Footprint._fields, size, published, self.budget.limits, strict=True)
+        for setting, needed, taken, limit in amounts:
             if needed + taken > limit:
                 beside = f" and the versions that are kept {format_size(taken)}" if taken else ""
                 remedy = "keep fewer" if taken else "send the value in parts"
@@ -111,145 +56,161 @@ class Outbox:
                     f"is {format_size(limit)}: raise it, or {remedy}"
                 )
 
-    def try_reserve(self, cost: Cost, route: Route) -> bool:
-        """Take room for a value that is sent, if that needs no wait."""
-        return self.room.try_take(cost, route.slots)
+    def set_published(self, published: Footprint) -> None:
+        """Also refuses the sends that wait for memory which versions have now taken."""
+        self.published = published
+        self.budget.wake()
+        for waiter, size in self._reserving.items():
+            try:
+                self.check_fits(size, published)
+            except ResourceExhaustedError as error:
+                waiter.fail(error)
 
-    async def reserve(self, cost: Cost, route: Route) -> None:
-        self.check_fits(cost, self.kept)
-        if not self.room.try_take(cost, _charged(route)):
-            with Scope() as scope, self.watching(route) as stack:
-                self._reserving[scope] = cost
-                stack.callback(self._reserving.pop, scope)
-                timer = asyncio.get_running_loop().call_later(WARN_SECONDS, self._warn, cost, route)
-                stack.callback(timer.cancel)
-                await self.room.take(cost, _charged(route))
+    async def reserve(self, size: Footprint, route: Route) -> Reservation:
+        if reservation := self.budget.try_reserve(size, route.queues):
+            return reservation
+        self.check_fits(size, self.published)
+        with Scope() as scope, self.watching(route) as stack:
+            self._reserving[scope] = size
+            stack.callback(self._reserving.pop, scope)
+            stack.callback(Timer(WARN_SECONDS, partial(self._warn, size, route)).cancel)
+            return await self.budget.reserve(size, route.queues)
 
-    def _warn(self, cost: Cost, route: Route) -> None:
+    def _warn(self, size: Footprint, route: Route) -> None:
         """A wait with memory to spare would otherwise be a riddle."""
-        if self.room.fits(cost) and time.monotonic() > self._warned + WARN_SECONDS:
-            self._warned = time.monotonic()
+        if self.budget.fits(size) and monotonic() > self._warned + WARN_SECONDS:
+            self._warned = monotonic()
             log.warning(
                 "%s waits, since its receiver has its share of `memory` (%s of %s is in use)",
                 route,
-                format_size(self.room.used.memory),
-                format_size(self.limits.memory),
+                format_size(self.budget.memory),
+                format_size(self.budget.limits.memory),
             )
-
-    async def changed(self) -> None:
-        """Wait until room is freed, or more of it is kept for good."""
-        self._changed.clear()
-        await self._changed.wait()
-
-    def reconsider(self) -> None:
-        """Refuse the values that wait for room which published versions have now taken."""
-        self._changed.set()
-        for scope, cost in self._reserving.items():
-            try:
-                self.check_fits(cost, self.kept)
-            except ResourceExhaustedError as error:
-                scope.fail(error)
 
     def watching(self, route: Route) -> ExitStack:
-        """For a wait on room, since what a dead receiver takes up will never come free."""
+        """For a send that waits, since what a dead receiver takes up will never come free."""
         with ExitStack() as stack:
-            for key in route.keys:
-                stack.enter_context(self._attend(key.dst.worker))
+            for queue in route.queues:
+                if peer := self._peers.other(queue.receiver):
+                    stack.enter_context(peer.watching())
             return stack.pop_all()
 
-    def unreserve(self, cost: Cost, route: Route | None = None) -> None:
-        """`route` is that of a value which was never held."""
-        self.room.give(cost, () if route is None else _charged(route))
-        self._changed.set()
-
     def hold(
-        self,
-        sender: Hashable,
-        route: Route,
-        payload: Payload,
-        cost: Cost,
-        ttl: float | None,
-    ) -> list[HeldValue]:
-        """Put a value, whose room has been reserved, in the table."""
-        parcel, consignments = Parcel(self, sender, cost, len(route.keys), time.monotonic()), []
-        for index, slot in enumerate(route.slots):
-            consignments.append(consignment := HeldValue(slot, route.keys[index], payload, parcel))
-            self.table.put(consignment)
-        self.limit_life(consignments, ttl)
-        return consignments
+        self, sender: Hashable, route: Route, payload: Payload, reservation: Reservation
+    ) -> list[Held]:
+        """Put a value in the table, once for each receiver."""
+        values, now, watchers = [], monotonic(), (reservation,)
+        for index, queue in enumerate(route.queues):
+            held = HeldValue(queue, route.keys[index], payload, sender, now, watchers)
+            values.append(held)
+            self.table.put(held)
+        return values
 
-    def limit_life(self, consignments: list[HeldValue], ttl: float | None) -> None:
-        if ttl is None:
-            return
-        parcel = next((each.parcel for each in consignments if each.parcel is not None), None)
-        if parcel is not None:
-            parcel.timer = asyncio.get_running_loop().call_later(
-                ttl, self._expire, consignments, time.monotonic() + ttl
-            )
+    def expire_after(self, values: list[Held], ttl: float) -> None:
+        for held in values:
+            if not held.has_ended:
+                held.watchers += (Timer(ttl, partial(self.table.expire, held)).cancel,)
 
-    def open_channel(self, slot: QueueId) -> Opening:
-        if end_predecessor := self.lapsing.pop(slot, None):
-            end_predecessor()
-        return self.table.open_channel(slot)
+    def withdraw(self, values: list[Held], why: TensorexError | None = None) -> None:
+        for held in values:
+            self.table.withdraw(held, why or AbortedError("its send was withdrawn"))
 
-    def close_channel(self, slot: QueueId, key: Key, opening: Opening, notice: Payload) -> None:
-        self.table.close_channel(HeldValue(slot, key, notice, None), opening)
-
-    def _expire(self, consignments: list[HeldValue], deadline: float) -> None:
-        if (left := deadline - time.monotonic()) > 0:  # uvloop's timers count whole milliseconds
-            return self.limit_life(consignments, left + 0.001)
-        for consignment in consignments:
-            self.table.expire(consignment)
-
-    def withdraw(self, consignments: list[HeldValue], why: TensorexError | None = None) -> None:
-        for consignment in consignments:
-            self.table.withdraw(consignment, why or AbortedError("its send was withdrawn"))
-
-    async def is_in_doubt(self, withdrawn: list[HeldValue]) -> bool:
+    async def is_in_doubt(self, withdrawn: list[Held]) -> bool:
         """Whether some receiver may have a value all the same."""
-        doubts = [doubt for each in withdrawn for doubt in each.doubts]
-        doubts += [each.is_over and each.outcome is None for each in withdrawn]
-        if asked := [doubt for doubt in doubts if not isinstance(doubt, bool)]:
-            await asyncio.wait(asked, timeout=RECALL_SECONDS)
-        return any(d if isinstance(d, bool) else not d.done() or d.result() for d in doubts)
+        doubts = [asyncio.ensure_future(doubt) for held in withdrawn for doubt in held.doubts]
+        if unanswered := [doubt for doubt in doubts if not doubt.done()]:
+            await asyncio.wait(unanswered, timeout=DOUBT_SECONDS)
+        was_received = any(held.state is RECEIVED for held in withdrawn)
+        return was_received or any(not doubt.done() or doubt.result() for doubt in doubts)
 
-    def pending(self, sender: Hashable, step: Step) -> list[HeldValue]:
-        held = self.table if step is None else self.table.in_step(step)
-        return [each for each in held if each.parcel is not None and each.parcel.sender == sender]
+    def until_received(self, values: list[Held]) -> Awaitable[None]:
+        """Raises if one is dropped, or its receiver is lost."""
+        if len(values) == 1:
+            return self._follow(values)
+        by_receiver: dict[WorkerName, list[Held]] = defaultdict(list)
+        for held in values:
+            by_receiver[held.home.receiver].append(held)
+        return run_all(map(self._follow, by_receiver.values()))
 
-    async def emptied(self, ignore: WorkerName | None) -> None:
+    async def _follow(self, values: list[Held]) -> None:
+        receipt, peer = _Receipt(len(values)), self._peers.other(values[0].home.receiver)
+        for held in values:
+            if held.has_ended:
+                receipt(held)
+            else:
+                held.watchers += (receipt,)
+        if peer is not None:
+            peer.watch(receipt)
+        try:
+            await receipt.future
+        except BaseException:
+            for held in values:
+                held.watchers = tuple(each for each in held.watchers if each is not receipt)
+            raise
+        finally:
+            if peer is not None:
+                peer.unwatch(receipt)
+
+    def pending(self, sender: Hashable, step: Step) -> list[Held]:
+        values = self.table if step is None else self.table.in_step(step)
+        return [held for held in values if held.sender is sender]
+
+    async def until_empty(self, ignored: WorkerName | None) -> None:
         """Wait until nothing is held, but for one receiver's values. Receivers may come and go."""
-        while held := [
-            each for each in self.table if not each.is_over and each.key.dst.worker != ignore
+        while values := [
+            held for held in self.table if held.payload and held.home.receiver != ignored
         ]:
-            for consignment in held:
-                if not consignment.is_over:
-                    over = asyncio.get_running_loop().create_future()
-                    consignment.watchers += (partial(resolve, over),)
-                    await over
+            for held in values:
+                if not held.has_ended:
+                    ended = asyncio.get_running_loop().create_future()
+                    held.watchers += (partial(resolve, ended),)
+                    await ended
 
     def close(self) -> None:
-        dropped = [each for each in self.table if not each.is_notice]
+        dropped = [held for held in self.table if not held.tombstone]
         log_drops(dropped)
         self.withdraw(dropped)
 
     def describe(self, stats: pb.Stats, incarnation: int) -> None:
-        for each in self.table:
-            if each.parcel is not None and each.payload is not None:
-                stats.values.add(
-                    key=str(replace(each.key, incarnation=incarnation)),
-                    step=step_to_wire(each.slot[0]),
-                    nbytes=each.payload.descriptor.nbytes,
-                    age=time.monotonic() - each.parcel.since,
-                    leased=each.is_leased,
-                )
+        for held in self.table:
+            if not held.tombstone:
+                describe(stats, held, incarnation)
 
 
-def log_drops(dropped: Sequence[HeldValue]) -> None:
-    for each in dropped[:MAX_DROPS_LOGGED]:
-        assert each.payload is not None
-        size, step = format_size(each.payload.descriptor.nbytes), each.slot[0]
-        name, receiver = each.key.name, each.key.dst.worker
+class _Receipt:
+    """Follows some values to one receiver."""
+
+    def __init__(self, count: int) -> None:
+        self._left = count
+        self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def __call__(self, ended: Held) -> None:
+        self._left -= 1
+        if ended.error is not None:
+            self.fail(ended.error.reworded(f"{ended.key.name!r} was dropped: {ended.error}"))
+        elif not self._left:
+            resolve(self.future, None)
+
+    def fail(self, error: TensorexError) -> None:
+        reject(self.future, error)
+
+
+def describe(stats: pb.Stats, held: Held, incarnation: int) -> None:
+    assert held.payload is not None
+    stats.values.add(
+        key=str(replace(held.key, incarnation=incarnation)),
+        step=step_to_wire(held.home.step),
+        nbytes=held.payload.descriptor.nbytes,
+        age=monotonic() - held.since,
+        leased=held.is_leased,
+    )
+
+
+def log_drops(dropped: Sequence[Held]) -> None:
+    for held in dropped[:MAX_DROPS_LOGGED]:
+        assert held.payload is not None
+        size, step = format_size(held.payload.descriptor.nbytes), held.home.step
+        name, receiver = held.key.name, held.key.dst.worker
         log.warning("dropping %r for %s (step %r, %s), undelivered", name, receiver, step, size)
     if len(dropped) > MAX_DROPS_LOGGED:
         log.warning("dropping %d more undelivered values", len(dropped) - MAX_DROPS_LOGGED)

@@ -1,26 +1,23 @@
-"""The other workers: who may have a name, and the links to each."""
+"""The other workers, and who may have which name."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tensorex.errors import (
     FailedPreconditionError,
-    InvalidArgumentError,
     NameTakenError,
     PeerRestartedError,
     SessionLostError,
 )
-from tensorex.keys import Step
 from tensorex.names import ANY_TASK, DeviceName, WorkerName
-from tensorex.net.addresses import Address, TensorFlowAddress
+from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
-from tensorex.net.session import Session
 from tensorex.transfer.peer import Peer
+from tensorex.transfer.worker_peer import WorkerPeer
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_server.tensorflow.peer import TensorFlowPeer
 
 MAX_IDLE_PEERS = 4096
 # Longer than keep-alive takes to expose a frozen holder of a name.
@@ -29,101 +26,97 @@ NAME_DISPUTE_SECONDS = 10.0
 
 class Peers:
     def __init__(
-        self, endpoint: Endpoint, own: WorkerName, serve: Callable[[Session], Awaitable[None]]
+        self,
+        endpoint: Endpoint,
+        own: WorkerName,
+        new_peer: Callable[[WorkerName, Address | None], Peer],
     ) -> None:
-        self._endpoint, self._own, self._serve = endpoint, own, serve
-        self._remotes: dict[WorkerName, Peer] = {}
-        self.tensorflow: dict[WorkerName, TensorFlowPeer] = {}  # those of them that are tf://
+        """`new_peer` makes the kind of peer that an address calls for."""
+        self._endpoint, self._own, self._new_peer = endpoint, own, new_peer
+        self._peers: dict[WorkerName, Peer] = {}
 
     def __iter__(self) -> Iterator[Peer]:
-        return iter(list(self._remotes.values()))
+        return iter(list(self._peers.values()))
 
     def __getitem__(self, name: WorkerName) -> Peer:
-        """A worker that is not yet known may still call in, so every name has a Remote."""
-        if name not in self._remotes:
-            if len(self._remotes) >= MAX_IDLE_PEERS:
-                idle = [known for known, remote in self._remotes.items() if remote.idle]
+        """A worker that is not yet known may still call in, so every name has a peer."""
+        if (peer := self._peers.get(name)) is None:
+            if len(self._peers) >= MAX_IDLE_PEERS:
+                idle = [known for known, each in self._peers.items() if each.is_idle]
                 for known in idle[: -MAX_IDLE_PEERS // 2]:
-                    del self._remotes[known]
-            self._remotes[name] = Peer(self._endpoint, str(name), self._serve)
-        return self._remotes[name]
+                    del self._peers[known]
+            peer = self._peers[name] = self._new_peer(name, None)
+        return peer
 
     def other(self, name: WorkerName) -> Peer | None:
         """None for this worker itself, and for "any task", which cannot be lost."""
-        found = self._remotes.get(name)
+        found = self._peers.get(name)
         return found or (None if name == self._own or name.task == ANY_TASK else self[name])
 
+    def in_job(self, job: str) -> list[Peer]:
+        return [peer for name, peer in self._peers.items() if name.job == job]
+
     def knows_other_than(self, name: WorkerName) -> bool:
-        return any(other != name and each.address for other, each in self._remotes.items())
+        return any(other != name and each.address for other, each in self._peers.items())
 
     def connected(self) -> list[WorkerName]:
-        return [name for name, remote in self._remotes.items() if remote.links]
+        return [name for name, peer in self._peers.items() if peer.connections]
 
     def locate(self, name: str) -> str | None:
         """The address of a worker that is connected."""
-        remote = self._remotes.get(DeviceName.parse(name).worker)
-        return str(remote.address) if remote and remote.links and remote.address else None
+        peer = self._peers.get(DeviceName.parse(name).worker)
+        return str(peer.address) if peer and peer.connections and peer.address else None
 
     def add(self, name: WorkerName, address: Address) -> None:
         if name == self._own:  # so that one list of peers serves a whole job
             return
-        if isinstance(address, TensorFlowAddress) != (name in self.tensorflow):
-            self._change_kind(name, address)
+        known, wanted = self[name], self._new_peer(name, address)
+        if type(known) is not type(wanted):
+            if known.connections:
+                raise _taken(name)
+            self._peers[name] = wanted
+            known.close(PeerRestartedError(f"{name} is now at {address}; call again to reach it"))
         self[name].configure(address)
 
-    def _change_kind(self, name: WorkerName, address: Address) -> None:
-        if self._endpoint.tls is not None:
-            raise FailedPreconditionError(f"TLS is on, which {name} at {address} does not speak")
-        if self[name].links:
-            raise NameTakenError(f"the name {name} is taken by a worker that is still running")
-        moved = PeerRestartedError(f"{name} is now at {address}; call again to reach it")
-        self._remotes.pop(name).retire(moved)
-        if self.tensorflow.pop(name, None) is None:
-            peer = TensorFlowPeer(self._endpoint, str(name), self._serve)
-            self._remotes[name] = self.tensorflow[name] = peer
-
-    def check_step(self, name: WorkerName, step: Step) -> None:
-        """Raise if a peer is a TensorFlow server, and so could never meet a call in this step."""
-        if name in self.tensorflow and not isinstance(step, int):
-            raise InvalidArgumentError(
-                f"{self[name]} speaks TensorFlow's wire, which has only `send` and `recv` with an "
-                "int for `step`: no channels, no `fetch` and no other steps"
-            )
-
-    async def admit(self, hello: pb.Hello, caller_ip: str | None = None) -> Peer:
-        """The Remote for a worker that said hello, unless a live one has its name."""
+    async def admit(self, hello: pb.Hello, caller_ip: str | None = None) -> WorkerPeer:
+        """The peer for a worker that said hello, unless a live one has its name."""
         name = DeviceName.parse(hello.name).worker
         if hello.expects and DeviceName.parse(hello.expects).worker != self._own:
             raise FailedPreconditionError(f"the worker there is {self._own}, not {hello.expects}")
-        taken = NameTakenError(f"the name {name} is taken by a worker that is still running")
         if name == self._own:
-            raise taken
-        if name in self.tensorflow:
-            raise FailedPreconditionError(f"{self._own} knows that name as {self[name]}")
-        while (remote := self[name]).links and remote.incarnation != hello.incarnation:
+            raise _taken(name)
+        while (peer := self[name]).connections and peer.incarnation != hello.incarnation:
             with suppress(SessionLostError):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(NAME_DISPUTE_SECONDS):
-                        await remote.links[0].session.call(ping=pb.Nothing())
-                raise taken
-        if caller_ip is not None and not remote.configured:
+                        await peer.connections[0].session.call(ping=pb.Nothing())
+                raise _taken(name)
+        if not isinstance(peer, WorkerPeer):
+            raise FailedPreconditionError(f"{self._own} knows that name as {peer}")
+        if caller_ip is not None and not peer.is_configured:
             address = Address.parse("the advertised address", hello.address)
-            remote.address = Address(caller_ip, address.port) if address.is_wildcard else address
-        return remote
+            peer.address = Address(caller_ip, address.port) if address.is_wildcard else address
+        return peer
 
-    def describe(self, stats: pb.Stats) -> None:
-        for remote in self:
-            if remote.address is None and remote.idle:
+    def describe(self, stats: pb.Stats, *, in_full: bool) -> None:
+        for peer in self:
+            peer.describe(stats, in_full=in_full)
+            if peer.address is None and peer.is_idle:
                 continue
-            links = remote.links[:1]
-            stats.peers.add(
-                name=remote.name,
-                address=str(remote.address or ""),
-                connected=remote.is_connected,
-                incarnation=remote.incarnation,
-                transports=[name for link in links for name in link.proven],
-                refused=self._endpoint.unavailable | (links[0].refused if links else {}),
-                transport=links[0].inbound.last_transport if links else None,
-                wire=links[0].session.reads_by if links else None,
-                problem=None if remote.is_connected else remote.absence,
+            said = stats.peers.add(
+                name=peer.name,
+                address=str(peer.address or ""),
+                connected=peer.is_connected,
+                incarnation=peer.incarnation,
+                refused=self._endpoint.unavailable,
+                problem=None if peer.is_connected else peer.absence,
             )
+            for connection in peer.connections[:1]:
+                said.transports.extend(connection.inbound.reader.proven)
+                said.refused.update(connection.inbound.reader.refused)
+                said.transport = connection.inbound.last_transport
+                said.wire = connection.session.reads_by
+
+
+def _taken(name: WorkerName) -> NameTakenError:
+    return NameTakenError(f"the name {name} is taken by a worker that is still running")

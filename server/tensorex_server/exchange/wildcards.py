@@ -15,38 +15,47 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from tensorex.errors import TensorexError
 from tensorex.keys import Key, QueueId, Step, queue_of, step_to_wire
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import Table
-from tensorex.transfer.leases import Lease
-from tensorex.transfer.requests import ONCE, Request
-from tensorex.transfer.worker_peer import RemoteRequest
+from tensorex.transfer.leases import Doubt, Lease
+from tensorex.transfer.requests import ONCE, RETURNS, Listener, ReleaseReason, Request
 from tensorex.v1 import worker_pb2 as pb
+from tensorex.values.payloads import Payload
 from tensorex_server.exchange.local_requests import LocalRequest
-from tensorex_server.exchange.outbox import HeldValue
 from tensorex_server.exchange.peers import Peers
 
 MAX_IDLE_LINES = 1024
-# For a task that does not answer while others have values. It grows where all are slow.
-LEAST_PATIENCE, MOST_PATIENCE = 0.1, 10.0
+# How long to wait for a task that does not answer while others have values. It grows where all
+# are slow.
+LEAST_TIMEOUT, MOST_TIMEOUT = 0.1, 10.0
 IF_PRESENT = pb.Query(if_present=pb.Nothing())
 
 
 class Wildcards:
-    def __init__(self, endpoint: Endpoint, table: Table[HeldValue], peers: Peers) -> None:
-        self.endpoint, self.table, self.peers = endpoint, table, peers
+    def __init__(
+        self, endpoint: Endpoint, own: WorkerName, table: Table[Payload], peers: Peers
+    ) -> None:
+        self.endpoint, self.own, self.table, self.peers = endpoint, own, table, peers
         self._lines: OrderedDict[QueueId, _Line] = OrderedDict()  # least recently used first
-        self.turns = 0
-        self.patience = LEAST_PATIENCE
+        self.lines_made = 0
+        self.timeout = LEAST_TIMEOUT
 
-    def line(self, key: Key, step: Step, slot: QueueId) -> _Line:
-        line = self._lines.pop(slot, None)
+    def request(self, key: Key, queue: QueueId) -> Request:
+        if queue not in self._lines:
+            for peer in self.peers.in_job(queue.source.job):
+                peer.check_wildcard()
+        return _AnyTaskRequest(self, key, queue)
+
+    def line(self, key: Key, queue: QueueId) -> _Line:
+        line = self._lines.pop(queue, None)
         if len(self._lines) >= MAX_IDLE_LINES:
             oldest = next((each for each, its in self._lines.items() if not its.calls), None)
             if oldest is not None:
                 self._lines.pop(oldest).close()
-        self._lines[slot] = line = line or _Line(self, key, step)
+        self._lines[queue] = line = line or _Line(self, key, queue.step)
         return line
 
     def welcome(self, name: WorkerName) -> None:
@@ -54,39 +63,42 @@ class Wildcards:
             line.watch(name)
 
     def drop_step(self, step: Step) -> None:
-        for slot in [slot for slot in self._lines if slot[0] == step]:
-            self._lines.pop(slot).close()
+        for queue in [each for each in self._lines if each.step == step]:
+            self._lines.pop(queue).close()
 
 
 class _Line:
-    def __init__(self, home: Wildcards, key: Key, step: Step) -> None:
-        self.home, self._key, self._step = home, key, step
+    """The tasks that have a value under one name, and the calls that wait for one."""
+
+    def __init__(self, wildcards: Wildcards, key: Key, step: Step) -> None:
+        self._wildcards, self._key, self._step = wildcards, key, step
         self.calls = 0
         self.ready: OrderedDict[WorkerName, None] = OrderedDict()
-        self.waiting: deque[AnyFeed] = deque()
+        self.waiting: deque[_AnyTaskRequest] = deque()
         self._watched: dict[WorkerName, Callable[[], None]] = {}  # each with what ends the watch
         self._asked: set[WorkerName] = set()
-        self._closed = False
+        self._is_closed = False
         # Lines that last for one call, as in steps of their own, take turns to go first.
-        names = [home.endpoint.worker, *home.peers.connected()]
+        names = [wildcards.own, *wildcards.peers.connected()]
         names = [name for name in names if name.job == key.src.worker.job]
-        home.turns += 1
-        first = home.turns % len(names) if names else 0
+        wildcards.lines_made += 1
+        first = wildcards.lines_made % len(names) if names else 0
         for name in names[first:] + names[:first]:
             self.watch(name)
 
     def watch(self, name: WorkerName) -> None:
-        if self._closed or name.job != self._key.src.worker.job:
+        if self._is_closed or name.job != self._key.src.worker.job:
             return
         if name in self._watched or name in self.ready or name in self._asked:
             return
-        key, remote = self._key_of(name), self.home.peers.other(name)
-        loop = asyncio.get_running_loop()
-        if remote is None:
-            hear = partial(loop.call_soon, self._on_answer, name, pb.Message())
-            self._watched[name] = self.home.table.observe(queue_of(key, self._step), hear)
-        elif remote.links:
-            session = remote.links[0].session
+        key, peer = self._key_of(name), self._wildcards.peers.other(name)
+        if peer is None:
+            hear = partial(
+                asyncio.get_running_loop().call_soon, self._on_answer, name, pb.Message()
+            )
+            self._watched[name] = self._wildcards.table.observe(queue_of(key, self._step), hear)
+        elif peer.connections:
+            session = peer.connections[0].session
             request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(self._step))
             call_id = session.ask(partial(self._on_answer, name), await_value=request)
             self._watched[name] = partial(session.abandon, call_id)
@@ -104,21 +116,21 @@ class _Line:
     def serve(self) -> None:
         while self.waiting and self.ready:
             name = self.ready.popitem(last=False)[0]
-            remote = self.home.peers.other(name)
-            if remote is None or remote.links:  # else it is watched again when it is back
+            peer = self._wildcards.peers.other(name)
+            if peer is None or peer.connections:  # else it is watched again when it is back
                 self._asked.add(name)
-                self.waiting.popleft().try_source(name, self._feed_from(name))
+                self.waiting.popleft().ask(self._request_to(name))
 
-    def _feed_from(self, name: WorkerName) -> Request:
-        home, key = self.home, self._key_of(name)
-        slot, remote = queue_of(key, self._step), home.peers.other(name)
-        feed: Request
-        if remote is None:
-            feed = LocalRequest(home.table, home.endpoint, key, self._step, slot, ONCE)
+    def _request_to(self, name: WorkerName) -> Request:
+        wildcards, key = self._wildcards, self._key_of(name)
+        queue, peer = queue_of(key, self._step), wildcards.peers.other(name)
+        request: Request
+        if peer is None:
+            request = LocalRequest(wildcards.table, wildcards.endpoint, key, queue, ONCE)
         else:
-            feed = RemoteRequest(remote, key, self._step, slot, ONCE, IF_PRESENT)
-        feed.is_optional = True
-        return feed
+            request = peer.request(key, queue, ONCE, IF_PRESENT)
+        request.is_optional = True
+        return request
 
     def done_with(self, name: WorkerName, *, keeps_its_turn: bool) -> None:
         self._asked.discard(name)
@@ -130,7 +142,7 @@ class _Line:
             self.watch(name)
 
     def close(self) -> None:
-        self._closed = True
+        self._is_closed = True
         while self._watched:
             self._watched.popitem()[1]()
 
@@ -138,86 +150,107 @@ class _Line:
         return replace(self._key, src=DeviceName(name), incarnation=0)
 
 
-class AnyFeed(Request):
-    """Whatever befalls the task that it is trying only sends it on to the next."""
+class _AnyTaskRequest(Request, Listener):
+    """It asks one task at a time, by an inner request whose lease it shows as its own.
 
-    def __init__(self, home: Wildcards, key: Key, step: Step, slot: QueueId) -> None:
-        super().__init__(key, step, slot, ONCE)
-        self._home = home
-        self._child: Request | None = None
-        self._patience: asyncio.TimerHandle | None = None
+    Whatever befalls that task only sends it on to the next.
+    """
+
+    _inner: Request | None = None
+    _has_seen_value = False
+
+    def __init__(self, wildcards: Wildcards, key: Key, queue: QueueId) -> None:
+        super().__init__(key, queue, ONCE)
+        self._wildcards = wildcards
 
     def start(self) -> None:
-        self._line = self._home.line(self.key, self.step, self.slot)
+        self._line = self._wildcards.line(self.key, self.queue)
         self._line.calls += 1
         self._line.waiting.append(self)
         self._line.serve()
 
-    def try_source(self, name: WorkerName, child: Request) -> None:
-        self._child, self.source, self._has_seen_value = child, name, False
-        child.arrived, child.listener = self.arrived, self._on_child
+    def ask(self, inner: Request) -> None:
+        self._inner, self.source, self._has_seen_value = inner, inner.source, False
+        inner.listener = self
         self._asked = time.monotonic()
-        self._be_patient()
-        child.start()
+        self._start_timer()
+        inner.start()
 
-    def _be_patient(self) -> None:
-        self._patience = asyncio.get_running_loop().call_later(
-            self._home.patience, self._on_silence
-        )
+    def _start_timer(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._wildcards.timeout, self._on_silence)
 
     def _on_silence(self) -> None:
         if self._line.ready:
-            self._home.patience = min(2 * self._home.patience, MOST_PATIENCE)
+            self._wildcards.timeout = min(2 * self._wildcards.timeout, MOST_TIMEOUT)
             self.renew()
         else:
-            self._be_patient()
+            self._start_timer()
 
-    def _on_child(self, delivery: Lease | None) -> None:
-        if delivery is not None:
-            assert self._patience is not None
-            self._patience.cancel()
-            self._has_seen_value, home = True, self._home
-            took = time.monotonic() - self._asked
-            home.patience = min(max(LEAST_PATIENCE, 0.8 * home.patience, 3 * took), MOST_PATIENCE)
-            self._arrive(delivery)
-        elif not self.arrived:
+    def on_lease(self, lease: Lease) -> None:
+        self._timer.cancel()
+        self._has_seen_value, wildcards = True, self._wildcards
+        took = time.monotonic() - self._asked
+        wildcards.timeout = min(max(LEAST_TIMEOUT, 0.8 * wildcards.timeout, 3 * took), MOST_TIMEOUT)
+        self._add(lease)
+
+    def on_lost(self, lease: Lease, was_forwarded: bool) -> Doubt:
+        return self._forget_lost(lease, was_forwarded)
+
+    def on_change(self) -> None:
+        if not self.leases:
             self.renew()
 
-    def consume(self, delivery: Lease) -> None:
-        assert self._child is not None
-        self._child.consume(delivery)
+    def on_recall(self, sequence: int) -> bool:
+        self.recall(sequence)
+        return True
+
+    def _lose(self, lease: Lease, error: TensorexError) -> Doubt:
+        if lease.has_ended:  # the inner request failed after a handover, and so consumed it
+            del self.leases[lease.sequence]
+            return None
+        assert self._inner is not None
+        return self._inner._lose(lease, error)
+
+    def consume(self, lease: Lease, urgent: bool = True) -> None:
+        del self.leases[lease.sequence]
+        self._acknowledge(lease, urgent)
         self._has_seen_value = False
         self.close()
 
+    def _acknowledge(self, lease: Lease, urgent: bool) -> None:
+        if self._inner is not None and not lease.has_ended:
+            self._inner.consume(lease, urgent)
+
     def renew(self) -> None:
-        if self._child is not None:
-            self._leave_child(pb.PARTING_RETURNS, keeps_its_turn=False)
+        if self._inner is not None:
+            self._leave_inner(RETURNS, keeps_its_turn=False)
             self._line.waiting.appendleft(self)
             self._line.serve()
 
-    @property
-    def is_congested(self) -> bool:
-        return self._child is not None and self._child.is_congested
+    def can_ack(self) -> bool:
+        return self._inner is None or self._inner.can_ack()
 
-    async def turn(self) -> None:
-        assert self._child is not None
-        await self._child.turn()
+    async def until_can_ack(self) -> None:
+        if self._inner is not None:
+            await self._inner.until_can_ack()
 
     @property
     def is_contested(self) -> bool:
         return self._line.calls > 1
 
-    def _stop(self, parting: pb.Parting) -> None:
+    def _stop(self, reason: ReleaseReason) -> None:
         self._line.calls -= 1
-        if self._child is None:
+        if self._inner is None:
             with suppress(ValueError):
                 self._line.waiting.remove(self)
         else:  # the next call gets a value that this one left
-            self._leave_child(parting, keeps_its_turn=self._has_seen_value)
+            self._leave_inner(reason, keeps_its_turn=self._has_seen_value)
 
-    def _leave_child(self, parting: pb.Parting, *, keeps_its_turn: bool) -> None:
-        child, self._child = self._child, None
-        assert child is not None and self._patience is not None
-        self._patience.cancel()
-        child.close(parting)
+    def _leave_inner(self, reason: ReleaseReason, *, keeps_its_turn: bool) -> None:
+        inner, self._inner = self._inner, None
+        assert inner is not None
+        self._timer.cancel()
+        inner.close(reason)
+        self.leases.clear()
         self._line.done_with(self.source, keeps_its_turn=keeps_its_turn)

@@ -58,7 +58,7 @@ class _WorkerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         exchange = self._exchange
-        outbox, totals = exchange.outbox, exchange.totals()
+        outbox, totals = exchange.outbox, exchange.stats(in_full=False)
         yield _labelled("worker_info", "The worker's name.", "worker", {str(exchange.name): 1})
         for name, whom, counted in (
             ("received_bytes", "peers", exchange.from_peers),
@@ -70,19 +70,21 @@ class _WorkerCollector(Collector):
         used = totals.buffered_bytes, totals.buffered_device_bytes
         pools = totals.pool_bytes, totals.device_pool_bytes
         yield _by_memory("buffered_bytes", "What counts against the limit.", *used)
-        yield _by_memory("buffer_limit_bytes", "The limit, at which sends wait.", *outbox.limits)
+        yield _by_memory(
+            "buffer_limit_bytes", "The limit, at which sends wait.", *outbox.budget.limits
+        )
         yield _by_memory("pool_bytes", "The pool's slabs, touched or not.", *pools)
         yield _gauge("cached_bytes", "Cached of other workers' versions.", totals.cached_bytes)
 
         oldest = outbox.table.oldest_value()
-        sent = oldest.parcel.since if oldest and oldest.parcel else None
+        sent = oldest.since if oldest else None
         waiters, asked = exchange.waiting()
         yield _gauge("values", "Undelivered values, once for each receiver.", outbox.table.values)
         yield _gauge("oldest_value_age_seconds", "The oldest one's age, or 0.", _age(sent))
         yield _gauge("waiters", "Receives that wait here.", waiters)
         yield _gauge("oldest_waiter_age_seconds", "The oldest one's age, or 0.", _age(asked))
         yield _gauge("leases", "Values that are being read or passed on.", totals.leases)
-        yield _gauge("versions", "Published versions that are held.", exchange.shelf.versions)
+        yield _gauge("versions", "Published versions that are held.", len(exchange.versions))
 
         connected = [peer for peer in totals.peers if peer.connected]
         unavailable = exchange.endpoint.unavailable

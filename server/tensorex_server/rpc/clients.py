@@ -1,4 +1,4 @@
-"""What a daemon does for one client, across that client's connections."""
+"""A daemon's side of one client's sends, across that client's connections."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
 
 from tensorex.errors import (
     AbortedError,
@@ -17,188 +19,196 @@ from tensorex.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from tensorex.keys import Key, QueueId, queue_of, step_from_wire
+from tensorex.keys import Key, step_from_wire
 from tensorex.limits import MAX_WORKERS_PER_CALL
 from tensorex.net.session import Reply
-from tensorex.protocol.routes import Publication, Route
-from tensorex.protocol.table import Opening
+from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH, Publication, Route
+from tensorex.protocol.states import BORROWED
 from tensorex.quantities import check_seconds
 from tensorex.transfer.connection import Connection
+from tensorex.transfer.inbound import RemoteLease
 from tensorex.transfer.peer import Peer
-from tensorex.transfer.remote_leases import Pull
+from tensorex.transports import GPU_TRANSPORT, HANDOVER_TRANSPORT
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.payloads import Payload, Progress, notice
+from tensorex.values.payloads import TOMBSTONE, Payload, Progress, tombstone
+from tensorex_server.exchange.budget import footprint_of
 from tensorex_server.exchange.core import Exchange
-from tensorex_server.exchange.outbox import HeldValue, cost_of
-from tensorex_server.exchange.receipts import received
+from tensorex_server.exchange.outbox import Held
+from tensorex_server.exchange.producers import Producer
 from tensorex_server.exchange.relays import is_worth_overlapping
 from tensorex_server.rpc.served_requests import GRACE_SECONDS
 
 log = logging.getLogger("tensorex")
-_CLIENT_LOST = notice(UnavailableError("its sender was lost: it exited, froze or was cut off"))
+_CLIENT_LOST = tombstone(UnavailableError("its sender was lost: it exited, froze or was cut off"))
 
 
-@dataclass
+class AskedSend(NamedTuple):
+    route: Route
+    ttl: float | None
+    is_lent: bool
+    reply: pb.RecvTensorResponse | None
+
+
+def _parse_send(body: bytes) -> AskedSend:
+    try:
+        send = pb.Send.FromString(body)
+    except DecodeError:
+        raise ProtocolError("a send is malformed") from None
+    if not 0 < len(send.keys) <= MAX_WORKERS_PER_CALL:
+        raise ProtocolError(f"a send must have 1 to {MAX_WORKERS_PER_CALL} keys")
+    publication = Publication(send.version, max(1, send.keep)) if send.HasField("version") else None
+    keys, step = list(map(Key.parse, send.keys)), step_from_wire(send.step)
+    if send.on_channel and (publication or step is not None):
+        raise ProtocolError("a send on a channel has a step or a version")
+    route = Route("send", keys, step, send.on_channel, publication)
+    if len(set(route.queues)) < len(route.queues):
+        raise ProtocolError("a send names one key twice")
+    ttl = check_seconds("ttl", send.ttl) if send.HasField("ttl") else None
+    return AskedSend(route, ttl, send.lend, send.value if send.HasField("value") else None)
+
+
+_cached_send = lru_cache(CACHED_ROUTES)(_parse_send)
+
+
+def parse_send(body: bytes) -> AskedSend:
+    return (_cached_send if len(body) <= MAX_CACHED_LENGTH else _parse_send)(body)
+
+
 class _Send:
-    """Kept until the client settles it, so that a retry buffers no second copy."""
+    """It is kept until the client settles it, so that a retry buffers no second copy."""
 
-    lend: bool
-    is_published: bool = False  # which cannot be withdrawn
-    buffering: asyncio.Task[None] | None = None  # until all of it is here
-    consignments: list[HeldValue] = field(default_factory=list)
-    # The receivers that were up when a `lend` began, which may be lost before it asks for news.
-    met: dict[Peer, int] = field(default_factory=dict)
+    intake: asyncio.Task[None] | None = None  # until all of the value is here
+    is_published = False  # and so cannot be withdrawn
+    # For a `lend`: the receivers that were up as it began, which may be lost before it asks.
+    lent_to: dict[Peer, int] | None = None
+
+    def __init__(self) -> None:
+        self.values: list[Held] = []
 
 
 class ClientState:
-    def __init__(self, exchange: Exchange, incarnation: int) -> None:
-        self._exchange, self._outbox, self._incarnation = exchange, exchange.outbox, incarnation
+    def __init__(self, exchange: Exchange, closing: asyncio.Event) -> None:
+        self._exchange, self._outbox, self._closing = exchange, exchange.outbox, closing
+        self.producer = Producer(exchange)
         self._sends: dict[int, _Send] = {}
-        self._channels: dict[QueueId, tuple[Key, Opening]] = {}
         self._grace: asyncio.TimerHandle | None = None
-        self.link: Connection | None = None
+        self.connection: Connection | None = None
 
-    def attach(self, link: Connection) -> None:
-        if self.link is not None:
-            self.link.session.close()
+    def attach(self, connection: Connection) -> None:
+        if self.connection is not None:
+            self.connection.session.close()
         if self._grace is not None:
             self._grace.cancel()
-        for slot in self._channels:
-            self._outbox.lapsing.pop(slot, None)
-        self.link = link
-        link.session.on_close.append(self._detach)
+        self.producer.resume_channels()
+        self.connection = connection
+        connection.session.on_close.append(self._detach)
 
     def _detach(self) -> None:
-        self.link = None
+        self.connection = None
         for request_id, send in list(self._sends.items()):
-            if send.buffering is not None:
+            if send.intake is not None:
                 self._withdraw(self._sends.pop(request_id))
-        for slot in self._channels:
-            self._outbox.lapsing[slot] = partial(self._close_channel, slot, _CLIENT_LOST)
+        self.producer.suspend_channels(_CLIENT_LOST)
         self._grace = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._give_up)
 
     def _give_up(self) -> None:
         """A `lend` and a channel end with their caller, as they do in an embedded worker."""
+        why = UnavailableError("the daemon lost this client, which froze or was cut off")
         for send in self._sends.values():
-            if send.lend:  # a client that was only frozen comes back to hear this
-                why = UnavailableError("the daemon lost this client, which froze or was cut off")
-                self._outbox.withdraw(send.consignments, why)
-        for slot in list(self._channels):
-            self._outbox.lapsing.pop(slot, None)
-            self._close_channel(slot, _CLIENT_LOST)
+            if send.lent_to is not None:  # a client that was only frozen comes back to hear this
+                self._outbox.withdraw(send.values, why)
+        self.producer.close_channels(_CLIENT_LOST)
 
-    def _close_channel(self, slot: QueueId, end: Payload) -> None:
-        self._outbox.close_channel(slot, *self._channels.pop(slot), end)
-
-    def open_channel(self, key: Key) -> None:
-        self._exchange.peers.check_step(key.dst.worker, None)
-        if (slot := queue_of(key, None)) not in self._channels:
-            self._channels[slot] = key, self._outbox.open_channel(slot)
-
-    def send(self, request_id: int, request: pb.Send, pull: Pull) -> asyncio.Task[None] | None:
+    def send(
+        self, request_id: int, asked: AskedSend, lease: RemoteLease
+    ) -> asyncio.Task[None] | None:
+        """Returns the task that reads and buffers the value, unless that is already done."""
+        if self._closing.is_set():
+            raise UnavailableError(f"the daemon {self._exchange.name} is shutting down")
         if request_id in self._sends:
             return None
-        assert self.link is not None
-        route = self._route_of(request, pull)
-        self._exchange.admit(route)
-        for key in route.keys if request.on_channel else ():
-            self.open_channel(key)
-        ttl = check_seconds("ttl", request.ttl) if request.HasField("ttl") else None
-        send = self._sends[request_id] = _Send(request.lend)
-        if request.lend:
-            remotes = (self._exchange.peers.other(slot[2]) for slot in route.slots)
-            send.met = {each: each.incarnation for each in remotes if each and each.links}
-        payload, cost = pull.payload, cost_of(pull.descriptor, pull.scalars, 0)
-        if payload is not None and not payload.descriptor.manifest:
-            for slot in route.slots:
-                self._close_channel(slot, payload)
-        elif (
-            payload
-            and payload.content is not None
-            and not route.publication
-            and self._outbox.try_reserve(cost, route)
-        ):
-            send.consignments = self._outbox.hold(self._incarnation, route, payload, cost, ttl)
-            self.link.inbound.count(pull)
-        else:
-            buffering = self._buffer(self.link, route, ttl, pull, request.value.gpu, send)
-            send.buffering = self.link.session.tasks.spawn(buffering)
-        return send.buffering
-
-    def _route_of(self, request: pb.Send, pull: Pull) -> Route:
-        """Refuses here what no receiver could take, since only here can its sender be told."""
-        if not 0 < len(request.keys) <= MAX_WORKERS_PER_CALL:
-            raise ProtocolError(f"a send must have 1 to {MAX_WORKERS_PER_CALL} keys")
-        route = Route("send", list(map(Key.parse, request.keys)), step_from_wire(request.step))
-        if request.HasField("version"):
-            route.publication = Publication(request.version, max(1, request.keep))
-        if len(set(route.slots)) < len(route.slots):
-            raise ProtocolError("a send names one key twice")
-        if pull.descriptor.manifest:
-            _ = pull.descriptor.parsed
-        elif pull.payload is None or pull.descriptor.sizes or not request.on_channel:
+        connection, route, payload = self.connection, asked.route, lease.payload
+        assert connection is not None
+        if lease.descriptor is not TOMBSTONE:
+            _ = lease.descriptor.parsed  # only here can its sender be told that it is malformed
+        elif payload is None or payload.error is None or not route.on_channel:
             raise ProtocolError("a send has no manifest, and ends no channel")
-        return route
+        self.producer.check(route)
+        send = self._sends[request_id] = _Send()
+        if asked.is_lent:
+            peers = (self._exchange.peers.other(queue.receiver) for queue in route.queues)
+            send.lent_to = {peer: peer.incarnation for peer in peers if peer and peer.connections}
+        if payload is not None and payload.error is not None:
+            self.producer.close_channel(route, payload)
+            return None
+        if payload is not None and payload.inline is not None:
+            size = footprint_of(payload.descriptor, payload.scalars)
+            if values := self.producer.send_now(route, payload, size, asked.ttl):
+                send.values = values
+                connection.inbound.count(lease)
+                return None
+        send.intake = connection.session.tasks.spawn(self._take_in(connection, asked, lease, send))
+        return send.intake
 
-    async def _buffer(
-        self,
-        link: Connection,
-        route: Route,
-        ttl: float | None,
-        pull: Pull,
-        uuid: bytes,
-        send: _Send,
+    async def _take_in(
+        self, connection: Connection, asked: AskedSend, lease: RemoteLease, send: _Send
     ) -> None:
-        with self._exchange.steps.guard(route.step):
-            gpu = await self._exchange.relays.gpu_for(pull, uuid)
-            if gpu is not None and await link.works("cuda_ipc"):
+        async with self.producer.turn(asked.route):
+            gpu = await self._exchange.relays.gpu_for(
+                lease, asked.reply.gpu if asked.reply else b""
+            )
+            if gpu is not None and await connection.inbound.reader.works(GPU_TRANSPORT):
                 try:
-                    await self._read(route, ttl, pull, gpu, send)
+                    await self._read(asked, lease, gpu, send)
                 except (ResourceExhaustedError, FailedPreconditionError) as error:
                     log.info("buffering a value in host memory: %s", error)
-                    await self._read(route, ttl, pull, None, send)
+                    await self._read(asked, lease, None, send)
             else:
-                await self._read(route, ttl, pull, None, send)
-        link.inbound.count(pull)
-        send.buffering = None
+                await self._read(asked, lease, None, send)
+        connection.inbound.count(lease)
+        send.intake, send.is_published = None, asked.route.publication is not None
 
     async def _read(
-        self, route: Route, ttl: float | None, pull: Pull, gpu: int | None, send: _Send
+        self, asked: AskedSend, lease: RemoteLease, gpu: int | None, send: _Send
     ) -> None:
-        outbox = self._outbox
-        cost = cost_of(pull.descriptor, pull.scalars, 0 if gpu is None else pull.gpu_bytes)
-        await self._exchange.reserve(route, cost)
-        arrival = None
-        try:
-            regions = await pull.place(await pull.buffers_on(gpu))
-            payload = Payload(pull.descriptor, pull.scalars, regions)
-            payload.exclusive, payload.given = route.has_one_receiver, pull.adopted
-            if is_worth_overlapping(pull) and self._will_be_copied_on(route):
-                arrival = payload.arrival = Progress(pull.descriptor)
-                send.consignments = outbox.hold(self._incarnation, route, payload, cost, None)
-            await pull.move(regions, arrival)
-            await pull.claim()
-        except BaseException:
-            if arrival is None:
-                outbox.unreserve(cost, route)
+        """A large value is held while it is still being read, so that the next hop can begin."""
+        route, partial = asked.route, list[Payload]()
+
+        async def fill() -> Payload:
+            regions = await lease.place(await lease.buffers_on(gpu))
+            payload = Payload(lease.descriptor, lease.scalars, regions)
+            if route.has_one_receiver:
+                payload.allow_handover(given=lease.state is BORROWED)
+            if is_worth_overlapping(lease) and self._will_be_copied_on(route):
+                payload.progress = Progress(lease.descriptor)
+                partial.append(payload)
             else:
-                outbox.withdraw(send.consignments)
-                arrival.end(LeaseLostError("the sender withdrew the value"))
-            raise
-        if arrival is None:
-            send.consignments = self._exchange.hold(self._incarnation, route, payload, cost, ttl)
-            send.is_published = route.publication is not None
-        else:
-            arrival.end()
-            outbox.limit_life(send.consignments, ttl)
+                await lease.move(regions)
+                await lease.claim()
+            return payload
+
+        size = footprint_of(lease.descriptor, lease.scalars, 0 if gpu is None else lease.gpu_bytes)
+        send.values = await self.producer.send(route, size, fill, None)
+        for payload in partial:
+            assert payload.progress is not None
+            try:
+                await lease.move(payload.regions, payload.progress)
+                await lease.claim()
+            except BaseException:
+                self._outbox.withdraw(send.values)
+                payload.progress.end(LeaseLostError("the sender withdrew the value"))
+                raise
+            payload.progress.end()
+        if asked.ttl is not None:
+            self._outbox.expire_after(send.values, asked.ttl)
 
     def _will_be_copied_on(self, route: Route) -> bool:
         """False if it stays here, or will be handed over to a sole receiver on this host."""
-        remote = self._exchange.peers.other(route.slots[0][2])
-        is_near = remote is not None and any(
-            "shm" in each.outbound.read_by for each in remote.links
-        )
-        return route.publication is None and not (is_near and route.has_one_receiver)
+        if not route.has_one_receiver:
+            return route.publication is None
+        peer = self._exchange.peers.other(route.queues[0].receiver)
+        connections = () if peer is None else peer.connections
+        return not any(HANDOVER_TRANSPORT in each.outbound.proven for each in connections)
 
     def settle(self, settle: pb.Settle) -> Awaitable[Reply] | None:
         """Forget a send, or withdraw it and say whether a receiver may have it all the same."""
@@ -208,25 +218,24 @@ class ClientState:
         self._withdraw(send)
 
         async def answer() -> Reply:
-            doubt = send.is_published or await self._outbox.is_in_doubt(send.consignments)
+            doubt = send.is_published or await self._outbox.is_in_doubt(send.values)
             return {"settle": pb.Settle(done=doubt)}
 
         return answer()
 
     def _withdraw(self, send: _Send) -> None:
-        if send.buffering is not None:
-            send.buffering.cancel()
-        self._outbox.withdraw(send.consignments)
+        if send.intake is not None:
+            send.intake.cancel()
+        self._outbox.withdraw(send.values)
 
-    async def flush(self, flush: pb.Flush) -> None:
-        if not flush.request_id:
-            return await self._exchange.flush(self._incarnation, step_from_wire(flush.step))
-        send = self._sends.get(flush.request_id)
-        if send is None or not send.consignments:
+    async def until_received(self, request_id: int) -> None:
+        send = self._sends.get(request_id)
+        if send is None or not send.values:
             raise AbortedError("the daemon no longer has this send")
-        with ExitStack() as attending:
-            for each in send.consignments:
-                remote = self._exchange.peers.other(each.key.dst.worker)
-                if remote in send.met and not (remote.links or each.is_over):
-                    attending.enter_context(remote.attend(send.met[remote]))
-            await received(send.consignments, self._exchange.peers)
+        with ExitStack() as watching:
+            for held in send.values:
+                peer = self._exchange.peers.other(held.home.receiver)
+                was_up = peer is not None and peer in (send.lent_to or ())
+                if peer and send.lent_to and was_up and not (peer.connections or held.has_ended):
+                    watching.enter_context(peer.watching(send.lent_to[peer]))
+            await self._outbox.until_received(send.values)

@@ -1,294 +1,245 @@
-"""Serves RecvTensor on a session: passes a feed's values to the other end, and its word back."""
+"""Serves the requests of peers and clients.
+
+The worker makes the same request on the asker's behalf, to its own table or to another worker,
+and forwards each lease that it gets. So a sender and a relaying daemon run the same code.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from functools import partial
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tensorex.concurrency import resolve
-from tensorex.errors import (
-    LeaseLostError,
-    ProtocolError,
-    RecalledError,
-    SessionLostError,
-    TensorexError,
-)
-from tensorex.keys import Key, Step, queue_of, step_from_wire
-from tensorex.names import DeviceName, WorkerName
-from tensorex.net.session import Reply, error_body
-from tensorex.protocol.messages import ACK, CARGO, CLAIMED, CONTENT, REQUEST, VALUE
+from tensorex.errors import LeaseLostError, RecalledError, SessionLostError, TensorexError
+from tensorex.names import WorkerName
+from tensorex.net.session import Reply, Session, error_body
+from tensorex.protocol.messages import LeaseId
+from tensorex.protocol.states import LOST, MAY_BE_USED, RELEASE, SOLE_COPY
 from tensorex.quantities import MIB
 from tensorex.transfer.connection import Connection
-from tensorex.transfer.leases import Doubt, Lease
-from tensorex.transfer.outbound import ANNOUNCEMENT
+from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
 from tensorex.transfer.peer import REDIAL_SECONDS
-from tensorex.transfer.requests import ONCE, Request
+from tensorex.transfer.requests import (
+    ABANDONS,
+    LEAVES,
+    ONCE,
+    RETURNS,
+    Listener,
+    ReleaseReason,
+    Request,
+)
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.v1.transport_pb2 import Accepts
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.core import Exchange
 
 # A value that its receiver may have used stays leased for this long after its connection, for
-# the receiver to redial and settle it.
+# the receiver to redial and ack it.
 GRACE_SECONDS = 1.5 * REDIAL_SECONDS
-# Work stays longer, since the next task to get it, unlike the same one, cannot tell a repeat.
-WORK_GRACE_SECONDS = 3.0
-MAX_WINDOW = 1024
-WINDOW_BYTES = 8 * MIB  # pushed to one receiver and not yet acknowledged
+# One for any task stays longer, since the next task, unlike the same one, cannot tell a repeat.
+ANY_TASK_GRACE_SECONDS = 3.0
+PUSHED_BYTES = 8 * MIB  # to one request, and not yet acked
 
 
-def parse_request(request: pb.RecvTensorRequest) -> tuple[Key, Step]:
-    step = step_from_wire(request.step) if request.HasField("step") else request.step_id
-    return Key.parse(request.rendezvous_key), step
+class Origin(NamedTuple):
+    source: WorkerName
+    incarnation: int
 
 
-class Grant:
+class _Relaying(NamedTuple):
+    task: asyncio.Task[None]
+    reply: asyncio.Future[Reply]
+
+
+def refuse(session: Session, request_id: int, error: TensorexError) -> None:
+    session.tell(revoked={"request_id": request_id} | error_body(error))
+
+
+class ServedRequest(Listener):
+    # These are made when they are first needed, as most requests get one small value.
+    _held_back: deque[Lease] | None = None
+    _relaying: dict[int, _Relaying] | None = None
+    _withdrawn: dict[int, Origin] | None = None  # values whose ack may yet come
+    _pushed_bytes = 0
+    _is_closing = False
+    is_overdue = False  # a lease has outlived its ttl
+    on_settled: Callable[[], None] | None = None  # once its asker has gone, at any change
+
     def __init__(
-        self, exchange: Exchange, link: Connection, request_id: int, feed: Request
+        self, exchange: Exchange, connection: Connection, request_id: int, request: Request
     ) -> None:
-        self._exchange, self.link, self._request_id, self.feed = exchange, link, request_id, feed
+        self._exchange, self.connection, self._id = exchange, connection, request_id
+        self.request, request.listener = request, self
         self._sent: dict[int, int] = {}  # by sequence number, the bytes that were pushed
-        self._fetches: dict[int, tuple[asyncio.Task[None], asyncio.Future[Reply]]] = {}
-        self._pushed_bytes = 0
-        self._withdrawn: dict[int, tuple[WorkerName, int]] = {}  # whose acknowledgement may come
-        self._held_back: deque[Lease] | None = None
-        feed.listener, feed.on_recall = self._on_change, self._recall
 
-    def _on_change(self, delivery: Lease | None) -> None:
-        if delivery is None:
-            if self.feed.error is not None:
-                refuse(self.link, self._request_id, self.feed.error)
-            self._send_held_back()
-        elif self._held_back or self._pushed_bytes >= WINDOW_BYTES:
+    def on_lease(self, lease: Lease) -> None:
+        if self.on_settled is not None:
+            self.on_settled()
+        elif self.connection.session.closed:
+            pass
+        elif self._held_back or self._pushed_bytes >= PUSHED_BYTES:
             self._held_back = self._held_back or deque()
-            self._held_back.append(delivery)
+            self._held_back.append(lease)
         else:
-            self._send(delivery)
+            self._send(lease)
+
+    def _send(self, lease: Lease) -> None:
+        pushed = self.connection.outbound.send_value(self._id, lease, self.request.window == ONCE)
+        self._sent[lease.sequence] = pushed
+        self._pushed_bytes += pushed
 
     def _send_held_back(self) -> None:
-        while self._held_back and self._pushed_bytes < WINDOW_BYTES:
-            delivery = self._held_back.popleft()
-            if self.feed.arrived.get(delivery.sequence) is delivery:
-                self._send(delivery)
+        while self._held_back and self._pushed_bytes < PUSHED_BYTES:
+            if not (lease := self._held_back.popleft()).has_ended:
+                self._send(lease)
 
-    def _send(self, delivery: Lease) -> None:
-        outbound, sequence, payload = self.link.outbound, delivery.sequence, delivery.payload
-        presented = ANNOUNCEMENT
-        if payload is not None:
-            lease = self._request_id, sequence
-            presented = outbound.present(lease, payload, delivery, self.feed.window == ONCE)
-        flags, reply = presented[:2]
-        number = outbound.describe(
-            delivery.descriptor, delivery.source, delivery.incarnation, delivery.destination_gpu
+    def on_change(self) -> None:
+        if self.on_settled is not None:
+            self.on_settled()
+        elif not self.connection.session.closed:
+            if self.request.error is not None:
+                refuse(self.connection.session, self._id, self.request.error)
+            self._send_held_back()
+
+    def on_lost(self, lease: Lease, was_forwarded: bool) -> Doubt:
+        sequence, session = lease.sequence, self.connection.session
+        if not self._end_lease(sequence) or session.closed or self._is_closing:
+            return lasting_doubt() if was_forwarded else None
+        assert lease.error is not None
+        revoked = {"request_id": self._id, "sequence": sequence} | error_body(lease.error)
+        if not was_forwarded:
+            session.tell(revoked=revoked)
+            return None
+        doubt: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        withdrawn = self._withdrawn = self._withdrawn or {}
+        withdrawn[sequence] = Origin(lease.source, lease.incarnation)
+
+        def on_reply(reply: pb.Message | None) -> None:
+            withdrawn.pop(sequence, None)
+            resolve(doubt, reply is None or reply.settle.done)
+
+        session.ask(on_reply, revoked=revoked)
+        return doubt
+
+    def on_recall(self, sequence: int) -> bool:
+        self.is_overdue = True
+        recalled = error_body(RecalledError("its ttl ran out"))
+        self.connection.session.tell(
+            revoked={"request_id": self._id, "sequence": sequence} | recalled
         )
-        body = b"" if reply is None else reply.SerializeToString()
-        outbound.post(VALUE, number, self._request_id, sequence, body, presented)
-        pushed = self._sent[sequence] = (
-            delivery.descriptor.nbytes if flags & (CONTENT | CARGO) else 0
-        )
-        self._pushed_bytes += pushed
-        delivery.exposed = bool(flags & CLAIMED)
-        delivery.on_lost = partial(self._on_lost, delivery)
+        return True
 
     def fetch(self, sequence: int, gpu: bytes) -> asyncio.Future[Reply]:
-        """Bring in a value that was only announced, and keep it for as long as it is leased."""
-        if sequence not in self._sent:
+        """Read a value that was deferred, and keep it for as long as it is leased."""
+        if sequence not in self._sent or sequence not in self.request.leases:
             raise LeaseLostError("the lease has ended")
-        if sequence not in self._fetches:
+        relaying = self._relaying = self._relaying or {}
+        if sequence not in relaying:
             reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-            relaying = self._relay(self.feed.arrived[sequence], gpu, reply)
-            self._fetches[sequence] = self._exchange.endpoint.tasks.spawn(relaying), reply
-        return asyncio.shield(self._fetches[sequence][1])
+            work = self._relay(self.request.leases[sequence], gpu, reply)
+            relaying[sequence] = _Relaying(self._exchange.endpoint.tasks.spawn(work), reply)
+        return asyncio.shield(relaying[sequence].reply)
 
-    async def _relay(self, delivery: Lease, gpu: bytes, reply: asyncio.Future[Reply]) -> None:
-        lease = self._request_id, delivery.sequence
+    async def _relay(self, lease: Lease, gpu: bytes, reply: asyncio.Future[Reply]) -> None:
+        outbound = self.connection.outbound
 
-        async def offer(payload: Payload) -> None:
-            export = self.link.outbound.export(lease, payload, delivery)
-            resolve(reply, {"value": await export.describe()})
-            await asyncio.Future()
+        async def serve(payload: Payload) -> None:
+            offer = outbound.offer(LeaseId(self._id, lease.sequence), payload, lease)
+            resolve(reply, {"value": await offer.reply_with_bytes(outbound.proven)})
+            await asyncio.Future()  # until `_end_lease` cancels this task
 
         try:
-            await self._exchange.relays.hold(delivery, gpu, offer)
+            await self._exchange.relays.hold(lease, gpu, serve)
         except (LeaseLostError, SessionLostError):
-            if delivery.lost is None:
-                self.feed.renew()
+            if lease.state is not LOST:
+                self.request.renew()
         except Exception as error:
-            self.feed.fail(
+            self.request.fail(
                 error if isinstance(error, TensorexError) else TensorexError(repr(error))
             )
             raise
 
-    def _on_lost(self, delivery: Lease, error: TensorexError) -> Doubt:
-        self._end_lease(delivery.sequence)
-        session = self.link.session
-        if session.closed:
-            return delivery.exposed
-        revoked = {"request_id": self._request_id, "sequence": delivery.sequence}
-        if not delivery.exposed:
-            session.tell(revoked=revoked | error_body(error))
+    def _end_lease(self, sequence: int) -> bool:
+        """Returns whether the asker had been told of it."""
+        if (pushed := self._sent.pop(sequence, None)) is None:
             return False
-        doubt: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        sequence = delivery.sequence
-        self._withdrawn[sequence] = delivery.source, delivery.incarnation
+        self._pushed_bytes -= pushed
+        self.connection.outbound.end(self._id, sequence)
+        if self._relaying and (relaying := self._relaying.pop(sequence, None)):
+            relaying.task.cancel()
+            relaying.reply.cancel()  # its asker hears that the lease has ended
+        return True
 
-        def on_reply(reply: pb.Message | None) -> None:
-            self._withdrawn.pop(sequence, None)
-            resolve(doubt, reply is None or reply.settle.done)
-
-        session.ask(on_reply, revoked=revoked | error_body(error))
-        return doubt
-
-    def _recall(self, sequence: int) -> None:
-        recalled = {"request_id": self._request_id, "sequence": sequence}
-        self.link.session.tell(revoked=recalled | error_body(RecalledError("its ttl ran out")))
-
-    def _end_lease(self, sequence: int) -> None:
-        self._pushed_bytes -= self._sent.pop(sequence, 0)
-        self.link.outbound.end((self._request_id, sequence))
-        if self._fetches and (fetch := self._fetches.pop(sequence, None)):
-            fetch[0].cancel()
-            fetch[1].cancel()  # its asker hears that the lease has ended
-
-    def acknowledge(self, sequence: int, origin: tuple[WorkerName, int] | None) -> None:
-        feed = self.feed
+    def acknowledge(self, sequence: int, origin: Origin | None) -> None:
         self._end_lease(sequence)
-        if (delivery := feed.arrived.get(sequence)) is not None:
-            if self.link.is_to_peer:
-                self._exchange.endpoint.bytes_sent += delivery.descriptor.nbytes
-            feed.consume(delivery)
-        elif origin := origin or self._withdrawn.get(sequence):
+        if (lease := self.request.leases.get(sequence)) is not None:
+            if self.connection.session.peer_is_worker:
+                self._exchange.bytes_sent += lease.descriptor.nbytes
+            self.request.consume(lease, False)
+        elif origin := origin or (self._withdrawn or {}).get(sequence):
             self._exchange.acknowledge(*origin, sequence)
         if self._held_back:
             self._send_held_back()
 
-    def close(self, parting: pb.Parting) -> None:
-        for sequence, delivery in self.feed.arrived.items():
+    def close(self, reason: ReleaseReason) -> None:
+        self._is_closing, self.on_settled = True, None
+        for sequence in list(self._sent):
             self._end_lease(sequence)
-            delivery.exposed &= parting == pb.PARTING_ABANDONS
-            delivery.on_lost = partial(_doubt_of, delivery.exposed)
-        # Else the source would count a handover as used that never got past this daemon.
-        is_harmless = parting == pb.PARTING_ABANDONS and not self.awaits_word
-        self.feed.close(pb.PARTING_RETURNS if is_harmless else parting)
+        if reason != ABANDONS:
+            for lease in self.forwarded():
+                lease.advance(RELEASE)
+        elif not self.forwarded():
+            reason = RETURNS  # or the source would count as used a handover that got no further
+        self.request.close(reason)
 
-    @property
-    def awaits_word(self) -> bool:
-        return any(delivery.exposed for delivery in self.feed.arrived.values())
-
-    @property
-    def awaits_word_of_work(self) -> bool:
-        return any(each.exposed and each.is_work for each in self.feed.arrived.values())
-
-    @property
-    def has_handed_over(self) -> bool:
-        return any(delivery.kept for delivery in self.feed.arrived.values())
+    def forwarded(self) -> list[Lease]:
+        """The leases whose values a user may have, until their receiver says."""
+        return [lease for lease in self.request.leases.values() if lease.state in MAY_BE_USED]
 
 
-def _doubt_of(exposed: bool, _: TensorexError) -> bool:
-    return exposed
-
-
-def refuse(link: Connection, request_id: int, error: TensorexError) -> None:
-    link.session.tell(revoked={"request_id": request_id} | error_body(error))
-
-
-class Grants:
-    """By the receiver's incarnation and request, since a settlement may come on a later link."""
+class ServedRequests:
+    """They outlive their connection for a while, since an ack may come on the next one."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._grants: dict[tuple[int, int], Grant] = {}
+        # By the asker's incarnation and its id for the request.
+        self.open: dict[tuple[int, int], ServedRequest] = {}
 
-    def serve(self, link: Connection) -> None:
-        session, receiver, grants = link.session, link.session.peer.incarnation, self._grants
-        accepts = b""
+    def acknowledge(self, name: tuple[int, int], sequence: int, origin: Origin | None) -> None:
+        """An ack with no origin is only a header, which is valid only while its request is."""
+        if (served := self.open.get(name)) is None:
+            return None if origin is None else self._exchange.acknowledge(*origin, sequence)
+        served.acknowledge(sequence, origin)
+        if served.request.window == ONCE:
+            self.open.pop(name, None)
+            if not served.request.is_closed:
+                served.close(LEAVES)
 
-        def on_request(
-            _: int, __: int, request_id: int, ___: int, body: bytes, *rest: object
-        ) -> None:
-            nonlocal accepts
-            if (receiver, request_id) in grants:
-                raise ProtocolError(f"request {request_id} is already open")
-            request = pb.RecvTensorRequest.FromString(body)
-            if (said := request.transport_options.value) != accepts:
-                accepts, link.outbound.read_by = said, set(Accepts.FromString(said).transports)
-            try:
-                key, step = parse_request(request)
-                window = min(request.window, MAX_WINDOW)
-                query = request.query if request.HasField("query") else None
-                feed = self._exchange.feed(key, step, queue_of(key, step), window, query)
-            except TensorexError as error:
-                return refuse(link, request_id, error)
-            grants[receiver, request_id] = Grant(self._exchange, link, request_id, feed)
-            feed.start()
-            if window:
-                link.seek_wire()
+    def release(self, name: tuple[int, int], reason: ReleaseReason) -> None:
+        if (served := self.open.get(name)) is None:
+            return
+        if reason == ABANDONS and any(each.is_for_any_task for each in served.forwarded()):
+            served.on_settled = lambda: self._end_grace(name)
+            asyncio.get_running_loop().call_later(ANY_TASK_GRACE_SECONDS, self._end_grace, name)
+        else:
+            self.open.pop(name).close(reason)
 
-        def on_ack(_: int, __: int, request_id: int, sequence: int, *rest: object) -> None:
-            if (receiver, request_id) in grants:  # else it came first on another link
-                self._acknowledge((receiver, request_id), sequence)
-
-        def on_fetch(fetch: pb.Fetch) -> asyncio.Future[Reply]:
-            if (receiver, fetch.request_id) not in grants:
-                raise LeaseLostError("the request has ended")
-            return grants[receiver, fetch.request_id].fetch(fetch.sequence, fetch.gpu)
-
-        session.record_handlers |= {REQUEST: on_request, ACK: on_ack}
-        session.handlers |= {
-            "fetch": on_fetch,
-            "settle": partial(self.settle, link),
-            "await_value": lambda request: self._exchange.await_value(*parse_request(request)),
-        }
-        session.on_close.append(partial(self._orphan, link))
-
-    def _acknowledge(
-        self, name: tuple[int, int], sequence: int, origin: tuple[WorkerName, int] | None = None
-    ) -> None:
-        grant = self._grants[name]
-        grant.acknowledge(sequence, origin)
-        if grant.feed.window == ONCE:
-            del self._grants[name]
-            grant.close(pb.PARTING_LEAVES)
-
-    def settle(self, link: Connection, settle: pb.Settle) -> None:
-        name, receipt = (link.session.peer.incarnation, settle.request_id), settle.receipt
-        if not settle.done:
-            grant = self._grants.get(name)
-            if grant and settle.parting == pb.PARTING_ABANDONS and grant.awaits_word_of_work:
-                self._keep_work(name)  # a daemon has yet to hear from its client
-            elif grant:
-                self._grants.pop(name).close(settle.parting)
-        elif receipt.sequence:
-            origin = DeviceName.parse(receipt.source).worker, receipt.incarnation
-            if name in self._grants:
-                self._acknowledge(name, receipt.sequence, origin)
-            else:
-                self._exchange.acknowledge(*origin, receipt.sequence)
-
-    def _orphan(self, link: Connection) -> None:
-        orphans = [name for name, grant in self._grants.items() if grant.link is link]
-        for name in orphans:
-            self._grants[name].feed.listener = None
-        for name in orphans:
-            if self._grants[name].awaits_word_of_work:
-                self._keep_work(name)
-            elif self._grants[name].awaits_word:
+    def on_connection_lost(self, connection: Connection) -> None:
+        for name in [name for name, each in self.open.items() if each.connection is connection]:
+            forwarded = self.open[name].forwarded() if name in self.open else []
+            if forwarded and not any(lease.is_for_any_task for lease in forwarded):
                 asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_grace, name)
             else:
-                self._grants.pop(name).close(pb.PARTING_ABANDONS)
-
-    def _keep_work(self, name: tuple[int, int]) -> None:
-        self._grants[name].feed.listener = lambda _: self._end_grace(name)  # the word has come
-        asyncio.get_running_loop().call_later(WORK_GRACE_SECONDS, self._end_grace, name)
+                self.release(name, ABANDONS)
 
     def _end_grace(self, name: tuple[int, int]) -> None:
-        grant = self._grants.get(name)
-        if grant is None:
+        if (served := self.open.get(name)) is None:
             return
-        # Only its receiver knows whether it took what was handed over. So wait for its word,
-        # until a successor asks.
-        if grant.has_handed_over and not grant.feed.is_contested:
+        # Only its receiver knows whether it used the only copy. So wait for it to say, until a
+        # successor asks or the ttl runs out.
+        is_handed_on = any(lease.state in SOLE_COPY for lease in served.request.leases.values())
+        if is_handed_on and not (served.request.is_contested or served.is_overdue):
             asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_grace, name)
         else:
-            self._grants.pop(name).close(pb.PARTING_ABANDONS)
+            self.open.pop(name).close(ABANDONS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import hmac
 import logging
 import resource
@@ -22,9 +21,9 @@ from tensorex.net.addresses import Address
 from tensorex.net.dialing import SERVER_OPTIONS, SERVICE
 from tensorex.net.tokens import authorization
 from tensorex_server.rpc.sessions import Sessions
-from tensorex_server.rpc.unary import UnaryDoor
+from tensorex_server.rpc.unary import UnaryHandlers
 from tensorex_server.tensorflow import SERVICE as TENSORFLOW_SERVICE
-from tensorex_server.tensorflow.handlers import TensorFlowDoor
+from tensorex_server.tensorflow.handlers import TensorFlowHandlers
 
 log = logging.getLogger("tensorex")
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -52,14 +51,13 @@ class Service:
     def __init__(self, sessions: Sessions, address: Address, tensorflow: bool) -> None:
         endpoint = sessions.exchange.endpoint
         self._sessions, self._token = sessions, endpoint.token
-        self.closing = asyncio.Event()
-        methods = self._methods_of(UnaryDoor(sessions.exchange))
+        methods = self._methods_of(UnaryHandlers(sessions.exchange))
         methods["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         handlers = [grpc.method_handlers_generic_handler(SERVICE, methods), *self._standard()]
         if tensorflow:
-            methods = self._methods_of(TensorFlowDoor(sessions.exchange))
+            methods = self._methods_of(TensorFlowHandlers(sessions.exchange))
             handlers.append(grpc.method_handlers_generic_handler(TENSORFLOW_SERVICE, methods))
-        # So that strangers cannot take the descriptors that established sessions need.
+        # So that callers with no token cannot take the descriptors that established sessions need.
         connections = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
         self._server = grpc.aio.server(handlers=handlers, options=options)
@@ -79,7 +77,7 @@ class Service:
         except ModuleNotFoundError as error:  # a checkout that was not installed
             log.info("serving without gRPC's health and reflection: %s", error)
             return []
-        health = Health(self.closing, self._is_trusted, self._request)
+        health = Health(self._sessions.closing, self._is_trusted, self._request)
         return [health.handler, reflection_handler(self._authenticate)]
 
     async def start(self) -> None:
@@ -120,7 +118,7 @@ class Service:
         self,
         context: Context,
         kind: type[Request],
-        malformed: grpc.StatusCode = UnaryDoor.malformed,
+        malformed: grpc.StatusCode = UnaryHandlers.malformed,
     ) -> Request:
         try:
             return kind.FromString(await self._sessions.first_message(context))
@@ -129,8 +127,11 @@ class Service:
         except TensorexError as error:
             await _abort(context, error)
 
-    def _methods_of(self, door: UnaryDoor) -> dict[str, Any]:
-        return {name: self._unary(*each, door.malformed) for name, each in door.methods().items()}
+    def _methods_of(self, handlers: UnaryHandlers) -> dict[str, Any]:
+        return {
+            name: self._unary(*each, handlers.malformed)
+            for name, each in handlers.methods().items()
+        }
 
     def _unary(
         self,

@@ -1,4 +1,4 @@
-"""Unary RecvTensor: a door onto the same receive, for other languages and tools."""
+"""Unary RecvTensor: the same request as a session's, for other languages and tools."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 from google.protobuf.any_pb2 import Any as Packed
@@ -22,23 +21,22 @@ from tensorex.errors import (
     InvalidArgumentError,
     LeaseLostError,
     ResourceExhaustedError,
-    TensorexError,
     TransportError,
 )
 from tensorex.keys import queue_of
 from tensorex.quantities import GIB, format_size
-from tensorex.transfer.leases import Lease
-from tensorex.transfer.offers import gather, outline
-from tensorex.transfer.requests import ONCE, Request
+from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
+from tensorex.transfer.offers import embed, gather, outline
+from tensorex.transfer.requests import ONCE, RETURNS, Listener, Request
+from tensorex.transports import UNARY_TRANSPORT
 from tensorex.transports.base import pack
 from tensorex.transports.wire import Wire
 from tensorex.v1 import tensor_pb2
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.v1.transport_pb2 import GrpcOptions
-from tensorex.values.payloads import Payload, error_in
+from tensorex.values.payloads import Payload
 from tensorex.values.trees import NOTHING, SINGLE
 from tensorex_server.exchange.core import Exchange
-from tensorex_server.rpc.served_requests import parse_request
+from tensorex_server.rpc.handlers import parse_key
 
 LEASE_SECONDS = 60.0  # a unary caller has no connection for its lease to end with
 MAX_REPLY_BYTES = GIB
@@ -47,7 +45,7 @@ MAX_FINISHED = 65_536
 Method: TypeAlias = tuple[Callable[[Any], Awaitable[Message]], type[Message]]  # and its request
 
 
-class _DoorLine:
+class _NoControlChannel:
     """A unary caller reads, and can be asked nothing."""
 
     dialed_ip, dialed_name = None, ""
@@ -63,20 +61,28 @@ class _DoorLine:
 
 
 @dataclass(eq=False)
-class _Request:
+class _Call(Listener):
+    """One request_id, however many times it is retried."""
+
     asked: tuple[object, ...]
     reply: asyncio.Future[pb.RecvTensorResponse]
     finished: asyncio.Future[None]
     task: asyncio.Task[None] | None = None
     callers: int = 0
+    scope: Scope | None = None  # around the serving of its lease
+
+    def on_lost(self, lease: Lease, was_forwarded: bool) -> Doubt:
+        if self.scope is not None and lease.error is not None:
+            self.scope.fail(lease.error)
+        return lasting_doubt() if was_forwarded else None
 
 
-class UnaryDoor:
+class UnaryHandlers:
     malformed = StatusCode.INVALID_ARGUMENT  # for a request that does not parse
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._open: dict[int, _Request] = {}
+        self._open: dict[int, _Call] = {}
         self._finished: OrderedDict[int, None] = OrderedDict()
 
     def methods(self) -> dict[str, Method]:
@@ -86,7 +92,7 @@ class UnaryDoor:
         }
 
     async def recv_tensor(self, request: pb.RecvTensorRequest) -> pb.RecvTensorResponse:
-        key, step = parse_request(request)
+        key, step = parse_key(request)
         request_id = request.request_id
         if key.src.worker != self._exchange.name:
             raise InvalidArgumentError(f"the key's source is not {self._exchange.name}")
@@ -119,23 +125,24 @@ class UnaryDoor:
             raise AbortedError(f"request_id {request_id} has no lease: it lapsed or was withdrawn")
         return pb.MarkRecvFinishedResponse()
 
-    def _begin(self, request: pb.RecvTensorRequest) -> _Request:
+    def _begin(self, request: pb.RecvTensorRequest) -> _Call:
         loop = asyncio.get_running_loop()
-        pending = _Request(parse_request(request), loop.create_future(), loop.create_future())
+        pending = _Call(parse_key(request), loop.create_future(), loop.create_future())
         pending.task = self._exchange.endpoint.tasks.spawn(self._run(request, pending))
         if request.request_id:
             self._open[request.request_id] = pending
         return pending
 
-    async def _run(self, request: pb.RecvTensorRequest, pending: _Request) -> None:
-        key, step = parse_request(request)
+    async def _run(self, request: pb.RecvTensorRequest, pending: _Call) -> None:
+        key, step = parse_key(request)
         try:
-            feed = self._exchange.feed(key, step, queue_of(key, step), ONCE)
-            feed.start()
+            receiving = self._exchange.request(key, queue_of(key, step), ONCE)
+            receiving.listener = pending
+            receiving.start()
             try:
-                await self._answer(feed, request, pending)
+                await self._answer(receiving, request, pending)
             finally:
-                feed.close(pb.PARTING_RETURNS)
+                receiving.close(RETURNS)
         except Exception as error:
             reject(pending.reply, error)
             raise
@@ -144,36 +151,26 @@ class UnaryDoor:
                 del self._open[request.request_id]
 
     async def _answer(
-        self, feed: Request, request: pb.RecvTensorRequest, pending: _Request
+        self, receiving: Request, request: pb.RecvTensorRequest, pending: _Call
     ) -> None:
         while not pending.reply.done():
-            if not feed.arrived:
-                await feed.changed()
-                continue
-            (delivery,) = feed.arrived.values()
-            with suppress(LeaseLostError), Scope() as scope:
-                delivery.on_lost = partial(_interrupt, scope, delivery)
-                try:
-                    if await self._lease(delivery, request, pending):
-                        feed.consume(delivery)
-                        self._remember(request.request_id)
-                finally:
-                    delivery.on_lost = lambda _: pending.reply.done()
+            lease = await receiving.next_lease()
+            with suppress(LeaseLostError), Scope() as pending.scope:
+                if await self._serve(lease, request, pending):
+                    receiving.consume(lease)
+                    self._remember(request.request_id)
 
-    async def _lease(
-        self, delivery: Lease, request: pb.RecvTensorRequest, pending: _Request
-    ) -> bool:
+    async def _serve(self, lease: Lease, request: pb.RecvTensorRequest, pending: _Call) -> bool:
         """Reply, and say whether the caller then finished in time."""
-        payload = delivery.payload
+        payload = lease.payload
         assert payload is not None
-        if not payload.descriptor.manifest:
-            reject(pending.reply, error_in(payload))
+        if payload.error is not None:
+            reject(pending.reply, payload.error)
             return True
-        if payload.arrival is not None:
-            await payload.arrival.until()
+        await lease.claim()
         async with AsyncExitStack() as stack:
             reply = await self._reply(stack, request, payload)
-            delivery.expose(adopted=False)
+            lease.forward(adopted=False)
             reply.require_ack = bool(request.request_id)
             resolve(pending.reply, reply)
             return await self._is_received(pending.finished)
@@ -205,9 +202,10 @@ class UnaryDoor:
     ) -> None:
         """The other transports need a stream to set up."""
         endpoint = self._exchange.endpoint
-        if "tcp" not in endpoint.transports:
-            raise FailedPreconditionError(f"tcp is unavailable: {endpoint.unavailable['tcp']}")
-        manager = endpoint.transports["tcp"].manager(_DoorLine())
+        if UNARY_TRANSPORT not in endpoint.transports:
+            why = endpoint.unavailable[UNARY_TRANSPORT]
+            raise FailedPreconditionError(f"{UNARY_TRANSPORT} is unavailable: {why}")
+        manager = endpoint.transports[UNARY_TRANSPORT].manager(_NoControlChannel())
         stack.push_async_callback(manager.stop)
         try:
             reply.transport_answer.CopyFrom(pack(await manager.answer(options)))
@@ -222,7 +220,7 @@ class UnaryDoor:
             reply.transport_options.CopyFrom(pack(await stack.enter_async_context(offer)))
         except TransportError as error:
             raise InvalidArgumentError(f"transport_options cannot be used: {error}") from error
-        reply.transport = "tcp"
+        reply.transport = UNARY_TRANSPORT
 
     async def _content(self, payload: Payload, remedy: str) -> bytes:
         if (nbytes := payload.descriptor.nbytes) > MAX_REPLY_BYTES:
@@ -231,17 +229,10 @@ class UnaryDoor:
 
     async def _embed(self, payload: Payload, reply: pb.RecvTensorResponse) -> None:
         content = await self._content(payload, "ask with a TcpDial")
-        reply.claimed = True
         if reply.HasField("tensor"):
-            reply.tensor.tensor_content = content
+            reply.claimed, reply.tensor.tensor_content = True, content
         else:
-            reply.transport = "grpc"
-            reply.transport_options.Pack(GrpcOptions(content=content))
-
-
-def _interrupt(scope: Scope, delivery: Lease, error: TensorexError) -> bool:
-    scope.fail(error)
-    return delivery.exposed
+            embed(reply, content)
 
 
 def describe(payload: Payload, reply: pb.RecvTensorResponse) -> pb.RecvTensorResponse:

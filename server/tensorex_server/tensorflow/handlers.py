@@ -1,4 +1,4 @@
-"""The unary door, as TensorFlow's workers expect to find it."""
+"""The unary RPCs, as TensorFlow's workers expect to find them."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from tensorex.quoting import quoted
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.tensorflow_pb2 import CleanupGraphRequest, DeviceAttributes, GetStatusResponse
 from tensorex.values.payloads import Payload
-from tensorex_server.rpc.unary import Method, UnaryDoor, describe
+from tensorex_server.rpc.unary import Method, UnaryHandlers, describe
 from tensorex_server.tensorflow.tensors import check_is_text, text_as_tensor
 
 ACKNOWLEDGE_SECONDS = 5.0
 
 
-class TensorFlowDoor(UnaryDoor):
+class TensorFlowHandlers(UnaryHandlers):
     malformed = StatusCode.INTERNAL
 
     def methods(self) -> dict[str, Method]:
@@ -63,7 +63,7 @@ class TensorFlowDoor(UnaryDoor):
         return reply
 
     async def _is_received(self, finished: asyncio.Future[None]) -> bool:
-        """TensorFlow uses a value whether or not its acknowledgement arrives, and never repeats
+        """TensorFlow uses a value whether or not its ack arrives, and never repeats
         one. So silence counts too: to offer the value again could deliver it twice."""
         await asyncio.wait([finished], timeout=ACKNOWLEDGE_SECONDS)
         return True

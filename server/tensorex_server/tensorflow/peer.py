@@ -1,191 +1,200 @@
-"""A TensorFlow server as a peer: whether it lives, and the calls to it."""
+"""A TensorFlow server as a peer. The values that are pulled from it wait here for their `recv`.
+
+TensorFlow forgets a value as it replies, and aborts the step if a request is cancelled. So a pull
+outlives the call that began it, and what it brings is leased from a table like any other value.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import secrets
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections import Counter
 
-import grpc
-from google.protobuf.message import DecodeError, Message
-
-from tensorex import errors
-from tensorex.errors import PeerRestartedError, ProtocolError, TensorexError, UnavailableError
-from tensorex.forks import guard_endpoint
-from tensorex.keys import ANY_INCARNATION, Key
-from tensorex.net.addresses import Address
-from tensorex.quoting import quoted
-from tensorex.transfer.peer import LONGEST_PAUSE, PAUSE_WHILE_WANTED, Peer
+from tensorex.concurrency import Waiters
+from tensorex.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TensorexError,
+)
+from tensorex.keys import Key, QueueId, Step
+from tensorex.names import WorkerName
+from tensorex.net.endpoint import Endpoint
+from tensorex.protocol.table import HeldValue, Table
+from tensorex.quantities import format_size
+from tensorex.transfer.requests import ONCE, ReleaseReason, Request
+from tensorex.transports import INLINE_TRANSPORT
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.v1.tensorflow_pb2 import GetStatusResponse
-from tensorex_server.tensorflow import SERVICE
+from tensorex.values.payloads import Payload, tombstone
+from tensorex_server.exchange.local_requests import LocalRequest
+from tensorex_server.exchange.outbox import Held, describe, log_drops
+from tensorex_server.tensorflow.server import TensorFlowServer
+from tensorex_server.tensorflow.tensors import payload_in
 
-M = TypeVar("M", bound=Message)
-
-ANSWER_SECONDS = 7.0  # a server that is silent for this long fails the calls that wait for it
-SILENCE_SECONDS = 60.0  # and for this long, the pulls that have outlived them
-CANCEL_SECONDS = 0.2
-# No keep-alive: TensorFlow ends a connection that pings it. GetStatus is asked instead.
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-]
-_ERRORS: dict[grpc.StatusCode, type[TensorexError]] = {
-    kind.code: kind
-    for kind in (
-        errors.AbortedError,
-        errors.DeadlineExceededError,
-        errors.FailedPreconditionError,
-        errors.InvalidArgumentError,
-        errors.NotFoundError,
-        errors.ResourceExhaustedError,
-        errors.UnauthenticatedError,
-    )
-} | {grpc.StatusCode.UNIMPLEMENTED: errors.FailedPreconditionError}
+MAX_PULLS = 4096  # under way, or waiting for their `recv`
 
 
-class TensorFlowPeer(Peer):
-    """It never has a link. Calls attend it as they do any other, bound to its first device."""
+class InboxLimits:
+    """Bounds the pulls from all of a worker's TensorFlow peers together."""
 
-    _channel: grpc.aio.Channel | None = None
-    _is_answering = False
+    def __init__(self, memory: int) -> None:
+        self._memory = memory
+        self.pulls = 0  # under way
+        self.held: dict[Held, int] = {}  # each with its size
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._devices: dict[str, int] = {}  # each with its incarnation
-        self.when_up: dict[Callable[[], None], None] = {}  # called once, at its next answer
-
-    @property
-    def is_connected(self) -> bool:
-        return self._is_answering
-
-    def ask_when_up(self, ask: Callable[[], None]) -> None:
-        self.when_up[ask] = None
-        self._stir()
-
-    def bind(self, key: Key) -> Key:
-        """The key with the incarnation of its source device."""
-        incarnation = self._devices.get(str(key.src))
-        if incarnation is None:
-            known = quoted(", ".join(self._devices))
-            raise errors.InvalidArgumentError(f"{self} has no device {key.src}, only {known}")
-        self.check_incarnation(key, incarnation)
-        return replace(key, incarnation=incarnation)
-
-    def check_incarnation(self, key: Key, incarnation: int) -> None:
-        if key.incarnation not in (ANY_INCARNATION, incarnation):
-            raise PeerRestartedError(
-                f"{self} restarted: its incarnation is {incarnation:016x}, "
-                f"not {key.incarnation:016x}"
+    def check(self) -> None:
+        remedy = "receive them, or `cleanup` their steps"
+        if self.pulls + len(self.held) >= MAX_PULLS:
+            raise ResourceExhaustedError(f"{MAX_PULLS} pulls from TensorFlow are open: {remedy}")
+        untaken = sum(size for held, size in self.held.items() if not held.is_leased)
+        if untaken >= self._memory:
+            raise ResourceExhaustedError(
+                f"values from TensorFlow that no call took fill `memory` "
+                f"({format_size(untaken)}): {remedy}"
             )
 
-    async def recv_tensor(self, key: Key, step: int) -> pb.RecvTensorResponse:
-        """Cancelling this aborts the step on a TensorFlow server."""
-        request_id = secrets.randbits(63) or 1
-        request = pb.RecvTensorRequest(step_id=step, rendezvous_key=str(key), request_id=request_id)
-        reply = await self._call("RecvTensor", request, pb.RecvTensorResponse, None)
-        if reply.require_ack:
-            finished = pb.MarkRecvFinishedRequest(request_id=request_id)
-            with suppress(TensorexError):  # the value is ours all the same
-                await self._call("MarkRecvFinished", finished, pb.Nothing, ANSWER_SECONDS)
-        return reply
 
-    async def _call(self, method: str, request: Message, kind: type[M], timeout: float | None) -> M:
-        if (channel := self._channel) is None:
-            raise self._lost()
-        stub: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-        stub = channel.unary_unary(f"/{SERVICE}/{method}")
-        call = stub(request.SerializeToString(), timeout=timeout)
+class TensorFlowPeer(TensorFlowServer):
+    def __init__(
+        self, endpoint: Endpoint, name: str, limits: InboxLimits, received: Counter[str]
+    ) -> None:
+        if endpoint.tls is not None:
+            raise FailedPreconditionError(f"TLS is on, which {name} at tf:// does not speak")
+        super().__init__(endpoint, name)
+        self._limits, self._received = limits, received
+        self.table: Table[Payload] = Table()
+        self.lines: dict[QueueId, Waiters[None]] = {}
+        self._pulls: dict[QueueId, asyncio.Task[None]] = {}
+        self._nbytes = 0
+
+    def check_call(self, step: Step, *, is_plain: bool = True) -> None:
+        if not (is_plain and isinstance(step, int)):
+            raise InvalidArgumentError(
+                f"{self} speaks TensorFlow's wire, which has only `send` and `recv` with an "
+                "int for `step`: no channels, no `fetch` and no other steps"
+            )
+
+    def check_wildcard(self) -> None:
+        raise InvalidArgumentError("a wildcard cannot take from tf:// peers: name the task")
+
+    def request(
+        self, key: Key, queue: QueueId, window: int, query: pb.Query | None = None
+    ) -> Request:
+        self.check_call(queue.step, is_plain=window == ONCE and query is None)
+        # TensorFlow matches keys as text, so here the devices count.
+        return _PullRequest(self, key, queue._replace(name=f"{key.src};{key.dst};{key.name}"))
+
+    def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
+        self.table.acknowledge(sequence)
+
+    async def near_misses(self, key: Key, step: Step) -> str:
+        return f"{self} is up: check the step, and that its Send has both devices in full"
+
+    def pull(self, key: Key, queue: QueueId) -> None:
+        """Ask for a queue's next value, unless it is here or on its way."""
+        key = self.bind(key)
+        if queue not in self._pulls and self.table.is_wanted(queue):
+            self._limits.check()
+            self._limits.pulls += 1
+            self._pulls[queue] = self.endpoint.tasks.spawn(self._pull(key, queue))
+
+    def _end_pull(self, queue: QueueId) -> asyncio.Task[None]:
+        self._limits.pulls -= 1
+        return self._pulls.pop(queue)
+
+    async def _pull(self, key: Key, queue: QueueId) -> None:
+        assert isinstance(queue.step, int)
         try:
-            # Awaiting the call itself would cancel this task when the channel is closed.
-            if (code := await call.code()) == grpc.StatusCode.OK:
-                return kind.FromString(await call)
-            details = await call.details() or ""
-        except DecodeError:
-            raise ProtocolError(f"the reply of {self} to {method} is malformed") from None
-        except asyncio.CancelledError:
-            call.cancel()
-            raise
-        if code == grpc.StatusCode.CANCELLED:  # by a server that stops, or with the channel
-            raise self._lost()
-        details = details.rpartition("last error: ")[2][:1000]
-        details = details if details.isprintable() else repr(details)
-        if code == grpc.StatusCode.UNAVAILABLE:
-            raise UnavailableError(f"{self} is unavailable: {details}")
-        if code == grpc.StatusCode.UNIMPLEMENTED:
-            details += " (a tensorex worker needs the setting `tensorflow`)"
-        error = _ERRORS.get(code, TensorexError)
-        raise error(f"{self} answered {method} with {code.name}: {details}")
+            reply = await self.recv_tensor(key, queue.step)
+        except TensorexError as error:
+            self._end_pull(queue)
+            return self.lines.get(queue, Waiters()).fail_all(error)
+        self._end_pull(queue)
+        try:
+            payload = payload_in(reply)
+        except InvalidArgumentError as error:
+            payload = tombstone(error.reworded(f"the tensor from {self} was dropped: {error}"))
+        held = HeldValue(queue, key, payload, self, time.monotonic(), (self._forget,))
+        nbytes = self._limits.held[held] = payload.descriptor.nbytes
+        self._nbytes += nbytes
+        self._received[INLINE_TRANSPORT] += nbytes
+        self.table.put(held)
 
-    async def _keep_connected(self) -> None:
-        self.tried.set()  # it cannot object to this worker's name, so no one need wait for that
-        while self.address is not None:
+    def _forget(self, held: Held) -> None:
+        self._nbytes -= self._limits.held.pop(held)
+
+    def drop_step(self, step: Step, error: TensorexError) -> None:
+        for queue in [each for each in self._pulls if each.step == step]:
+            self._end_pull(queue).cancel()
+        self.table.drop_step(step, error)
+
+    def close(self, error: TensorexError) -> None:
+        super().close(error)
+        for queue in list(self._pulls):
+            self._end_pull(queue).cancel()
+        log_drops(values := [held for held in self.table if not held.is_leased])
+        for held in values:
+            self.table.withdraw(held, error)
+
+    def describe(self, stats: pb.Stats, *, in_full: bool) -> None:
+        stats.buffered_bytes += self._nbytes
+        stats.leases += self.table.leases
+        for held in self.table if in_full else ():
+            describe(stats, held, held.key.incarnation)
+
+
+class _PullRequest(LocalRequest):
+    """It depends on the server only while it has no value."""
+
+    _is_waiting = False
+
+    def __init__(self, peer: TensorFlowPeer, key: Key, queue: QueueId) -> None:
+        super().__init__(peer.table, peer.endpoint, key, queue, ONCE)
+        self._peer = peer
+
+    def start(self) -> None:
+        self._peer.lines.setdefault(self.queue, Waiters())[self] = None
+        self._wait()
+        super().start()
+
+    def grant(self, held: Held) -> None:
+        self._stop_waiting()
+        try:
+            self._peer.check_incarnation(self.key, held.key.incarnation)
+        except TensorexError as error:
+            return self.fail(error)
+        self._grant(held, held.key.incarnation)
+
+    def revoke(self, held: Held, error: TensorexError) -> None:
+        self._wait()
+        super().revoke(held, error)
+
+    def _wait(self) -> None:
+        if not self._is_waiting:
+            self._is_waiting = True
+            self._peer.watch(self)
+        self._peer.ask_when_up(self._ask)
+
+    def _stop_waiting(self) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            self._peer.unwatch(self)
+            self._peer.when_up.pop(self._ask, None)
+
+    def _ask(self) -> None:
+        if self._is_waiting:
             try:
-                for address in await self.address.resolve():
-                    await self._watch(address)
-            except (OSError, UnicodeError) as error:
-                self.problem = UnavailableError(str(error))
-            await self._pause()
+                self._peer.pull(self.key, self.queue)
+            except TensorexError as error:
+                self.fail(error)
 
-    async def _pause(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PAUSE_WHILE_WANTED if self._calls else LONGEST_PAUSE):
-                await self._stirred.wait()
-        self._stirred.clear()
-
-    async def _watch(self, address: Address) -> None:
-        """One attempt, and the whole life of the connection if it succeeds."""
-        async with grpc.aio.insecure_channel(str(address), _OPTIONS) as channel:
-            guard_endpoint(channel, *address, listening=False)
-            self._channel, heard = channel, None
-            try:
-                while True:
-                    try:
-                        self._on_status(
-                            await self._call(
-                                "GetStatus", pb.Nothing(), GetStatusResponse, ANSWER_SECONDS
-                            )
-                        )
-                        heard = time.monotonic()
-                    except TensorexError as error:
-                        self._on_failure(error)
-                        is_silent = isinstance(error, errors.DeadlineExceededError)
-                        if not (is_silent and heard and time.monotonic() - heard < SILENCE_SECONDS):
-                            return
-                    await self._pause()
-            finally:
-                # gRPC reports the end of its calls a moment later, with no way to wait for that.
-                self._endpoint.stragglers.add(asyncio.create_task(asyncio.sleep(CANCEL_SECONDS)))
-                if self._channel is channel:
-                    self._channel, self._is_answering = None, False
-
-    def _on_status(self, status: GetStatusResponse) -> None:
-        if not status.device_attributes:
-            raise ProtocolError(f"{self} has no devices")
-        self._devices = {each.name: each.incarnation for each in status.device_attributes}
-        self.incarnation = status.device_attributes[0].incarnation
-        self._is_answering, self.problem = True, None
-        for call in reversed(list(self._calls)):
-            call.carry_on()
-            if call.incarnation not in (ANY_INCARNATION, self.incarnation):
-                call.fail(PeerRestartedError(f"{self} restarted; call again to reach it"))
-            call.incarnation = self.incarnation
-        asks, self.when_up = self.when_up, {}
-        for ask in asks:
-            ask()
-
-    def _on_failure(self, error: TensorexError) -> None:
-        """Calls that it has not yet answered go on waiting, unless it is there and refuses."""
-        self._is_answering, self.problem = False, error
-        is_away = isinstance(error, UnavailableError | errors.DeadlineExceededError)
-        for call in reversed(list(self._calls)):
-            if not is_away:
-                call.fail(error)
-            elif call.incarnation != ANY_INCARNATION:
-                call.fail(self._lost())
+    def _stop(self, reason: ReleaseReason) -> None:
+        self._stop_waiting()
+        line = self._peer.lines[self.queue]
+        del line[self]
+        if not line:
+            del self._peer.lines[self.queue]
+        super()._stop(reason)
+        following = next(iter(line), None)
+        if isinstance(following, _PullRequest) and following._is_waiting:
+            following._wait()

@@ -19,16 +19,14 @@ from tensorex.net.endpoint import Endpoint
 from tensorex.sharding.boxes import chunk_sizes, decode_boxes
 from tensorex.transfer.peer import Peer
 from tensorex.transfer.requests import ONCE
-from tensorex.transfer.worker_peer import RemoteRequest
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
-from tensorex.values.payloads import Payload
+from tensorex.values.payloads import Payload, chunk_payload
 from tensorex_server.exchange.peers import Peers
-from tensorex_server.versions.store import chunk_payload
 
 log = logging.getLogger("tensorex")
 RELAY_CONNECT_SECONDS = 2.0
-SHUN_SECONDS = 60.0  # how long a relay that could not be reached is passed over
+BLOCKLIST_SECONDS = 60.0  # how long a relay that could not be reached is passed over
 MOST_FAILURES = 3  # of relays, after which the publisher must serve
 KEEP_SECONDS = 60.0  # how long a chunk that nobody uses is kept
 
@@ -36,49 +34,51 @@ KEEP_SECONDS = 60.0  # how long a chunk that nobody uses is kept
 class ChunkReader:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._shunned: dict[str, float] = {}
+        self._blocklist: dict[str, float] = {}
 
-    async def read(self, key: Key, read: pb.Read, filling: RegionDestination) -> None:
+    async def read(self, key: Key, read: pb.Read, into: RegionDestination) -> None:
         """Ask the publisher, and then any relay that it names, until one of them serves it."""
         while True:
             now = time.monotonic()
-            self._shunned = {name: until for name, until in self._shunned.items() if until > now}
-            read.unreachable[:] = [*self._shunned, *read.failed]
+            self._blocklist = {
+                name: until for name, until in self._blocklist.items() if until > now
+            }
+            read.unreachable[:] = [*self._blocklist, *read.failed]
             read.direct = read.direct or len(read.unreachable) >= MOST_FAILURES
             try:
-                return await _take(self._peers[key.src.worker], key, read, filling)
+                return await _take(self._peers[key.src.worker], key, read, into)
             except RedirectError as redirect:
-                name, address = str(redirect).split()
+                name, address = redirect.relay
             relay = self._peers[DeviceName.parse(name).worker]
-            if not (relay.configured or relay.links):
+            if not (relay.is_configured or relay.connections):
                 relay.address = Address.parse("a relay's address", address)
             try:
-                return await _take(relay, key, read, filling, is_relay=True)
+                return await _take(relay, key, read, into, is_relay=True)
             except TensorexError as error:
                 log.info("%s did not serve a chunk of %r: %s", relay, key.name, error)
                 if isinstance(error, NotFoundError):
                     read.failed.append(name)
                 else:
-                    self._shunned[name] = time.monotonic() + SHUN_SECONDS
+                    self._blocklist[name] = time.monotonic() + BLOCKLIST_SECONDS
 
 
 async def _take(
-    remote: Peer, key: Key, read: pb.Read, filling: RegionDestination, *, is_relay: bool = False
+    peer: Peer, key: Key, read: pb.Read, into: RegionDestination, *, is_relay: bool = False
 ) -> None:
-    feed = RemoteRequest(remote, key, None, queue_of(key, None), ONCE, pb.Query(read=read))
-    feed.start()
-    with closing(feed):
-        if is_relay and not remote.links:
+    request = peer.request(key, queue_of(key, None), ONCE, pb.Query(read=read))
+    request.start()
+    with closing(request):
+        if is_relay and not peer.is_connected:
             unreached = UnavailableError("it could not be reached")
-            feed.give_up_after(RELAY_CONNECT_SECONDS, lambda: unreached)
-        await feed.take(filling)
+            peer.give_up_after(request, RELAY_CONNECT_SECONDS, lambda: unreached)
+        await request.take(into)
 
 
 @dataclass(eq=False)
 class _Cached:
     version: tuple[Hashable, int]  # its source and name, and its serial
     loading: asyncio.Task[Payload] | None = None
-    room: int = 0  # taken before its publisher hears of it
+    nbytes: int = 0  # taken before its publisher hears of it
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
 
@@ -88,20 +88,20 @@ class ChunkCache:
 
     def __init__(self, endpoint: Endpoint, reader: ChunkReader, limit: int) -> None:
         self._endpoint, self._reader = endpoint, reader
-        self._room = CapacityLimiter(limit)
+        self._limiter = CapacityLimiter(limit)
         self._chunks: dict[Hashable, _Cached] = {}
         self._idle: OrderedDict[Hashable, _Cached] = OrderedDict()  # least recently used first
-        self._wanted = 0  # room that loads are waiting for
+        self._wanted = 0  # bytes that loads are waiting for
 
     @property
     def nbytes(self) -> int:
-        return self._room.used
+        return self._limiter.used
 
     async def get(self, key: Key, read: pb.Read, held: ExitStack, *, may_load: bool) -> Payload:
         """One transfer serves all who ask. Only a client's asking starts it."""
         name = read.serial, read.boxes
         cached = self._chunks.get(name)
-        if not may_load and (cached is None or not cached.room):
+        if not may_load and (cached is None or not cached.nbytes):
             raise NotFoundError("the relay does not have this chunk")
         if cached is None:
             cached = self._chunks[name] = _Cached(((key.src.worker, key.name), read.serial))
@@ -119,17 +119,17 @@ class ChunkCache:
 
     async def _load(self, key: Key, read: pb.Read, cached: _Cached) -> Payload:
         sizes = chunk_sizes([box.nbytes for box in decode_boxes(read.boxes)])
-        room = min(sum(sizes), self._room.limit)
+        nbytes = min(sum(sizes), self._limiter.limit)
         oldest = next(iter(self._idle.items()), None)
         if oldest is not None and oldest[1].version != cached.version:
             self._drop_other_versions(cached.version)
-        self._wanted += room
+        self._wanted += nbytes
         try:
             self._make_way()
-            await self._room.take(room)
+            await self._limiter.take(nbytes)
         finally:
-            self._wanted -= room
-        cached.room = room
+            self._wanted -= nbytes
+        cached.nbytes = nbytes
         regions = await self._endpoint.allocator.allocate(sizes)
         own = pb.Read(serial=read.serial, boxes=read.boxes, will_serve=True)
         await self._reader.read(key, own, RegionDestination(regions))
@@ -141,7 +141,7 @@ class ChunkCache:
                 self._drop(name)
 
     def _make_way(self) -> None:
-        while self._idle and self._room.used + self._wanted > self._room.limit:
+        while self._idle and self._limiter.used + self._wanted > self._limiter.limit:
             self._drop(next(iter(self._idle)))
 
     def _release(self, name: Hashable, cached: _Cached) -> None:
@@ -164,4 +164,4 @@ class ChunkCache:
         if cached.loading is not None:
             cached.loading.cancel()
             cached.loading = None
-        self._room.give(cached.room)
+        self._limiter.give(cached.nbytes)

@@ -1,94 +1,139 @@
-"""The versions that this worker has published."""
+"""The versions that this worker has published, and which daemons have each chunk of them."""
 
 from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from tensorex.errors import InvalidArgumentError, NotFoundError
+from tensorex.errors import InvalidArgumentError, NotFoundError, RedirectError
 from tensorex.memory.allocator import Allocator
-from tensorex.memory.regions import Region
 from tensorex.names import WorkerName
-from tensorex.protocol.routes import Publication
+from tensorex.protocol.routes import Route
 from tensorex.sharding.boxes import Chunk, decode_boxes
 from tensorex.v1 import worker_pb2 as pb
-from tensorex.values.descriptors import Descriptor
-from tensorex.values.payloads import Payload
-from tensorex_server.exchange.budget import Footprint
+from tensorex.values.payloads import Payload, answer_payload, chunk_payload
+from tensorex_server.exchange.budget import NOTHING, Footprint, Reservation
 from tensorex_server.exchange.outbox import Outbox
-from tensorex_server.versions.fanout import Fanout
 
-_EDITION = Descriptor(b"an Edition, in place of scalars", ())
+CHILDREN = 2  # of a relay
+MAX_CHUNKS = 65_536  # of one version, whose relays are remembered
 
 
-def chunk_payload(chunk_regions: list[Region]) -> Payload:
-    return Payload(
-        Descriptor(b"a chunk", [each.nbytes for each in chunk_regions]), b"", chunk_regions
-    )
+@dataclass(slots=True)
+class _Relay:
+    children: int = 0
+    has_failed: bool = False
+
+
+class Fanout:
+    """The daemons that ask for a chunk form a binary tree, in the order in which they first did.
+
+    A reader is only ever sent to one that is before it, so no two can wait for each other.
+    """
+
+    def __init__(self) -> None:
+        self._chunks: dict[int, dict[str, _Relay]] = {}
+
+    def direct(self, read: pb.Read, reader: str, locate: Callable[[str], str | None]) -> None:
+        """Raise RedirectError, unless the publisher must serve the read itself."""
+        chunk = hash(read.boxes)  # a collision costs a retry
+        relays = self._chunks.get(chunk, {})
+        if read.will_serve and (relays or len(self._chunks) < MAX_CHUNKS):
+            relays = self._chunks.setdefault(chunk, relays)
+            relays.setdefault(reader, _Relay()).has_failed = False
+        for name in read.failed:
+            if name in relays:
+                relays[name].has_failed = True
+        best, redirect = None, None
+        for name, relay in relays.items():
+            if name == reader or (best is not None and best.children < CHILDREN):
+                break
+            is_usable = not relay.has_failed and name not in read.unreachable
+            is_better = best is None or relay.children < best.children
+            if is_usable and is_better and (address := locate(name)) is not None:
+                best, redirect = relay, RedirectError.to(name, address)
+        if best is not None and redirect is not None and not read.direct:
+            best.children += 1
+            raise redirect.reworded()
 
 
 @dataclass(eq=False)
-class _Edition:
+class _Version:
     name: str
-    version: int
+    number: int
     payload: Payload
-    cost: tuple[int, int]
+    reservation: Reservation
     # Tells it from a version of the same number that was published before, or elsewhere.
     serial: int = field(default_factory=lambda: secrets.randbits(64))
     fanout: Fanout = field(default_factory=Fanout)
     pins: int = 0
     is_kept: bool = True
+    is_being_replaced: bool = False  # by a version that counts on its budget
 
 
 class VersionStore:
     def __init__(self, own: WorkerName, outbox: Outbox, allocator: Allocator) -> None:
         self._own, self._outbox, self._allocator = own, outbox, allocator
-        self._kept: dict[str, dict[int, _Edition]] = {}  # oldest first
-        self._editions: dict[int, _Edition] = {}  # those that are kept or pinned
+        self._kept: dict[str, dict[int, _Version]] = {}  # oldest first
+        self._by_serial: dict[int, _Version] = {}  # those that are kept or pinned
         self._changed = asyncio.Event()
         self.pins = 0
 
-    @property
-    def versions(self) -> int:
-        return len(self._editions)
+    def __len__(self) -> int:
+        return len(self._by_serial)
 
-    async def make_room(self, name: str, publication: Publication, cost: tuple[int, int]) -> None:
-        """Wait until a version fits, if need be in the place of those that it will push out.
+    async def publish(
+        self, route: Route, size: Footprint, fill: Callable[[], Awaitable[Payload]]
+    ) -> None:
+        """Add a version. Those that it pushes out go only once it is whole.
 
-        They go only then, so that a call that fails here leaves them.
+        If it fits only in their place, it borrows their budget, and new readers wait meanwhile.
         """
+        assert route.publication is not None
+        name, (number, keep), budget = route.keys[0].name, route.publication, self._outbox.budget
+        replaced = await self._until_it_fits(name, number, keep, size)
+        with ExitStack() as stack:
+            for version in replaced:
+                version.is_being_replaced = True
+                stack.callback(self._end_replacing, version)
+            extra = size.less(version.reservation.size for version in replaced)
+            reservation = await self._outbox.reserve(Footprint(*(max(0, n) for n in extra)), route)
+            stack.callback(budget.release, reservation)
+            payload = await fill()
+            while any(version.pins for version in replaced):
+                await self._change()
+            self._check_order(name, number)  # another client may have been quicker
+        version = _Version(name, number, payload, Reservation(budget, size, ()))
+        budget.charge(version.reservation)
+        self._kept.setdefault(name, {})[number] = self._by_serial[version.serial] = version
+        self._evict(self._surplus(name, keep), added=size)
+
+    async def _until_it_fits(
+        self, name: str, number: int, keep: int, size: Footprint
+    ) -> list[_Version]:
+        """Returns the versions in whose place it must go, if any."""
         outbox = self._outbox
         while True:
-            self._check_order(name, publication.version)
-            leaving = self._surplus(name, publication.keep - 1)
-            freed = [sum(each.cost[kind] for each in leaving) for kind in (0, 1)]
-            outbox.check_fits(cost, [outbox.kept[kind] - freed[kind] for kind in (0, 1)])
-            if outbox.room.fits(cost):
-                return None
-            if outbox.room.fits((cost[0] - freed[0], cost[1] - freed[1])):
-                return self._evict(leaving)
-            await outbox.changed()
+            self._check_order(name, number)
+            leaving = self._surplus(name, keep - 1)
+            outbox.check_fits(size, outbox.published.less(_sizes(leaving)))
+            if outbox.budget.fits(size):
+                return []
+            leaving = [version for version in leaving if not version.is_being_replaced]
+            if outbox.budget.fits(size.less(_sizes(leaving))):
+                return leaving
+            await outbox.budget.until_freed()
 
-    def add(
-        self, name: str, publication: Publication, payload: Payload, cost: tuple[int, int]
-    ) -> None:
-        """Take a version, and the room that has been reserved for it."""
-        try:
-            self._check_order(name, publication.version)  # another client may have been quicker
-        except InvalidArgumentError:
-            self._outbox.unreserve(cost)
-            raise
-        edition = _Edition(name, publication.version, payload, cost)
-        self._kept.setdefault(name, {})[edition.version] = self._editions[edition.serial] = edition
-        self._count(edition, 1)
-        self._evict(self._surplus(name, publication.keep))
-        self._outbox.reconsider()
+    def _end_replacing(self, version: _Version) -> None:
+        version.is_being_replaced = False
+        self._free_if_unused(version)
+        self._outbox.budget.wake()
         self._changed.set()
 
-    def versions_of(self, name: str) -> list[int]:
+    def numbers(self, name: str) -> list[int]:
         return list(self._kept.get(name, ()))
 
     def drop(self, name: str | None = None) -> None:
@@ -96,27 +141,25 @@ class VersionStore:
         for each in list(self._kept) if name is None else [name]:
             self._evict(self._surplus(each, 0))
 
-    async def unpinned(self) -> None:
+    async def until_unpinned(self) -> None:
         while self.pins:
             await self._change()
 
     async def find(self, name: str, query: pb.VersionQuery, held: ExitStack) -> Payload:
         """Wait for a version, and say what it is and which others are kept."""
-        while (edition := self._look_up(name, query)) is None:
+        while (version := self._look_up(name, query)) is None or _must_wait(version, query):
             await self._change()
         kept = self._kept.get(name, {}).values()
-        answer = pb.Edition(version=edition.version, serial=edition.serial)
-        answer.held.update({each.version: each.serial for each in kept})
+        answer = pb.Edition(version=version.number, serial=version.serial)
+        answer.held.update({each.number: each.serial for each in kept})
         for each in kept if query.pin == query.PIN_ALL else ():
             self._pin(each, held)
         if query.pin == query.PIN_IT:
-            self._pin(edition, held)
-            answer.manifest, answer.scalars = (
-                edition.payload.descriptor.manifest,
-                edition.payload.scalars,
-            )
-            answer.sizes.extend(edition.payload.descriptor.sizes)
-        return Payload(_EDITION, answer.SerializeToString(), b"")
+            self._pin(version, held)
+            descriptor = version.payload.descriptor
+            answer.manifest, answer.scalars = descriptor.manifest, version.payload.scalars
+            answer.sizes.extend(descriptor.sizes)
+        return answer_payload(answer)
 
     async def read(
         self,
@@ -126,26 +169,26 @@ class VersionStore:
         held: ExitStack,
     ) -> Payload:
         """Some boxes of a version. Raises RedirectError if a relay is to serve them instead."""
-        edition = self._pinned(read.serial)
-        boxes = [box.within(edition.payload.regions) for box in decode_boxes(read.boxes)]
+        version = self._pinned(read.serial)
+        boxes = [box.within(version.payload.regions) for box in decode_boxes(read.boxes)]
         if reader != self._own:
-            edition.fanout.direct(read, str(reader), locate)
-        self._pin(edition, held)
+            version.fanout.direct(read, str(reader), locate)
+        self._pin(version, held)
         chunk = await Chunk.of(boxes, self._allocator)
         await chunk.pack(self._allocator)
         return chunk_payload(chunk.regions)
 
     def describe(self, stats: pb.Stats) -> None:
-        for each in self._editions.values():
+        for each in self._by_serial.values():
             nbytes = each.payload.descriptor.nbytes
-            stats.versions.add(name=each.name, version=each.version, nbytes=nbytes, pins=each.pins)
+            stats.versions.add(name=each.name, version=each.number, nbytes=nbytes, pins=each.pins)
 
-    def _pinned(self, serial: int) -> _Edition:
-        if serial not in self._editions:
+    def _pinned(self, serial: int) -> _Version:
+        if serial not in self._by_serial:
             raise NotFoundError(f"{self._own} evicted the version while its reader was cut off")
-        return self._editions[serial]
+        return self._by_serial[serial]
 
-    def _look_up(self, name: str, query: pb.VersionQuery) -> _Edition | None:
+    def _look_up(self, name: str, query: pb.VersionQuery) -> _Version | None:
         if query.HasField("serial"):
             return self._pinned(query.serial)
         kept = self._kept.get(name)
@@ -153,8 +196,8 @@ class VersionStore:
             return None
         newest = next(reversed(kept.values()))
         if not query.HasField("exactly"):
-            return None if query.HasField("above") and newest.version <= query.above else newest
-        if query.exactly not in kept and query.exactly < newest.version:
+            return None if query.HasField("above") and newest.number <= query.above else newest
+        if query.exactly not in kept and query.exactly < newest.number:
             raise NotFoundError(
                 f"version {query.exactly} was evicted or never published: {self._own} holds "
                 f"{', '.join(map(str, kept))}"
@@ -165,40 +208,51 @@ class VersionStore:
         self._changed.clear()
         await self._changed.wait()
 
-    def _check_order(self, name: str, version: int) -> None:
+    def _check_order(self, name: str, number: int) -> None:
         newest = next(reversed(self._kept.get(name, {})), None)
-        if newest is not None and version <= newest:
+        if newest is not None and number <= newest:
             raise InvalidArgumentError(f"versions must rise, and {newest} is already published")
 
-    def _surplus(self, name: str, keep: int) -> list[_Edition]:
+    def _surplus(self, name: str, keep: int) -> list[_Version]:
         kept = list(self._kept.get(name, {}).values())
         return kept[: max(0, len(kept) - keep)]
 
-    def _evict(self, editions: list[_Edition]) -> None:
-        for edition in editions:
-            del self._kept[edition.name][edition.version]
-            if not self._kept[edition.name]:
-                del self._kept[edition.name]
-            edition.is_kept = False
-            self._count(edition, -1)
-            self._free_if_unused(edition)
+    def _evict(self, versions: list[_Version], added: Footprint = NOTHING) -> None:
+        for version in versions:
+            del self._kept[version.name][version.number]
+            if not self._kept[version.name]:
+                del self._kept[version.name]
+            version.is_kept = False
+            self._free_if_unused(version)
+        published = Footprint(*map(sum, zip(self._outbox.published, added, strict=True)))
+        self._outbox.set_published(published.less(_sizes(versions)))
+        self._changed.set()
 
-    def _count(self, edition: _Edition, sign: int) -> None:
-        totals = zip(self._outbox.kept, edition.cost, strict=True)
-        self._outbox.kept = Footprint(*(total + sign * own for total, own in totals))
-
-    def _pin(self, edition: _Edition, held: ExitStack) -> None:
+    def _pin(self, version: _Version, held: ExitStack) -> None:
         def unpin() -> None:
-            edition.pins -= 1
+            version.pins -= 1
             self.pins -= 1
-            self._free_if_unused(edition)
+            self._free_if_unused(version)
             self._changed.set()
 
-        edition.pins += 1
+        version.pins += 1
         self.pins += 1
         held.callback(unpin)
 
-    def _free_if_unused(self, edition: _Edition) -> None:
-        if not (edition.is_kept or edition.pins):
-            del self._editions[edition.serial]
-            self._outbox.unreserve(edition.cost)
+    def _free_if_unused(self, version: _Version) -> None:
+        if not (version.is_kept or version.pins or version.is_being_replaced):
+            del self._by_serial[version.serial]
+            self._outbox.budget.release(version.reservation)
+
+
+def _sizes(versions: list[_Version]) -> list[Footprint]:
+    return [version.reservation.size for version in versions]
+
+
+def _must_wait(version: _Version, query: pb.VersionQuery) -> bool:
+    """Or readers that overlap could hold a publisher up for ever.
+
+    A reader that already pins something goes on, since another publisher may be waiting for it.
+    """
+    has_pins = query.HasField("serial") or query.pin == query.PIN_ALL
+    return version.is_being_replaced and not has_pins

@@ -18,7 +18,9 @@ from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.cuda import Event
 from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import Layout
+from tensorex.memory.regions import Owner
 from tensorex.threads import waiters
+from tensorex.values.specs import Spec
 
 
 class Framework(ABC):
@@ -54,6 +56,17 @@ class Framework(ABC):
     def describe(self, tensor: Any) -> Layout:
         """Where a tensor's elements lie, without a copy."""
 
+    def locate(self, tensor: Any, writing: bool) -> tuple[Spec, int] | None:
+        """A quick `describe` for a contiguous host tensor that is ready: its spec and address.
+
+        None leaves a tensor to `describe`, which also explains whatever is wrong with it.
+        """
+        return None
+
+    def owner(self, tensor: Any) -> Owner:
+        """What keeps a located tensor's memory valid."""
+        return self.describe(tensor).owner
+
     def check(self, dtype: DType) -> None:  # noqa: B027
         """Raise InvalidArgumentError if the library cannot hold this dtype exactly."""
 
@@ -64,6 +77,15 @@ class Framework(ABC):
     def from_numpy(self, array: NDArray[Any]) -> Any:
         """A tensor over the memory of a packed array."""
         raise InvalidArgumentError(f"{self.name} has no host tensors")
+
+    def wrapper(self, dtype: DType) -> Callable[[NDArray[Any]], Any]:
+        """`check` and `from_numpy` in one, to be kept and called for many arrays of a dtype."""
+
+        def wrap(array: NDArray[Any]) -> Any:
+            self.check(dtype)  # JAX's answer changes with its settings
+            return self.from_numpy(array)
+
+        return wrap
 
     def uses_streams(self) -> bool:
         """Whether its tensors may depend on the caller's CUDA streams, and so need `mark`."""

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.layouts import ArrayOwner, Layout, address_of
 from tensorex.values.frameworks.base import Framework
+from tensorex.values.specs import Spec, spec_of
 
 
 class NumPy(Framework):
@@ -37,8 +39,22 @@ class NumPy(Framework):
             flags.writeable,
         )
 
+    def locate(self, tensor: Any, writing: bool) -> tuple[Spec, int] | None:
+        if type(tensor) is not np.ndarray:
+            return None
+        flags = tensor.flags
+        if not flags.c_contiguous or (writing and not flags.writeable):
+            return None
+        return spec_of("numpy", tensor.dtype, tensor.shape), address_of(tensor)
+
+    def owner(self, tensor: Any) -> ArrayOwner:
+        return ArrayOwner(tensor)
+
     def uses_streams(self) -> bool:
         return False
+
+    def wrapper(self, dtype: np.dtype[Any]) -> Callable[[NDArray[Any]], Any]:
+        return self.from_numpy
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
         return array

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -14,8 +14,14 @@ from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Allocation
 from tensorex.values.frameworks.base import Framework
+from tensorex.values.specs import Spec, spec_of
 
 _numpy_dtype = lru_cache(maxsize=64)(parse_dtype)
+
+
+@lru_cache(maxsize=1024)
+def _spec(dtype: Any, shape: Sequence[int]) -> Spec:
+    return spec_of("torch", _numpy_dtype(dtype), tuple(shape))
 
 
 @dataclass(slots=True, eq=False)
@@ -72,6 +78,25 @@ class Torch(Framework):
         gpu = None if plain.is_cpu else plain.get_device()
         return Layout(address, dtype, tuple(plain.shape), strides, TorchOwner(plain), gpu, not lazy)
 
+    def locate(self, tensor: Any, writing: bool) -> tuple[Spec, int] | None:
+        torch = self.module
+        if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+            return None
+        try:
+            if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+                return None
+            spec, address = _spec(tensor.dtype, tensor.shape), tensor.data_ptr()
+        except RuntimeError:  # it is sparse, nested or a wrapper
+            return None
+        assert spec.dtype is not None
+        has_memory = address > tensor.storage_offset() * spec.dtype.itemsize
+        if not has_memory or (spec.dtype.kind == "c" and tensor.is_conj()):
+            return None
+        return None if torch.cuda.is_initialized() and tensor.is_pinned() else (spec, address)
+
+    def owner(self, tensor: Any) -> TorchOwner:
+        return TorchOwner(tensor.detach())
+
     def uses_streams(self) -> bool:
         return bool(self.module.cuda.is_initialized())
 
@@ -111,6 +136,10 @@ class Torch(Framework):
 
     def check(self, dtype: DType) -> None:
         self._dtype(dtype)
+
+    def wrapper(self, dtype: DType) -> Callable[[NDArray[Any]], Any]:
+        self.check(dtype)
+        return self.from_numpy if is_extended(dtype) else self.module.from_numpy
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
         if is_extended(array.dtype):

@@ -17,17 +17,20 @@ MIB = 2**20
 
 
 def counters(worker):
-    return worker._endpoint.transports["rdma"].counters
+    return worker._backend.endpoint.transports["rdma"].counters
 
 
 def session_of(worker):
-    (link,) = worker._sessions.links
+    (link,) = worker._backend.sessions.connections
     return link.session
 
 
 async def until_wired(*nodes):
     await eventually(
-        lambda: all(node._sessions.links and session_of(node).reads_by == "rdma" for node in nodes)
+        lambda: all(
+            node._backend.sessions.connections and session_of(node).reads_by == "rdma"
+            for node in nodes
+        )
     )
 
 

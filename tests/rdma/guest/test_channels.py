@@ -142,7 +142,11 @@ async def withdraw_and_overwrite(lendings, values):
 
 async def test_a_lent_value_that_is_overwritten_while_it_is_held_is_never_returned(monkeypatch):
     async with wired_workers() as (a, b):
-        pool, asked, overwritten = b._endpoint.allocator.pool, asyncio.Event(), asyncio.Event()
+        pool, asked, overwritten = (
+            b._backend.endpoint.allocator.pool,
+            asyncio.Event(),
+            asyncio.Event(),
+        )
         allocate = pool.allocate
 
         async def allocate_late(nbytes):
@@ -171,7 +175,7 @@ async def test_a_lent_value_that_is_withdrawn_after_it_has_crossed_is_never_retu
         async with sender, receiver:
             value = noise(PUSHED)
             lending = asyncio.ensure_future(sender.send(value, mode="lend"))
-            await eventually(lambda: receiver._feed.arrived)
+            await eventually(lambda: receiver._subscription.request.leases)
             await withdraw_and_overwrite([lending], [value])
             await sender.send(noise(PUSHED, 1))
             assert_same(await receiver.recv(), noise(PUSHED, 1))

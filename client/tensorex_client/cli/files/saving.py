@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorex.keys import Step, check_step
+from tensorex.keys import Step
 from tensorex.memory.regions import Region
-from tensorex.protocol.routes import Route
-from tensorex.values.destinations import Destination, Source
-from tensorex.values.payloads import Payload
+from tensorex.values.destinations import Destination, NewTensors, Source
 from tensorex_client.cli.files.destination import OutputFile
 from tensorex_client.cli.files.flattening import Tensors
 from tensorex_client.cli.files.meter import Meter
@@ -27,23 +25,20 @@ class SavingClient(Client):
         timeout: float | None,
     ) -> tuple[str, Tensors]:
         """Returns the worker that sent the value, and what was written."""
-        route = Route("recv", [self._key_from(name, src, wildcard=True)], check_step(step))
+        route = self._route("recv", name, src, step)
         saving = _Saving(name, destination, meter)
-        source, tensors = await self._recv(route, saving, timeout, with_source=True)
+        source, tensors = await self._runner.receive(route, saving, timeout, with_source=True)
         return source, tensors
 
 
 class _Saving(Destination):
-    def __init__(self, name: str, destination: OutputFile, meter: Meter) -> None:
-        super().__init__(out=None, device=None, framework="numpy", key_gpu=None, full_key=True)
-        self._name, self._destination, self._meter = name, destination, meter
+    def __init__(self, name: str, file: OutputFile, meter: Meter) -> None:
+        self._name, self._file, self._meter = name, file, meter
 
-    def write_now(self, payload: Payload, senders_gpu: int | None) -> None:
-        """That short cut would acknowledge without `land`."""
-
-    async def land(self, source: Source) -> Tensors:
+    async def write(self, source: Source) -> Tensors:
         self._meter.begin("receiving")
-        return await self._destination.save(await super().land(_Copied(source)), self._name)
+        arrays = NewTensors(device=None, framework="numpy", key_gpu=None, is_full_key=True)
+        return await self._file.save(await arrays.write(_Copied(source)), self._name)
 
 
 class _Copied:

@@ -54,7 +54,7 @@ class ChildWorker:
             return {"reason": str(error).removeprefix(f"{transport} is unavailable: ")}
         self._worker, self._transport = worker, transport
         self._workers.append(worker)
-        facts = transport_facts(worker._endpoint.transports[transport])
+        facts = transport_facts(worker._backend.endpoint.transports[transport])
         return {"address": worker.address, "facts": facts}
 
     async def load_cuda(self) -> Reply:

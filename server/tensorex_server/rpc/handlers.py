@@ -1,0 +1,167 @@
+"""What a worker does with each message on one connection. protocol/messages.py lists them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorex.errors import LeaseLostError, ProtocolError, TensorexError
+from tensorex.keys import Key, QueueId, Step, queue_of, step_from_wire
+from tensorex.names import DeviceName
+from tensorex.net.addresses import parse_peer
+from tensorex.net.session import Reply
+from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH
+from tensorex.transfer.connection import Connection
+from tensorex.transports.wire import EagerData
+from tensorex.v1 import worker_pb2 as pb
+from tensorex.v1.transport_pb2 import Accepts
+from tensorex_server.exchange.core import Exchange
+from tensorex_server.exchange.near_misses import near_misses
+from tensorex_server.rpc.clients import ClientState, parse_send
+from tensorex_server.rpc.served_requests import Origin, ServedRequest, ServedRequests, refuse
+
+MAX_WINDOW = 1024
+
+
+def parse_key(request: pb.RecvTensorRequest) -> tuple[Key, Step]:
+    step = step_from_wire(request.step) if request.HasField("step") else request.step_id
+    return Key.parse(request.rendezvous_key), step
+
+
+class _Asked(NamedTuple):
+    key: Key
+    queue: QueueId
+    window: int
+    query: pb.Query | None
+    transports: frozenset[str]  # by which the asker can read
+
+
+def _parse_request(body: bytes) -> _Asked:
+    request = pb.RecvTensorRequest.FromString(body)
+    key, step = parse_key(request)
+    query = request.query if request.HasField("query") else None
+    transports = _accepted(request.transport_options.value[:MAX_CACHED_LENGTH])
+    return _Asked(key, queue_of(key, step), min(request.window, MAX_WINDOW), query, transports)
+
+
+_cached_request = lru_cache(CACHED_ROUTES)(_parse_request)
+_accepted = lru_cache(64)(lambda accepts: frozenset(Accepts.FromString(accepts).transports))
+
+
+class WorkerHandlers:
+    """For a peer or a client."""
+
+    def __init__(self, exchange: Exchange, served: ServedRequests, connection: Connection) -> None:
+        self._exchange, self._served, self._connection = exchange, served, connection
+        self._asker = connection.session.peer.incarnation
+        self._transports: frozenset[str] = frozenset()
+        connection.session.route_to(self)
+        connection.session.on_close.append(lambda: served.on_connection_lost(connection))
+
+    def on_request(
+        self, _: int, __: int, request_id: int, ___: int, body: bytes, *rest: object
+    ) -> None:
+        name, connection = (self._asker, request_id), self._connection
+        if name in self._served.open:
+            raise ProtocolError(f"request {request_id} is already open")
+        try:
+            parse = _cached_request if len(body) <= MAX_CACHED_LENGTH else _parse_request
+            key, queue, window, query, transports = parse(body)
+            request = self._exchange.request(key, queue, window, query)
+        except TensorexError as error:
+            return refuse(connection.session, request_id, error)
+        if transports is not self._transports:
+            self._transports, connection.outbound.proven = transports, set(transports)
+        self._served.open[name] = ServedRequest(self._exchange, connection, request_id, request)
+        request.start()
+        if window:
+            connection.managers.seek_wire()
+
+    def on_ack(self, _: int, __: int, request_id: int, sequence: int, *rest: object) -> None:
+        self._served.acknowledge((self._asker, request_id), sequence, None)
+
+    def on_settle(self, settle: pb.Settle) -> Awaitable[Reply] | None:
+        name, receipt = (self._asker, settle.request_id), settle.receipt
+        if not settle.done:
+            self._served.release(name, settle.parting)
+        elif receipt.sequence:
+            origin = Origin(DeviceName.parse(receipt.source).worker, receipt.incarnation)
+            self._served.acknowledge(name, receipt.sequence, origin)
+        return None
+
+    def on_fetch(self, fetch: pb.Fetch) -> asyncio.Future[Reply]:
+        if (served := self._served.open.get((self._asker, fetch.request_id))) is None:
+            raise LeaseLostError("the request has ended")
+        return served.fetch(fetch.sequence, fetch.gpu)
+
+    def on_await_value(self, request: pb.RecvTensorRequest) -> asyncio.Future[None]:
+        return self._exchange.await_value(*parse_key(request))
+
+    async def on_near_misses(self, request: pb.RecvTensorRequest) -> Reply:
+        return {"hint": await near_misses(self._exchange, *parse_key(request))}
+
+    def on_abort(self, abort: pb.Abort) -> Awaitable[None] | None:
+        return self._exchange.aborts.hear(abort)
+
+
+class DaemonHandlers(WorkerHandlers):
+    """For a client."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        served: ServedRequests,
+        connection: Connection,
+        client: ClientState,
+    ) -> None:
+        super().__init__(exchange, served, connection)
+        self._client = client
+
+    def on_send(
+        self,
+        flags: int,
+        number: int,
+        request_id: int,
+        call_id: int,
+        body: bytes,
+        inline: bytes,
+        eager: EagerData | None,
+    ) -> None:
+        def send(_: None) -> asyncio.Task[None] | None:
+            asked = parse_send(body)
+            inbound = self._connection.inbound
+            lease = inbound.lease_in(flags, number, request_id, 0, asked.reply, inline, eager)
+            return self._client.send(request_id, asked, lease)
+
+        self._connection.session.serve(call_id, send, None)
+
+    def on_settle(self, settle: pb.Settle) -> Awaitable[Reply] | None:
+        """A client numbers its requests and its sends together, and settles both."""
+        super().on_settle(settle)
+        return self._client.settle(settle)
+
+    def on_abort(self, abort: pb.Abort) -> Awaitable[None]:
+        return self._exchange.aborts.begin(step_from_wire(abort.step), abort.reason)
+
+    def on_open_channel(self, key: str) -> None:
+        self._client.producer.open_channel(Key.parse(key))
+
+    def on_flush(self, flush: pb.Flush) -> Awaitable[None]:
+        if flush.request_id:
+            return self._client.until_received(flush.request_id)
+        return self._client.producer.flush(step_from_wire(flush.step))
+
+    def on_unpublish(self, name: str) -> None:
+        self._exchange.versions.drop(name)
+
+    def on_cleanup(self, step: pb.Step) -> None:
+        self._exchange.cleanup(step_from_wire(step))
+
+    def on_add_peer(self, peer: pb.AddPeer) -> None:
+        address = parse_peer("the address", peer.address)
+        self._exchange.peers.add(DeviceName.parse(peer.name).worker, address)
+
+    def on_get_stats(self, _: pb.Nothing) -> Reply:
+        return {"stats": self._exchange.stats()}

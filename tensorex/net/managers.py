@@ -1,0 +1,154 @@
+"""The transports' managers for one session, and the wire that the session moves to."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from google.protobuf.any_pb2 import Any as Packed
+from google.protobuf.message import Message
+
+from tensorex.concurrency import outlast
+from tensorex.errors import TensorexError, TransportError
+from tensorex.net.endpoint import Endpoint
+from tensorex.net.polling import Poller
+from tensorex.net.session import Reply, Session
+from tensorex.transports import WIRES
+from tensorex.transports.base import RemoteMemoryManager, pack
+from tensorex.transports.wire import Wire
+from tensorex.v1 import worker_pb2 as pb
+
+log = logging.getLogger("tensorex")
+
+RETRY_REFUSED_SECONDS = 60.0
+BREAKS = 3  # in a row, after which a wire is passed over
+SOUND_SECONDS = 30.0  # a wire that lasted this long is not to blame for its end
+MAX_FLAPPING = 4096
+
+
+class _Path(NamedTuple):
+    own_incarnation: int
+    peer_incarnation: int
+    transport: str
+
+
+# A session ends with its wire, so one that always chose the same flapping wire would never get
+# far. This outlives sessions, and has how often each broke and when it last did.
+_breaks: OrderedDict[_Path, tuple[int, float]] = OrderedDict()
+
+
+@dataclass
+class _ControlChannel:
+    session: Session
+    transport: str
+    poller: Poller
+
+    @property
+    def dialed_ip(self) -> str | None:
+        return self.session.dialed_ip
+
+    @property
+    def dialed_name(self) -> str:
+        return self.session.dialed_name
+
+    async def ask(self, question: Message) -> Packed:
+        return (await self.session.call(transport=self._wrap(question))).transport.body
+
+    def tell(self, notice: Message) -> None:
+        self.session.tell(lazy=True, transport=self._wrap(notice))
+
+    def accept_wire(self, wire: Wire) -> None:
+        self.session.accept_wire(self.transport, wire, self.poller)
+
+    def _wrap(self, body: Message) -> pb.TransportMessage:
+        return pb.TransportMessage(transport=self.transport, body=pack(body))
+
+
+class Managers:
+    """Each is made when it is first needed, and stopped when the session ends."""
+
+    def __init__(self, endpoint: Endpoint, session: Session) -> None:
+        self.endpoint, self.session = endpoint, session
+        self._managers: dict[str, RemoteMemoryManager] = {}
+        self._stopping: asyncio.Task[None] | None = None
+        self._seeks_wire = session.dialed_ip is not None
+        session.route_to(self)
+        session.on_close.append(self._on_close)
+        session.on_busy = self.seek_wire
+
+    def __getitem__(self, name: str) -> RemoteMemoryManager:
+        self.session.check_open()
+        if name not in self._managers:
+            transport = self.endpoint.transports.get(name)
+            if transport is None:
+                raise TransportError(self.endpoint.unavailable.get(name, "it is unknown here"))
+            control = _ControlChannel(self.session, name, self.endpoint.poller)
+            self._managers[name] = transport.manager(control)
+        return self._managers[name]
+
+    def on_transport(self, message: pb.TransportMessage) -> Awaitable[Reply] | None:
+        return None if self[message.transport].hear(message.body) else self._answer(message)
+
+    async def _answer(self, message: pb.TransportMessage) -> Reply:
+        try:
+            answer = await self[message.transport].answer(message.body)
+        except OSError as error:
+            raise (
+                error if isinstance(error, TensorexError) else TransportError(str(error))
+            ) from None
+        return {"transport": pb.TransportMessage(body=pack(answer))}
+
+    def seek_wire(self) -> None:
+        """Move the session off gRPC if some transport can take it. The end that dialled does so."""
+        if self._seeks_wire:
+            self._seeks_wire = False
+            self.session.tasks.spawn(self._open_wire())
+
+    async def _open_wire(self) -> None:
+        session, endpoint = self.session, self.endpoint
+        for name in WIRES:
+            path = _Path(endpoint.incarnation, session.peer.incarnation, name)
+            breaks, last = _breaks.get(path, (0, 0.0))
+            is_flapping = breaks >= BREAKS and time.monotonic() - last <= RETRY_REFUSED_SECONDS
+            if name in session.peer.transports and name in endpoint.transports and not is_flapping:
+                try:
+                    wire = await self[name].open_wire()
+                except (TensorexError, OSError) as error:
+                    session.check_open()
+                    log.info("%s has no wire to %s: %s", name, session.label, error)
+                else:
+                    session.accept_wire(name, wire, endpoint.poller)
+                    session.on_close.append(partial(self._note_break, path, time.monotonic()))
+                    return session.switch()
+        await asyncio.sleep(RETRY_REFUSED_SECONDS)
+        self._seeks_wire = True
+
+    def _note_break(self, path: _Path, opened: float) -> None:
+        """Whether the wire or the stream broke first cannot be told, so every early end counts."""
+        breaks, now = _breaks.pop(path, (0, 0.0))[0] + 1, time.monotonic()
+        if now - opened > SOUND_SECONDS:
+            return
+        _breaks[path] = breaks, now
+        if len(_breaks) > MAX_FLAPPING:
+            _breaks.popitem(last=False)
+        if breaks == BREAKS:
+            peer = self.session.label
+            log.warning("the %s wire to %s keeps breaking, so it is passed over", path[2], peer)
+
+    def _on_close(self) -> None:
+        async def stop() -> None:
+            async with AsyncExitStack() as stack:  # each is stopped, whichever raises
+                for manager in self._managers.values():
+                    stack.push_async_callback(manager.stop)
+
+        self._stopping = asyncio.create_task(stop())
+
+    async def stopped(self) -> None:
+        await outlast(filter(None, [self._stopping]))
