@@ -186,34 +186,31 @@ class CapacityLimiter:
             del self._queue[granted]
 
 
-class KeyedLock:
-    """A fair lock for each key, kept only while someone wants it."""
-
-    def __init__(self) -> None:
-        self._lines: dict[Hashable, OrderedDict[asyncio.Future[None], Sequence[Hashable]]] = {}
+class KeyedLock(dict[Hashable, OrderedDict[asyncio.Future[None], Sequence[Hashable]]]):
+    """A fair lock for each key. It maps those that someone wants to their lines."""
 
     def are_free(self, keys: Sequence[Hashable]) -> bool:
-        return not self._lines or self._lines.keys().isdisjoint(keys)
+        return self.keys().isdisjoint(keys)
 
     @asynccontextmanager
     async def take(self, keys: Sequence[Hashable]) -> AsyncIterator[None]:
         """Joins every key's line at once, so that no later call overtakes it on any."""
         turn = asyncio.get_running_loop().create_future()
         for key in keys:
-            self._lines.setdefault(key, OrderedDict())[turn] = keys
+            self.setdefault(key, OrderedDict())[turn] = keys
         try:
             self._call_if_first(turn, keys)
             await turn
             yield
         finally:
             for key in keys:
-                del self._lines[key][turn]
+                del self[key][turn]
             for key in keys:
-                if self._lines[key]:
-                    self._call_if_first(*next(iter(self._lines[key].items())))
+                if self[key]:
+                    self._call_if_first(*next(iter(self[key].items())))
                 else:
-                    del self._lines[key]
+                    del self[key]
 
     def _call_if_first(self, turn: asyncio.Future[None], keys: Sequence[Hashable]) -> None:
-        if all(next(iter(self._lines[key])) is turn for key in keys):
+        if all(next(iter(self[key])) is turn for key in keys):
             resolve(turn, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,7 +12,12 @@ from tensorex.api.backend import Backend
 from tensorex.api.calls import SendCall
 from tensorex.api.node import Node
 from tensorex.concurrency import KeyedLock, resolve
-from tensorex.errors import FailedPreconditionError, PeerRestartedError, SessionLostError
+from tensorex.errors import (
+    FailedPreconditionError,
+    PeerRestartedError,
+    SessionLostError,
+    TensorexError,
+)
 from tensorex.keys import ANY_INCARNATION, Key, QueueId, Step, queue_of, step_to_wire
 from tensorex.memory.allocator import Allocator
 from tensorex.names import DeviceName, WorkerName
@@ -29,6 +35,7 @@ from tensorex.transfer.worker_peer import WorkerPeer
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
+from tensorex_client.credit import Credit, encode_send
 
 WITHDRAWAL_SECONDS = 1.0
 IDLE_POOL_BYTES = 4 * GIB
@@ -59,6 +66,8 @@ class DaemonBackend(Backend):
         self.endpoint = Endpoint(Allocator(IDLE_POOL_BYTES), settings)
         self.daemon = WorkerPeer(self.endpoint, "", self._serve)
         self._order = KeyedLock()
+        self._credit = Credit(self.daemon)
+        self.send_now = self._send_on_credit
         self._unflushed: set[int] = set()  # incarnations of the daemon that may hold our sends
 
     @property
@@ -82,8 +91,13 @@ class DaemonBackend(Backend):
             raise FailedPreconditionError(f"it is now {device.worker}, not {self.device.worker}")
         self.device = device
         connection = Connection(self.endpoint, session, Counter())
+        self._credit.resend(connection)
         self.daemon.add(connection)
         await connection.run()
+
+    async def drain(self) -> None:
+        with suppress(TensorexError):
+            await self._credit.confirm()
 
     async def farewell(self) -> None:
         for line in list(self.daemon.lines.values()):  # those of receivers that were left open
@@ -94,7 +108,17 @@ class DaemonBackend(Backend):
     async def stop(self) -> None:
         await self.endpoint.stop()
 
+    def _send_on_credit(self, route: Route, payload: Payload, ttl: float | None) -> bool:
+        is_next = not self._order or self._order.are_free(route.queues)
+        if not (route.on_channel and is_next and self._credit.send(route, payload)):
+            return False
+        self._unflushed.add(self.daemon.incarnation)
+        return self._credit.is_safe
+
     async def send(self, call: SendCall) -> None:
+        if self._credit.has_sent(call.value):  # but the socket did not take it at once
+            call.is_in_doubt = True
+            return await self._credit.confirm()
         request_id, holder = next(self.endpoint.request_ids), self.incarnation
         ends_channel = isinstance(call.value, Payload) and call.value.error is not None
         try:
@@ -126,15 +150,7 @@ class DaemonBackend(Backend):
             if flags & DEFERRED:  # a small value on a GPU, which goes in the reply instead
                 offer = outbound.offer(lease_id, payload, None)
                 flags, reply = 0, await offer.reply_with_bytes(outbound.proven)
-            body = pb.Send(
-                keys=map(str, route.keys),
-                step=step_to_wire(route.step),
-                ttl=call.ttl,
-                lend=call.mode == "lend",
-                value=reply,
-                on_channel=route.on_channel,
-                **({} if route.publication is None else route.publication._asdict()),
-            ).SerializeToString()
+            body = encode_send(route, call.ttl, call.mode == "lend", reply)
             number = outbound.describe(payload.descriptor)
             call.is_in_doubt |= bool(flags & CLAIMED)
             await connection.session.call_by(

@@ -89,6 +89,7 @@ class WorkerBackend(Backend):
         )
         self.sessions = Sessions(self.exchange)
         self._producer = Producer(self.exchange)
+        self.send_now = self._producer.send_now
         self._inbox_limits = InboxLimits(settings.memory)
 
     def _new_peer(self, name: WorkerName, address: Address | None) -> Peer:
@@ -142,6 +143,8 @@ class WorkerBackend(Backend):
         self.sessions.closing.set()
 
     async def drain(self) -> None:
+        while self.exchange.outbox.budget.set_aside:  # values may yet come on credit
+            await self.exchange.outbox.budget.until_freed()
         # Only a client could still take what this worker sent to itself.
         ignored = None if self.sessions.has_clients else self.device.worker
         await self.exchange.outbox.until_empty(ignored)
@@ -167,13 +170,7 @@ class WorkerBackend(Backend):
     def abandon(self) -> None:
         self.exchange.outbox.close()
 
-    def send_now(self, route: Route, payload: Payload, ttl: float | None) -> bool:
-        self._producer.check(route)
-        size = footprint_of(payload.descriptor, payload.scalars)
-        return self._producer.send_now(route, payload, size, ttl) is not None
-
     async def send(self, call: SendCall) -> None:
-        self._producer.check(call.route)
         values = self._send_unbuffered(call) or await self._send_in_turn(call)
         if call.mode == "lend":
             outbox = self.exchange.outbox
@@ -194,10 +191,11 @@ class WorkerBackend(Backend):
             payload = value.pack_now(snapshot=call.mode == "copy")
         if payload is None or not (call.may_skip_the_loop or call.mode == "lend"):
             return None
-        return self._producer.send_now(call.route, _mark(call, payload), _size(call), call.ttl)
+        return self._producer.send_now(call.route, _mark(call, payload), call.ttl, _size(call))
 
     async def _send_in_turn(self, call: SendCall) -> list[Held]:
         route, value = call.route, call.value
+        self._producer.check(route)
         if isinstance(value, Payload) or value.is_described:
             self.exchange.outbox.check_fits(_size(call))
 

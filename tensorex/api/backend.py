@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from tensorex.api.calls import Pending, SendCall
 from tensorex.keys import Key, QueueId, Step
@@ -23,6 +24,8 @@ class Backend(ABC):
     endpoint: Endpoint
     linger: float | None
     device: DeviceName | None = None  # the worker's name, which a client learns on connecting
+    # Buffers a small value with its ttl if that needs no wait. The result is true if it did.
+    send_now: Callable[[Route, Payload, float | None], object]
 
     @property
     @abstractmethod
@@ -51,10 +54,6 @@ class Backend(ABC):
 
     def abandon(self) -> None:  # noqa: B027
         """Log what is lost, since the loop is ending."""
-
-    def send_now(self, route: Route, payload: Payload, ttl: float | None) -> bool:
-        """Buffer a small value if that needs no wait, and say whether it did."""
-        return False
 
     @abstractmethod
     def send(self, call: SendCall) -> Pending[None]: ...

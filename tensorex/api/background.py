@@ -8,16 +8,21 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 import uvloop
 
 from tensorex.errors import FailedPreconditionError
 from tensorex.forks import claim_process
+from tensorex.net.polling import MISSES, RARELY
 
 T = TypeVar("T")
 SIGNAL_SECONDS = 0.1  # a signal that comes just before a thread sleeps does not wake it
 POSTPONE_SECONDS = 0.02  # for a caller to put its result somewhere
+NEXT_CALL_SECONDS = 300e-6  # that the loop waits for a caller who has just been answered
+HOLD_SECONDS = 2e-3  # after which it serves everything else again
 
 _postponed: list[None] = []  # a list, so that only one thread can take each
 _lock = threading.Lock()
@@ -36,6 +41,60 @@ def _background_loop() -> asyncio.AbstractEventLoop:
         return _loop
 
 
+class _Jobs:
+    """Starts calls on the loop, in the order in which they came.
+
+    Waking the loop and making a task cost more than a small call. A thread that has just been
+    answered often calls again at once, so the task that answered it waits a moment for that.
+    """
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[_Job[Any]] = SimpleQueue()
+        self._is_listening = False
+        self._unstarted = 0  # tasks, which no later call may overtake
+        self._misses = 0
+
+    def put(self, job: _Job[Any], loop: asyncio.AbstractEventLoop) -> None:
+        self._queue.put(job)
+        if not self._is_listening:
+            loop.call_soon_threadsafe(self._start_queued)
+
+    def _start_queued(self) -> None:
+        while not self._queue.empty():
+            self._unstarted += 1
+            job = self._queue.get()
+            job.task = asyncio.create_task(self._serve(job))
+
+    async def _serve(self, job: _Job[Any] | None) -> None:
+        self._unstarted -= 1
+        until = monotonic() + HOLD_SECONDS
+        while job is not None:
+            await job.run()
+            may_listen = job.is_awaited and not (job.was_cancelled or self._unstarted)
+            self._is_listening = may_listen and self._is_worth_listening(until)
+            job.end()
+            job = None  # and with it the caller's tensors
+            if self._is_listening:
+                job = self._listen()
+
+    def _is_worth_listening(self, until: float) -> bool:
+        if monotonic() > until:
+            return False
+        self._misses += 1
+        return self._misses <= MISSES or self._misses % RARELY == 0
+
+    def _listen(self) -> _Job[Any] | None:
+        job = None
+        with suppress(Empty):
+            job, self._misses = self._queue.get(timeout=NEXT_CALL_SECONDS), 0
+        self._is_listening = False
+        self._start_queued()
+        return job
+
+
+_jobs = _Jobs()
+
+
 class _Job(Generic[T]):
     """A call on the loop, for another thread.
 
@@ -44,9 +103,11 @@ class _Job(Generic[T]):
     """
 
     ended = cancelled = False
+    was_cancelled = False  # it was asked to end, and may have finished all the same
     error: BaseException | None = None
     value: T
-    _task: asyncio.Task[T] | None = None
+    task: asyncio.Task[None] | None = None
+    _is_running = False
 
     def __init__(self, call: Coroutine[Any, Any, T]) -> None:
         try:
@@ -60,7 +121,7 @@ class _Job(Generic[T]):
         self.on_end: Callable[[], None] | None = None
 
     def start(self) -> None:
-        self._loop.call_soon_threadsafe(self._begin)
+        _jobs.put(self, self._loop)
 
     def cancel(self) -> None:
         self._loop.call_soon_threadsafe(self._cancel)
@@ -80,29 +141,39 @@ class _Job(Generic[T]):
                 self.error = None  # its traceback would keep the call's tensors in a cycle
         return self.value
 
-    def _begin(self) -> None:
-        self._task = self._loop.create_task(self._call)
-        self._task.add_done_callback(self._end)
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a thread is blocked on it."""
+        return self.on_end is None
+
+    async def run(self) -> None:
+        if self.was_cancelled:
+            return
+        self.task, self._is_running = asyncio.current_task(), True
+        try:
+            self.value = await self._call
+        except asyncio.CancelledError:
+            self.cancelled = True
+        except BaseException as error:
+            self.error = error
 
     def _cancel(self) -> None:
         if not self.ended:
-            if self._task is None:
-                self._begin()
-            assert self._task is not None
-            self._task.cancel()
+            self.was_cancelled = True
+            if self._is_running and self.task is not None:
+                self.task.cancel()
+            else:
+                self._call.close()
+                self.cancelled = True
+                self.end()
 
-    def _end(self, task: asyncio.Task[T]) -> None:
-        on_end, self.on_end, self._task = self.on_end, None, None
-        if task.cancelled():
-            self.cancelled = True
-        elif (error := task.exception()) is not None:
-            self.error = error
-        else:
-            self.value = task.result()
-        if on_end is not None:
-            on_end()
-        self.ended = True
-        self._running.release()
+    def end(self) -> None:
+        if not self.ended:
+            on_end, self.on_end, self.task = self.on_end, None, None
+            if on_end is not None:
+                on_end()
+            self.ended = True
+            self._running.release()
 
 
 class CallFuture(concurrent.futures.Future[T], Generic[T]):
@@ -124,6 +195,7 @@ class CallFuture(concurrent.futures.Future[T], Generic[T]):
             self.set_running_or_notify_cancel()
         elif self._job.error is not None:
             self.set_exception(self._job.error)
+            self._job.error = None  # its traceback leads to the job
         else:
             self.set_result(self._job.value)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
@@ -43,7 +44,8 @@ class Runner:
         self._calls: Waiters[None] = Waiters()
         self._closing: asyncio.Task[None] | None = None
         self._hurry = asyncio.Event()
-        self._run = 0
+        # Tells each call whether it may end with no wait. Now and then one must let the loop turn.
+        self.may_skip_the_loop = itertools.cycle([True] * (RUN - 1) + [False]).__next__
 
     async def start(self) -> None:
         if self.is_open or self._closing is not None:
@@ -142,11 +144,6 @@ class Runner:
 
     def call(self, subject: object, timeout: object = None) -> Call:
         return Call(self._calls, subject, self.check(subject, timeout))
-
-    def may_skip_the_loop(self) -> bool:
-        """Whether a call may end with no wait. Now and then one must let the loop turn."""
-        self._run += 1
-        return self._run % RUN != 0
 
     def traced(self, route: Route, call: Pending[T]) -> Pending[T]:
         tracer = self._endpoint.tracer

@@ -23,18 +23,16 @@ class Poller:
         self._loop = asyncio.get_running_loop()
         self.sent = 0.0  # when something last went out on a wire
         self.heard = False  # whether anything has come since polling began
-        self._polling = False
+        self.is_polling = False
         self._misses = self._watch_misses = 0
         self._held_until = 0.0
 
-    def expect(self, now: float) -> None:
+    def begin(self) -> None:
         """Something was sent. Keep the loop turning, which still serves everything else on it."""
-        self.sent = now
-        if not self._polling:
-            self._misses += 1
-            if self._misses <= MISSES or self._misses % RARELY == 0:
-                self._polling, self.heard = True, False
-                self._loop.call_soon(self._poll)
+        self._misses += 1
+        if self._misses <= MISSES or self._misses % RARELY == 0:
+            self.is_polling, self.heard = True, False
+            self._loop.call_soon(self._poll)
 
     def _poll(self) -> None:
         self._held_until = 0.0
@@ -44,14 +42,14 @@ class Poller:
             os.sched_yield()  # the one that must answer may be waiting for this core
             self._loop.call_soon(self._poll)
         else:
-            self._polling = False
+            self.is_polling = False
 
     def watch(self, wire: Wire, arrivals: Sized) -> None:
         """Read a wire until something has arrived, without the two turns of the loop that a wait
         costs. That holds the loop, so it is done only while it pays."""
         now = monotonic()
         self._held_until = self._held_until or now + HOLD_SECONDS
-        if not self._polling or now > self._held_until:
+        if not self.is_polling or now > self._held_until:
             return
         self._watch_misses += 1
         if self._watch_misses > MISSES and self._watch_misses % RARELY:

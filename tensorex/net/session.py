@@ -121,9 +121,7 @@ class Session:
                     if self.grpc_frames >= BUSY_FRAMES:
                         self.on_busy()
                     self.on_frame(pb.Frame.FromString(frame).records, None)
-                for _ in range(LAST_READS):  # the last messages of an end that has just gone
-                    if self._wire is None or not self._wire[1].poll():
-                        break
+                self.read_pending()  # the last messages of an end that has just gone
         except SessionLostError:
             pass
         except DecodeError:
@@ -132,6 +130,12 @@ class Session:
             self.close()
             del self._stream  # gRPC keeps a connection for as long as one of its calls lives
             await self.tasks.close()
+
+    def read_pending(self) -> None:
+        """Handle what has come on the wire, before the loop has noticed it."""
+        for _ in range(LAST_READS):
+            if self._wire is None or not self._wire[1].poll():
+                break
 
     def close(self) -> None:
         if self.closed:

@@ -35,7 +35,9 @@ class Writer:
             self.wire.send(record, eager)
             self._flushed = now = monotonic()
             if self.poller is not None:
-                self.poller.expect(now)
+                self.poller.sent = now
+                if not self.poller.is_polling:
+                    self.poller.begin()
         else:
             self._queue.append(record)
             if not self._soon:

@@ -28,6 +28,11 @@ INLINE = 1  # the bytes follow the body
 EAGER = 2  # the bytes are the frame's eager data
 CLAIMED = 4  # they were copied while the lease stood
 DEFERRED = 8  # a daemon has not read them yet: ask with a Fetch
+ON_CREDIT = 16  # a SEND that has already returned, and gets no reply
+
+CREDIT_BYTES = 64 * 1024  # little enough for a Unix socket's buffer
+CREDIT_VALUE_BYTES = 1024  # the least that a value takes of it
+CREDIT_SECONDS = 0.05  # for which a client may use it. Its daemon keeps it twice as long.
 
 DESCRIPTIONS = 128  # that each end remembers
 
@@ -56,6 +61,7 @@ HANDLERS: dict[int | str, str] = {
     "abort": "WorkerHandlers.on_abort",
     # To a daemon, from a client.
     SEND: "DaemonHandlers.on_send",
+    "credit": "DaemonHandlers.on_credit",
     "open_channel": "DaemonHandlers.on_open_channel",
     "flush": "DaemonHandlers.on_flush",
     "unpublish": "DaemonHandlers.on_unpublish",

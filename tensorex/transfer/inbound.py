@@ -66,7 +66,6 @@ class RemoteLease(Lease):
     """Another process holds its value, whose bytes are here only if they were pushed."""
 
     _reply = _EMPTY_REPLY
-    read_by: tuple[tuple[str, int], ...] = ()  # transports and their bytes, unless it was pushed
 
     def __init__(
         self, inbound: Inbound, request_id: int, sequence: int, description: Description
@@ -213,7 +212,7 @@ class Inbound:
         self.session.writer.post(record(messages.REQUEST, body + query, request_id))
         return request_id
 
-    def count(self, lease: RemoteLease) -> None:
+    def count(self, lease: Lease) -> None:
         """Add a value that was consumed to the stats."""
         carried = lease.read_by or ((self.session.reads_by, lease.descriptor.nbytes),)
         for name, nbytes in carried:

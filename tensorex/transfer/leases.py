@@ -53,6 +53,7 @@ class Lease(Record):
     destination_gpu: int | None = None  # the GPU in the sender's key
     is_for_any_task = False  # so another task may get it, if this one releases it
     error: TensorexError | None = None  # why it was lost
+    read_by: tuple[tuple[str, int], ...] = ()  # transports and their bytes, unless it was pushed
 
     def __init__(
         self,

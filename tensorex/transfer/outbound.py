@@ -51,18 +51,21 @@ class Outbound:
 
     def send_value(self, request_id: int, lease: Lease, is_awaited: bool) -> int:
         """Pass a leased value to the other end. Returns how many of its bytes were pushed."""
-        payload, descriptor = lease.payload, lease.descriptor
-        reply = None
-        if payload is None:
-            flags = DEFERRED
-        elif payload.inline is not None and not payload.scalars:
-            flags = _PUSHED_INLINE
+        payload, descriptor, sequence = lease.payload, lease.descriptor, lease.sequence
+        subject = descriptor, lease.incarnation, lease.destination_gpu
+        number = self._numbers.get(subject) or self.describe(*subject, lease.source)
+        if payload is not None and (inline := payload.inline) is not None and not payload.scalars:
+            flags = _PUSHED_INLINE  # the commonest value, which needs no protobuf
+            header = pack_header(VALUE, flags, number, 0, len(inline), request_id, sequence)
+            self._session.writer.post(header + inline)
         else:
-            lease_id = LeaseId(request_id, lease.sequence)
-            flags, reply = self.present(lease_id, payload, lease, is_awaited)
-        number = self.describe(descriptor, lease.source, lease.incarnation, lease.destination_gpu)
-        body = b"" if reply is None else reply.SerializeToString()
-        self.post(VALUE, flags, number, request_id, lease.sequence, body, payload)
+            flags, reply = DEFERRED, None
+            if payload is not None:
+                flags, reply = self.present(
+                    LeaseId(request_id, sequence), payload, lease, is_awaited
+                )
+            body = b"" if reply is None else reply.SerializeToString()
+            self.post(VALUE, flags, number, request_id, sequence, body, payload)
         if flags & CLAIMED:
             lease.advance(FORWARD)
         return descriptor.nbytes if flags & (INLINE | EAGER) else 0
@@ -101,9 +104,9 @@ class Outbound:
     def describe(
         self,
         descriptor: Descriptor,
-        source: WorkerName | None = None,
         incarnation: int = 0,
         destination_gpu: int | None = None,
+        source: WorkerName | None = None,
     ) -> int:
         """The number of a description, which is sent unless the other end still has it."""
         subject = descriptor, incarnation, destination_gpu  # no two sources have one incarnation

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from tensorex.errors import (
     AbortedError,
@@ -253,10 +253,10 @@ class RemoteRequest(Request):
 
     def _acknowledge(self, lease: Lease, urgent: bool) -> None:
         connection, self._last_consumed = self._connection, lease.sequence
-        ack = Ack(self._id, lease.source, lease.incarnation, lease.sequence)
+        ack = tuple.__new__(Ack, (self._id, lease.source, lease.incarnation, lease.sequence))
         self._peer.acks.acknowledge(ack, connection.session if connection else None, urgent)
         if connection is not None:
-            connection.inbound.count(cast(RemoteLease, lease))
+            connection.inbound.count(lease)
         if not self.window:
             self._forget_id()
         elif connection is None:

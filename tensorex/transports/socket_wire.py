@@ -38,6 +38,11 @@ class SocketWire(Wire):
         self._drained = asyncio.Event()
         self._drained.set()
         self._closed = False
+        self._is_local = sock.family == socket.AF_UNIX
+
+    @property
+    def outlives_this_process(self) -> bool:
+        return self._is_local and not self._backlog  # TCP's reset discards what is unread
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
@@ -81,6 +86,7 @@ class SocketWire(Wire):
     def _break(self) -> None:
         """No frame may follow one that was lost. Both ends read what has come, and then the end."""
         self._backlog.clear()
+        self._is_local = False
         with suppress(OSError):
             socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # an SSLSocket's turns TLS off
 

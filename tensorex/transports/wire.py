@@ -37,6 +37,11 @@ class Wire(ABC):
     # channel's values, which travel ahead of their `recv`, are sent as eager data.
     prefers_reads: ClassVar[bool] = False
 
+    @property
+    def outlives_this_process(self) -> bool:
+        """Whether the other end would get every frame that was sent, were this one killed now."""
+        return False
+
     @abstractmethod
     def start(self, sink: Sink) -> None:
         """Deliver frames from now on, beginning with those that came before."""

@@ -220,7 +220,7 @@ class Frame(_message.Message):
     def __init__(self, greeting: _Optional[_Union[Message, _Mapping]] = ..., records: _Optional[bytes] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "await_value", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "near_misses", "hint", "open_channel", "unpublish", "flush", "cleanup", "add_peer", "get_stats", "stats")
+    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "await_value", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "near_misses", "hint", "open_channel", "unpublish", "flush", "cleanup", "add_peer", "get_stats", "stats", "credit")
     ID_FIELD_NUMBER: _ClassVar[int]
     IS_REPLY_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +248,7 @@ class Message(_message.Message):
     ADD_PEER_FIELD_NUMBER: _ClassVar[int]
     GET_STATS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
     id: int
     is_reply: bool
     hello: Hello
@@ -275,7 +276,8 @@ class Message(_message.Message):
     add_peer: AddPeer
     get_stats: Nothing
     stats: Stats
-    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., await_value: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., near_misses: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., hint: _Optional[str] = ..., open_channel: _Optional[str] = ..., unpublish: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+    credit: Credit
+    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., await_value: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., near_misses: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., hint: _Optional[str] = ..., open_channel: _Optional[str] = ..., unpublish: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -417,6 +419,12 @@ class Send(_message.Message):
     version: int
     keep: int
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., ttl: _Optional[float] = ..., lend: bool = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., on_channel: bool = ..., version: _Optional[int] = ..., keep: _Optional[int] = ...) -> None: ...
+
+class Credit(_message.Message):
+    __slots__ = ("nbytes",)
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    nbytes: int
+    def __init__(self, nbytes: _Optional[int] = ...) -> None: ...
 
 class Flush(_message.Message):
     __slots__ = ("step", "request_id")

@@ -96,8 +96,9 @@ def destination_of(
     if out is not None:
         found = locate(out, True)
         return OutTree(Out(Flat(out))) if found is None else _OutTensor(out, *found)
-    if is_full_key or any(each.streams() for each in FRAMEWORKS.values()):
-        return NewTensors(None, None, None, is_full_key)
+    for each in FRAMEWORKS.values():
+        if is_full_key or (each.on_gpu and each.streams()):
+            return NewTensors(None, None, None, is_full_key)
     return _DEFAULT
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Self
@@ -12,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from tensorex.concurrency import paced
+from tensorex.dtypes import DType
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.allocator import SMALL_BYTES, Allocator
 from tensorex.memory.gpu import driver
@@ -69,7 +71,11 @@ class Unpacked(ABC):
 
 def take_apart(value: Any, sharded: bool = False) -> Payload | Unpacked:
     """A small value in host memory is copied now, so its tensors and scalars are of one moment."""
-    if type(value) not in _CONTAINERS and (found := locate(value, False)):
+    kind = type(value)
+    is_small_array = kind is np.ndarray and value.nbytes <= SMALL_BYTES
+    if is_small_array and (descriptor := _array_descriptor(value.dtype, value.shape)):
+        return Payload(descriptor, b"", value.tobytes())
+    if kind not in _CONTAINERS and (found := locate(value, False)):
         spec, address = found
         if spec.nbytes > SMALL_BYTES:
             return _Tensor(spec, host_region(address, spec.nbytes, owner_of(value)))
@@ -127,6 +133,15 @@ class _Tensor(Unpacked):
 def _single_descriptor(spec: Spec) -> Descriptor:
     check_value_size(spec.nbytes)
     return Descriptor(Manifest(SINGLE, [spec], (), [0], [0]).serialise(), (spec.nbytes,))
+
+
+@lru_cache(maxsize=4096)
+def _array_descriptor(dtype: DType, shape: tuple[int, ...]) -> Descriptor | None:
+    """None for an array that must be encoded, or refused with its reason."""
+    with suppress(InvalidArgumentError):
+        if (spec := spec_of("numpy", dtype, shape)).is_raw:
+            return _single_descriptor(spec)
+    return None
 
 
 class _Tree(Unpacked):

@@ -39,7 +39,8 @@ NOTHING = Footprint()
 
 def footprint_of(descriptor: Descriptor, scalars: bytes, gpu_bytes: int = 0) -> Footprint:
     overhead = len(descriptor.manifest) + len(scalars) - FREE_MANIFEST_BYTES
-    return Footprint(descriptor.nbytes - gpu_bytes + (overhead if overhead > 0 else 0), gpu_bytes)
+    memory = descriptor.nbytes - gpu_bytes + (overhead if overhead > 0 else 0)
+    return tuple.__new__(Footprint, (memory, gpu_bytes))  # spares every send a call
 
 
 class Reservation:
@@ -75,6 +76,7 @@ class Budget:
     ) -> None:
         self.limits, self._is_wanted, self._has_rivals = limits, is_wanted, has_rivals
         self.memory = self.device_memory = 0  # in use
+        self.set_aside = 0  # the part of `memory` that clients' credit has yet to use
         self._reservations: dict[Reservation, None] = {}
         # Below these no receiver can be over its share, so shares are not even counted.
         self._easy_values = MAX_VALUES * SHARE // (SHARE + 1)
@@ -123,6 +125,22 @@ class Budget:
             self.reconsider()
             raise
         return reservation
+
+    def try_set_aside(self, nbytes: int) -> bool:
+        """Only while memory is plentiful, when no send need wait and shares do not matter."""
+        is_easy = len(self._reservations) < self._easy_values and not self._lines
+        if not is_easy or self.memory + nbytes > self._easy_memory:
+            return False
+        self.memory += nbytes
+        self.set_aside += nbytes
+        return True
+
+    def put_back(self, nbytes: int) -> None:
+        self.memory -= nbytes
+        self.set_aside -= nbytes
+        if self._lines or self._freed is not None:
+            self.reconsider()
+            self.wake()
 
     def charge(self, reservation: Reservation) -> None:
         """Count a reservation, whether or not it fits."""

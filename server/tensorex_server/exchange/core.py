@@ -196,7 +196,7 @@ class Exchange:
         budget, allocator = self.outbox.budget, self.endpoint.allocator
         stats = pb.Stats(
             memory=budget.limits.memory,
-            buffered_bytes=budget.memory,
+            buffered_bytes=budget.memory - budget.set_aside,
             buffered_device_bytes=budget.device_memory,
             leases=self.relays.count + self.outbox.table.leases + self.versions.pins,
             bytes_sent=self.bytes_sent,

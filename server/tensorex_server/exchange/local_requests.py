@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
 from tensorex.keys import Key, QueueId
-from tensorex.names import DeviceName
+from tensorex.names import ANY_TASK, DeviceName
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import HeldValue, Table
 from tensorex.transfer.leases import Lease
@@ -44,16 +44,16 @@ class LocalRequest(Request):
             self.fail(NotFoundError("no value is there"))
 
     def grant(self, held: HeldValue[Payload]) -> None:
-        self._grant(held, self._endpoint.incarnation)
-
-    def _grant(self, held: HeldValue[Payload], incarnation: int) -> None:
-        payload, source = held.payload, self.source
+        payload, source, key, endpoint = held.payload, self.source, held.key, self._endpoint
         if payload is None:
             expired = f"the value expired at {source}: its ttl ran out before this call"
             payload = tombstone(NotFoundError(expired))
-        lease = _TableLease(payload, held.sequence, source, incarnation, self._endpoint.allocator)
-        lease.held, lease.destination_gpu = held, held.key.dst.gpu
-        if held.home.receiver != self.queue.receiver:
+        incarnation = key.incarnation or endpoint.incarnation
+        lease = _TableLease(payload, held.sequence, source, incarnation, endpoint.allocator)
+        lease.held = held
+        if key.dst.kind != "CPU":
+            lease.destination_gpu = key.dst.gpu
+        if key.dst.worker.task == ANY_TASK:
             lease.is_for_any_task = True
         self._add(lease)
 
@@ -74,7 +74,7 @@ class LocalRequest(Request):
     def _acknowledge(self, lease: Lease, urgent: bool) -> None:
         if not self.is_subscription:
             self.capacity = 0
-        self._table.consume(cast(_TableLease, lease).held)
+        self._table.consume(lease.held)  # type: ignore[attr-defined]
 
     def _stop(self, reason: ReleaseReason) -> None:
         self._table.leave(self.queue, self, for_good=reason == LEAVES)

@@ -96,7 +96,12 @@ class Outbox:
             return stack.pop_all()
 
     def hold(
-        self, sender: Hashable, route: Route, payload: Payload, reservation: Reservation
+        self,
+        sender: Hashable,
+        route: Route,
+        payload: Payload,
+        reservation: Reservation,
+        ttl: float | None,
     ) -> list[Held]:
         """Put a value in the table, once for each receiver."""
         values, now, watchers = [], monotonic(), (reservation,)
@@ -104,6 +109,8 @@ class Outbox:
             held = HeldValue(queue, route.keys[index], payload, sender, now, watchers)
             values.append(held)
             self.table.put(held)
+        if ttl is not None:
+            self.expire_after(values, ttl)
         return values
 
     def expire_after(self, values: list[Held], ttl: float) -> None:

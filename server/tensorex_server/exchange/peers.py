@@ -12,6 +12,7 @@ from tensorex.errors import (
     PeerRestartedError,
     SessionLostError,
 )
+from tensorex.keys import Step
 from tensorex.names import ANY_TASK, DeviceName, WorkerName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
@@ -52,6 +53,10 @@ class Peers:
         """None for this worker itself, and for "any task", which cannot be lost."""
         found = self._peers.get(name)
         return found or (None if name == self._own or name.task == ANY_TASK else self[name])
+
+    def check_call(self, name: WorkerName, step: Step, *, is_plain: bool = True) -> None:
+        if (peer := self._peers.get(name)) is not None:
+            peer.check_call(step, is_plain=is_plain)
 
     def in_job(self, job: str) -> list[Peer]:
         return [peer for name, peer in self._peers.items() if name.job == job]

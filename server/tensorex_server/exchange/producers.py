@@ -11,7 +11,7 @@ from tensorex.keys import Key, QueueId, Step, queue_of
 from tensorex.protocol.routes import Route
 from tensorex.protocol.table import Epoch, HeldValue
 from tensorex.values.payloads import Payload
-from tensorex_server.exchange.budget import Footprint
+from tensorex_server.exchange.budget import Footprint, footprint_of
 from tensorex_server.exchange.core import Exchange
 from tensorex_server.exchange.outbox import Held
 
@@ -30,26 +30,33 @@ class Producer:
         if route.on_channel and all(map(self._channels.__contains__, route.queues)):
             return  # opening it made the same checks
         for key in route.keys:
-            exchange.check_source(key)
+            if key.incarnation or key.src.worker != exchange.name:
+                exchange.check_source(key)
         for queue in route.queues:
-            if peer := exchange.peers.other(queue.receiver):
-                peer.check_call(route.step)
-        exchange.aborts.check(route.step)
+            exchange.peers.check_call(queue.receiver, route.step)
+        if route.step is not None:
+            exchange.aborts.check(route.step)
         for key in route.keys if route.on_channel else ():
             self.open_channel(key)
 
     def send_now(
-        self, route: Route, payload: Payload, size: Footprint, ttl: float | None
+        self, route: Route, payload: Payload, ttl: float | None, size: Footprint | None = None
     ) -> list[Held] | None:
-        """Hold a checked value if that needs no wait."""
-        if route.publication or payload.error or not self._order.are_free(route.queues):
+        """Check a value and hold it, if that needs no wait."""
+        self.check(route)
+        if (
+            route.publication
+            or payload.error
+            or (self._order and not self._order.are_free(route.queues))
+        ):
             return None
-        if (reservation := self._outbox.budget.try_reserve(size, route.queues)) is None:
-            return None
-        values = self._outbox.hold(self, route, payload, reservation)
-        if ttl is not None:
-            self._outbox.expire_after(values, ttl)
-        return values
+        size = size or footprint_of(payload.descriptor, payload.scalars)
+        reservation = self._outbox.budget.try_reserve(size, route.queues)
+        return (
+            None
+            if reservation is None
+            else self._outbox.hold(self, route, payload, reservation, ttl)
+        )
 
     @asynccontextmanager
     async def turn(self, route: Route) -> AsyncIterator[None]:
@@ -79,10 +86,7 @@ class Producer:
         except BaseException:
             self._outbox.budget.release(reservation)
             raise
-        values = self._outbox.hold(self, route, payload, reservation)
-        if ttl is not None:
-            self._outbox.expire_after(values, ttl)
-        return values
+        return self._outbox.hold(self, route, payload, reservation, ttl)
 
     async def flush(self, step: Step) -> None:
         with nullcontext() if step is None else self._exchange.in_step(step):
@@ -91,8 +95,7 @@ class Producer:
     def open_channel(self, key: Key) -> None:
         exchange, queue = self._exchange, queue_of(key, None)
         exchange.check_source(key)
-        if peer := exchange.peers.other(queue.receiver):
-            peer.check_call(None, is_plain=False)
+        exchange.peers.check_call(queue.receiver, None, is_plain=False)
         if queue not in self._channels:
             if end_predecessor := exchange.lapsing_channels.pop(queue, None):
                 end_predecessor()

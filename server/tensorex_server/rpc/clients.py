@@ -22,6 +22,7 @@ from tensorex.errors import (
 from tensorex.keys import Key, step_from_wire
 from tensorex.limits import MAX_WORKERS_PER_CALL
 from tensorex.net.session import Reply
+from tensorex.protocol.messages import CREDIT_BYTES, CREDIT_SECONDS
 from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH, Publication, Route
 from tensorex.protocol.states import BORROWED
 from tensorex.quantities import check_seconds
@@ -31,7 +32,7 @@ from tensorex.transfer.peer import Peer
 from tensorex.transports import GPU_TRANSPORT, HANDOVER_TRANSPORT
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import TOMBSTONE, Payload, Progress, tombstone
-from tensorex_server.exchange.budget import footprint_of
+from tensorex_server.exchange.budget import Reservation, footprint_of
 from tensorex_server.exchange.core import Exchange
 from tensorex_server.exchange.outbox import Held
 from tensorex_server.exchange.producers import Producer
@@ -93,10 +94,14 @@ class ClientState:
         self._sends: dict[int, _Send] = {}
         self._grace: asyncio.TimerHandle | None = None
         self.connection: Connection | None = None
+        self._credit = 0  # bytes
+        self._credit_timer: asyncio.TimerHandle | None = None
+        self._last_on_credit = 0  # its request id, by which a repeat is known
 
     def attach(self, connection: Connection) -> None:
-        if self.connection is not None:
-            self.connection.session.close()
+        if (stale := self.connection) is not None:
+            stale.session.read_pending()
+            stale.session.close()
         if self._grace is not None:
             self._grace.cancel()
         self.producer.resume_channels()
@@ -141,14 +146,53 @@ class ClientState:
         if payload is not None and payload.error is not None:
             self.producer.close_channel(route, payload)
             return None
-        if payload is not None and payload.inline is not None:
-            size = footprint_of(payload.descriptor, payload.scalars)
-            if values := self.producer.send_now(route, payload, size, asked.ttl):
-                send.values = values
-                connection.inbound.count(lease)
-                return None
+        is_inline = payload is not None and payload.inline is not None
+        if payload and is_inline and (values := self.producer.send_now(route, payload, asked.ttl)):
+            send.values = values
+            connection.inbound.count(lease)
+            return None
         send.intake = connection.session.tasks.spawn(self._take_in(connection, asked, lease, send))
         return send.intake
+
+    def grant_credit(self, nbytes: int) -> int:
+        """Replace what is left of the client's credit, if the budget has plenty to spare."""
+        if not nbytes or self._closing.is_set():
+            return 0
+        nbytes = min(nbytes, CREDIT_BYTES)
+        if not self._outbox.budget.try_set_aside(nbytes - self._credit):
+            return 0
+        self._credit = nbytes
+        if self._credit_timer is not None:
+            self._credit_timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._credit_timer = loop.call_later(2 * CREDIT_SECONDS, self._end_credit)
+        return nbytes
+
+    def _end_credit(self) -> None:
+        timer = self._credit_timer
+        if self.connection is not None:  # this loop may have been too busy to read what has come
+            self.connection.session.read_pending()
+        if self._credit_timer is timer:
+            self._outbox.budget.put_back(self._credit)
+            self._credit, self._credit_timer = 0, None
+
+    def send_on_credit(self, request_id: int, asked: AskedSend, lease: RemoteLease) -> None:
+        """Hold a value whose `send` has already returned."""
+        route, payload, budget = asked.route, lease.payload, self._outbox.budget
+        if payload is None or payload.inline is None or payload.error or not route.on_channel:
+            raise ProtocolError("only a small value on a channel can be sent on credit")
+        if request_id > self._last_on_credit:
+            _ = lease.descriptor.parsed
+            self.producer.check(route)
+            size = footprint_of(payload.descriptor, payload.scalars)
+            used = min(size.memory, self._credit)
+            self._credit -= used
+            budget.put_back(used)
+            budget.charge(reservation := Reservation(budget, size, route.queues))
+            self._outbox.hold(self.producer, route, payload, reservation, None)
+            self._last_on_credit = request_id
+            assert self.connection is not None
+            self.connection.inbound.count(lease)
 
     async def _take_in(
         self, connection: Connection, asked: AskedSend, lease: RemoteLease, send: _Send

@@ -12,6 +12,7 @@ from tensorex.keys import Key, QueueId, Step, queue_of, step_from_wire
 from tensorex.names import DeviceName
 from tensorex.net.addresses import parse_peer
 from tensorex.net.session import Reply
+from tensorex.protocol.messages import ON_CREDIT
 from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH
 from tensorex.transfer.connection import Connection
 from tensorex.transports.wire import EagerData
@@ -133,6 +134,9 @@ class DaemonHandlers(WorkerHandlers):
             asked = parse_send(body)
             inbound = self._connection.inbound
             lease = inbound.lease_in(flags, number, request_id, 0, asked.reply, inline, eager)
+            if flags & ON_CREDIT:
+                self._client.send_on_credit(request_id, asked, lease)
+                return None
             return self._client.send(request_id, asked, lease)
 
         self._connection.session.serve(call_id, send, None)
@@ -144,6 +148,9 @@ class DaemonHandlers(WorkerHandlers):
 
     def on_abort(self, abort: pb.Abort) -> Awaitable[None]:
         return self._exchange.aborts.begin(step_from_wire(abort.step), abort.reason)
+
+    def on_credit(self, asked: pb.Credit) -> Reply:
+        return {"credit": pb.Credit(nbytes=self._client.grant_credit(asked.nbytes))}
 
     def on_open_channel(self, key: str) -> None:
         self._client.producer.open_channel(Key.parse(key))

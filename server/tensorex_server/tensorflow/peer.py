@@ -163,7 +163,7 @@ class _PullRequest(LocalRequest):
             self._peer.check_incarnation(self.key, held.key.incarnation)
         except TensorexError as error:
             return self.fail(error)
-        self._grant(held, held.key.incarnation)
+        super().grant(held)
 
     def revoke(self, held: Held, error: TensorexError) -> None:
         self._wait()
