@@ -130,7 +130,7 @@ class DaemonBackend(Backend):
                     call.fence = payload.fence_off()
                     if call.mode == "give":
                         payload.allow_handover(given=True)
-                    while not await self._hand_over(request_id, call, payload):
+                    while not await self._transfer(request_id, call, payload):
                         pass
                 if call.mode == "lend":
                     await self.daemon.call(flush=pb.Flush(request_id=request_id))
@@ -141,12 +141,12 @@ class DaemonBackend(Backend):
             raise
         self.daemon.acks.settle(pb.Settle(request_id=request_id, done=True), lazy=True)
 
-    async def _hand_over(self, request_id: int, call: SendCall, payload: Payload) -> bool:
+    async def _transfer(self, request_id: int, call: SendCall, payload: Payload) -> bool:
         """Have the daemon read and buffer a value. False if the connection broke."""
         connection = await self.daemon.connection()
         outbound, lease_id, route = connection.outbound, LeaseId(request_id, 0), call.route
         try:
-            flags, reply = outbound.present(lease_id, payload, None)
+            flags, reply = outbound.choose_way(lease_id, payload, None)
             if flags & DEFERRED:  # a small value on a GPU, which goes in the reply instead
                 offer = outbound.offer(lease_id, payload, None)
                 flags, reply = 0, await offer.reply_with_bytes(outbound.proven)

@@ -14,7 +14,7 @@ from tensorex.memory.regions import Region, Segment, batches, total_size
 from tensorex.quantities import KIB, MIB
 from tensorex.threads import COPY_THREADS, copiers
 
-INLINE_BYTES = 2 * MIB  # the most that the loop copies in one go
+LOOP_COPY_BYTES = 2 * MIB  # the most that the loop copies in one go
 TRIVIAL_BYTES = 64 * KIB  # not worth sharing out or timing
 HELP_BYTES = 32 * MIB  # the loop's own thread helps with a copy of up to this size
 MIN_JOB_BYTES = MIB
@@ -45,7 +45,7 @@ async def copy_on_host(sources: Sequence[Region], targets: Sequence[Region]) -> 
 async def rearrange_on_host(source: Layout, target: Layout) -> None:
     """Copy between tensors of one shape and any strides."""
     origin, destination = np.asarray(source), np.asarray(target)
-    if source.nbytes <= INLINE_BYTES:
+    if source.nbytes <= LOOP_COPY_BYTES:
         np.copyto(destination, origin)
         return
     count = max(COPY_THREADS, source.nbytes // MAX_JOB_BYTES)

@@ -10,7 +10,7 @@ from tensorex.memory.regions import Region
 from tensorex.memory.slabs import Block, SharedSlab
 from tensorex.quantities import MIB
 
-WINDOW_BYTES = 8 * MIB  # the part of a buffer that a host transfer uses, and so touches
+READ_WINDOW_BYTES = 8 * MIB  # the part of a buffer that a host transfer uses, and so touches
 BUFFER_BYTES = 32 * MIB  # a GPU fills that in less time than it takes to ask for it
 BUFFERS = 16
 

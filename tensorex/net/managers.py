@@ -61,8 +61,8 @@ class _ControlChannel:
     async def ask(self, question: Message) -> Packed:
         return (await self.session.call(transport=self._wrap(question))).transport.body
 
-    def tell(self, notice: Message) -> None:
-        self.session.tell(lazy=True, transport=self._wrap(notice))
+    def tell(self, message: Message) -> None:
+        self.session.tell(lazy=True, transport=self._wrap(message))
 
     def accept_wire(self, wire: Wire) -> None:
         self.session.accept_wire(self.transport, wire, self.poller)

@@ -27,7 +27,7 @@ from tensorex.net.grpc_wire import GrpcWire
 from tensorex.net.polling import Poller
 from tensorex.net.writer import Writer
 from tensorex.protocol.messages import HANDLERS, HEADER_BYTES, message_record, unpack_header
-from tensorex.transports import INLINE_TRANSPORT
+from tensorex.transports import CONTROL_TRANSPORT
 from tensorex.transports.wire import EagerData, Wire
 from tensorex.v1 import worker_pb2 as pb
 
@@ -95,7 +95,7 @@ class Session:
         self.grpc = GrpcWire(stream.write)
         self.grpc.start(self)
         self.writer = Writer(self.grpc)
-        self.writes_by = self.reads_by = INLINE_TRANSPORT
+        self.writes_by = self.reads_by = CONTROL_TRANSPORT
         self.grpc_frames = 0  # read so far
         self._stream = stream
         self._wire: tuple[str, Wire, Poller] | None = None
@@ -178,7 +178,7 @@ class Session:
             self.writes_by, self.writer.wire, self.writer.poller = self._wire
 
     def on_switch(self, _: pb.Nothing) -> None:
-        if self._wire is None or self.reads_by != INLINE_TRANSPORT:
+        if self._wire is None or self.reads_by != CONTROL_TRANSPORT:
             return self.refuse(ProtocolError("a switch came with no wire to switch to"))
         self.switch()
         self.reads_by = self.writes_by

@@ -28,11 +28,11 @@ class LeaseState(StrEnum):
 
     DEFERRED = auto()  # a daemon has announced it, and reads it only when asked
     OFFERED = auto()  # it can be read, but what is read counts only after a claim
-    BORROWED = auto()  # the same, and the holder has lent the memory itself instead of a copy
+    BORROWED = auto()  # this end has the holder's own memory on loan, and has yet to claim it
     READY = auto()  # the bytes are in this process, and are known to be right
-    ADOPTED = auto()  # the same, and the holder counts its memory as this end's
+    ADOPTED = auto()  # the borrowed memory was claimed, so the holder counts it as this end's
     FORWARDED = auto()  # the next process can return it to a user without asking again
-    HANDED_ON = auto()  # the same with the only copy, so it can never be offered again
+    HANDED_ON = auto()  # the next process adopted the only copy: unless it releases it, it has it
     CONSUMED = auto()
     LOST = auto()  # it was withdrawn, released, or its connection broke
 

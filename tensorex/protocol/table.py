@@ -295,13 +295,13 @@ class Table(Generic[P]):
 
     def _bury(self, expired: HeldValue[P]) -> None:
         """Put a tombstone in the place of a value, under its sequence number."""
-        marker: HeldValue[Any] = HeldValue(expired.home, expired.key, None)
-        marker.tombstone, marker.epoch = Tombstone.EXPIRY, expired.epoch
-        sequence = marker.sequence = expired.sequence
-        expired.queue.append(marker)
-        self._held[sequence], self._tombstones[sequence] = marker, None
-        if (step := marker.home.step) is not None:
-            self._steps[step][sequence] = marker
+        tombstone: HeldValue[Any] = HeldValue(expired.home, expired.key, None)
+        tombstone.tombstone, tombstone.epoch = Tombstone.EXPIRY, expired.epoch
+        sequence = tombstone.sequence = expired.sequence
+        expired.queue.append(tombstone)
+        self._held[sequence], self._tombstones[sequence] = tombstone, None
+        if (step := tombstone.home.step) is not None:
+            self._steps[step][sequence] = tombstone
         expired.end(NotFoundError("its ttl ran out before it was received"))
 
     def _bound_tombstones(self) -> None:

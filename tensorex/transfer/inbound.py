@@ -179,7 +179,7 @@ class RemoteLease(Lease):
             raise self.error.reworded()
 
 
-class Requester(Protocol):
+class RequestOnConnection(Protocol):
     """A request, as its connection sees it."""
 
     def on_lease(self, lease: RemoteLease) -> None: ...
@@ -194,15 +194,17 @@ class Inbound:
         """`received` counts payload bytes by transport."""
         self.session, self._endpoint, self._received = managers.session, managers.endpoint, received
         self.allocator, self.reader = self._endpoint.allocator, Reader(managers)
-        self.requests: dict[int, Requester] = {}
+        self.requests: dict[int, RequestOnConnection] = {}
         self.last_transport = ""
         self._descriptions: dict[int, Description] = {}
         self.session.route_to(self)
 
-    def request(self, requester: Requester, key: Key, step: Step, window: int, query: bytes) -> int:
+    def send_request(
+        self, request: RequestOnConnection, key: Key, step: Step, window: int, query: bytes
+    ) -> int:
         """Send a request, and return its id."""
         request_id = next(self._endpoint.request_ids)
-        self.requests[request_id] = requester
+        self.requests[request_id] = request
         is_short = len(key.name) + (len(step) if type(step) is str else 0) <= MAX_CACHED_LENGTH
         body = (_cached_request if is_short else _encode_request)(
             key.src, key.incarnation, key.dst, key.name, key.frame, key.iteration,
@@ -266,10 +268,10 @@ class Inbound:
         inline: bytes,
         eager: EagerData | None,
     ) -> None:
-        if requester := self.requests.get(request_id):
+        if request := self.requests.get(request_id):
             reply = pb.RecvTensorResponse.FromString(body) if body else None
             lease = self.lease_in(flags, number, request_id, sequence, reply, inline, eager)
-            requester.on_lease(lease)
+            request.on_lease(lease)
 
     def on_description(self, said: pb.Description) -> None:
         check_description_size(said.manifest, said.sizes, b"")
@@ -284,9 +286,9 @@ class Inbound:
 
     def on_revoked(self, said: pb.Revoked) -> Reply | Awaitable[Reply]:
         """The reply says whether a user may have the value all the same."""
-        requester = self.requests.get(said.request_id)
+        request = self.requests.get(said.request_id)
         error = error_named(said.error.type, said.error.message)
-        doubt = lasting_doubt() if requester is None else requester.on_revoked(said.sequence, error)
+        doubt = lasting_doubt() if request is None else request.on_revoked(said.sequence, error)
         if doubt is None or doubt.done():
             return {"settle": pb.Settle(done=doubt is not None and doubt.result())}
 

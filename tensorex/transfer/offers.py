@@ -25,7 +25,7 @@ from tensorex.memory.regions import Region, carve, select, total_size
 from tensorex.net.managers import Managers
 from tensorex.protocol.states import UNCLAIMED
 from tensorex.transfer.leases import Lease, memory_of
-from tensorex.transports import INLINE_TRANSPORT, preference
+from tensorex.transports import CONTROL_TRANSPORT, preference
 from tensorex.transports.base import PromptManager, RemoteMemoryManager, pack
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import GrpcOptions
@@ -35,7 +35,7 @@ PROBE_BYTES = np.arange(4096).astype(np.uint8)
 _FIRST_WINDOW = 0  # the whole value, which goes with the first reply
 
 
-def outline(payload: Payload) -> pb.RecvTensorResponse:
+def reply_without_bytes(payload: Payload) -> pb.RecvTensorResponse:
     """All of a reply but the way to its bytes."""
     gpu = next((r.gpu for r in payload.regions if r.gpu is not None and r.nbytes), None)
     return pb.RecvTensorResponse(
@@ -57,7 +57,7 @@ async def gather(payload: Payload, allocator: Allocator) -> bytes:
 
 def embed(reply: pb.RecvTensorResponse, joined: bytes) -> None:
     """Put a value's bytes in the reply itself, so that they need no claim."""
-    reply.transport, reply.claimed = INLINE_TRANSPORT, True
+    reply.transport, reply.claimed = CONTROL_TRANSPORT, True
     reply.transport_options.Pack(GrpcOptions(content=joined))
 
 
@@ -80,7 +80,7 @@ class Offer:
 
     def reply(self, proven: Collection[str]) -> pb.RecvTensorResponse:
         """With a first window, if one of the other end's `proven` transports can open it now."""
-        reply = outline(self._payload)
+        reply = reply_without_bytes(self._payload)
         filled = [region for region in self._payload.regions if region.nbytes]
         kinds = set(map(memory_of, filled))
         if pb.MEMORY_GPU in kinds or reply.arriving:
@@ -98,7 +98,7 @@ class Offer:
         payload = self._payload
         if payload.descriptor.nbytes > SMALL_BYTES:
             return self.reply(proven)
-        reply = outline(payload)
+        reply = reply_without_bytes(payload)
         embed(reply, await gather(payload, self._allocator))
         await self.claim(adopted=False)
         return reply

@@ -61,7 +61,7 @@ class Outbound:
         else:
             flags, reply = DEFERRED, None
             if payload is not None:
-                flags, reply = self.present(
+                flags, reply = self.choose_way(
                     LeaseId(request_id, sequence), payload, lease, is_awaited
                 )
             body = b"" if reply is None else reply.SerializeToString()
@@ -70,7 +70,7 @@ class Outbound:
             lease.advance(FORWARD)
         return descriptor.nbytes if flags & (INLINE | EAGER) else 0
 
-    def present(
+    def choose_way(
         self, lease_id: LeaseId, payload: Payload, lease: Lease | None, is_awaited: bool = False
     ) -> tuple[int, pb.RecvTensorResponse | None]:
         """Choose how a value's bytes travel. Returns its record's flags, and the reply if any.

@@ -24,7 +24,7 @@ from tensorex.errors import (
 from tensorex.memory.layouts import region_of
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import Region, Segment, batches, carve, select, total_size
-from tensorex.memory.staging import WINDOW_BYTES
+from tensorex.memory.staging import READ_WINDOW_BYTES
 from tensorex.net.managers import RETRY_REFUSED_SECONDS, Managers
 from tensorex.protocol.messages import PROBE, LeaseId
 from tensorex.transfer.offers import PROBE_BYTES
@@ -100,7 +100,7 @@ class Reader:
         try:
             async with self._whole(name, read) as options:
                 sizes = [size for _, _, size in read.segments]
-                return await self._managers[name].adopt(options, sizes)
+                return await self._managers[name].borrow(options, sizes)
         except (TransportError, OSError) as error:
             await self._note_failure(name, error)
             return None
@@ -164,7 +164,7 @@ class Reader:
                 return await manager.tensor_from_transport_options(options, targets)
         await wait_until_ready(targets)  # a slow kernel must not hold the holder's staging buffers
         share = total_size(targets) // (2 * WINDOWS_IN_FLIGHT) if with_gpu else 0
-        window_bytes = min(manager.window_bytes, max(WINDOW_BYTES, share))
+        window_bytes = min(manager.window_bytes, max(READ_WINDOW_BYTES, share))
         windows = batches(enumerate(size for _, _, size in segments), window_bytes)
 
         async def work() -> None:

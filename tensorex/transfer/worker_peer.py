@@ -189,7 +189,7 @@ class RemoteRequest(Request):
             if known and not key.incarnation and key.src.worker.task != ANY_TASK:
                 key = replace(key, incarnation=known)
             step, window = self.queue.step, self.window
-            self._id = connection.inbound.request(self, key, step, window, self._query)
+            self._id = connection.inbound.send_request(self, key, step, window, self._query)
             if window:
                 connection.managers.seek_wire()
 

@@ -40,7 +40,7 @@ WIRES = ("shm", "cma", "rdma", "tcp")  # the transports that have a wire, best f
 # The engine names no transport. These are the parts that some of them play for it.
 HANDOVER_TRANSPORT = ShmTransport.name  # lets a receiver keep the holder's memory
 GPU_TRANSPORT = CudaIpcTransport.name  # lets a daemon keep its client's values on their GPU
-INLINE_TRANSPORT = GrpcTransport.name  # carries a session until it has a wire
+CONTROL_TRANSPORT = GrpcTransport.name  # carries a session until it has a wire
 UNARY_TRANSPORT = TcpTransport.name  # needs no session to set up
 UNENCRYPTED_TRANSPORT = RdmaTransport.name  # crosses the network, and TLS cannot cover it
 

@@ -46,7 +46,7 @@ class ControlChannel(Protocol):
     async def ask(self, question: Message) -> Packed:
         """Have the peer `answer`, and return what it says or raise what it raises."""
 
-    def tell(self, notice: Message) -> None:
+    def tell(self, message: Message) -> None:
         """Have the peer `answer`, in order with questions, and do not wait."""
 
     def accept_wire(self, wire: Wire) -> None:
@@ -86,7 +86,6 @@ class RemoteMemoryManager(ABC):
     """
 
     window_bytes: int = BUFFER_BYTES
-    can_adopt: ClassVar[bool] = False
     gpu_only: ClassVar[bool] = False  # it stages on the GPU, and its first transfer is its trial
 
     def __init__(self, control: ControlChannel) -> None:
@@ -101,8 +100,8 @@ class RemoteMemoryManager(ABC):
     async def stop(self) -> None:  # noqa: B027
         """Fail the transfers in progress, and release everything."""
 
-    def hear(self, notice: Packed) -> bool:
-        """Handle at once a notice that nothing may overtake. False leaves it to `answer`."""
+    def hear(self, message: Packed) -> bool:
+        """Handle at once a message that nothing may overtake. False leaves it to `answer`."""
         return False
 
     async def answer(self, question: Packed) -> Message | None:
@@ -128,8 +127,8 @@ class RemoteMemoryManager(ABC):
         """
         raise TransportError("this transport has no wire")
 
-    async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
-        """Keep the offered pool memory itself, with no copy. Called only if `can_adopt`."""
+    async def borrow(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
+        """Keep the offered pool memory itself, with no copy."""
         raise TransportError("this transport cannot hand memory over")
 
 

@@ -46,8 +46,6 @@ class ShmTransport(Transport):
 
 
 class ShmManager(PromptManager):
-    can_adopt = True
-
     def __init__(self, control: ControlChannel) -> None:
         super().__init__(control)
         self._loop = asyncio.get_running_loop()
@@ -90,20 +88,20 @@ class ShmManager(PromptManager):
         self._offers[options.ticket] = list(places)
         return options, partial(self._offers.pop, options.ticket)
 
-    def hear(self, notice: Packed) -> bool:
-        if holds(notice, ShmReturn):
-            returned = unpack(notice, ShmReturn)
+    def hear(self, message: Packed) -> bool:
+        if holds(message, ShmReturn):
+            returned = unpack(message, ShmReturn)
             if block := self._loans.pop(returned.loan, None):
                 block.usage.was_inherited |= returned.retired
                 block.usage.loans -= 1
-        elif holds(notice, ShmBorrow):
-            borrow = unpack(notice, ShmBorrow)
+        elif holds(message, ShmBorrow):
+            borrow = unpack(message, ShmBorrow)
             blocks = self._offered(borrow.ticket)
             for loan, index in zip(borrow.loans, borrow.blocks, strict=True):
                 self._loans[loan] = blocks[index]
                 blocks[index].usage.loans += 1
-        elif holds(notice, ShmForget):
-            self._mapped.pop(unpack(notice, ShmForget).slab, None)
+        elif holds(message, ShmForget):
+            self._mapped.pop(unpack(message, ShmForget).slab, None)
         else:
             return False
         return True
@@ -144,7 +142,7 @@ class ShmManager(PromptManager):
         ]
         await copy_on_host(_segments(offer, blocks, [t.nbytes for t in targets]), targets)
 
-    async def adopt(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
+    async def borrow(self, options: Packed, sizes: Sequence[int]) -> list[Region]:
         offer = unpack(options, ShmOptions)
         places = list(zip(await self._map(offer), offer.blocks, strict=True))
         # A block that this process already has is its pool's own or a confirmed loan, so it is

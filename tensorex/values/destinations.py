@@ -14,7 +14,7 @@ import numpy as np
 from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError, ProtocolError, ResourceExhaustedError
 from tensorex.memory.allocator import SMALL_BYTES, Allocator
-from tensorex.memory.copies import INLINE_BYTES
+from tensorex.memory.copies import LOOP_COPY_BYTES
 from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout
 from tensorex.memory.ready_events import wait_until_ready
@@ -118,7 +118,7 @@ class _OutTensor(Destination):
         if not self._fits(payload):
             return NOT_NOW
         if source is None:
-            if self._spec.nbytes > INLINE_BYTES or payload.regions[0].gpu is not None:
+            if self._spec.nbytes > LOOP_COPY_BYTES or payload.regions[0].gpu is not None:
                 return NOT_NOW
             source = payload.regions[0].view()
         MEMORY[self._address : self._address + self._spec.nbytes] = source
@@ -175,7 +175,7 @@ class NewTensors(Destination):
         chosen = self._framework = FRAMEWORKS[framework]
         if chosen.on_host and not chosen.installed:
             raise InvalidArgumentError(f"framework={framework!r}, but it is not installed")
-        if not chosen.lands(on_gpu=self._gpu is not None):
+        if not chosen.has_tensors(on_gpu=self._gpu is not None):
             if device is not None:
                 raise InvalidArgumentError(f"{framework} has no tensors on device {device!r}")
             self._gpu = 0 if chosen.on_gpu else None
@@ -215,7 +215,7 @@ class NewTensors(Destination):
 
     def _framework_for(self, spec: Spec, *, on_gpu: bool) -> Framework:
         framework = self._framework or FRAMEWORKS.get(spec.framework)
-        if framework is None or not framework.installed or not framework.lands(on_gpu=on_gpu):
+        if framework is None or not framework.installed or not framework.has_tensors(on_gpu=on_gpu):
             return FRAMEWORKS["cupy" if on_gpu else "numpy"]
         return framework
 

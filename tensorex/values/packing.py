@@ -260,7 +260,7 @@ class _Tree(Unpacked):
         layouts, descriptor = list(self._layouts.values()), self.descriptor
         if any(each.gpu is not None for each in layouts):
             await driver.load()
-        # On a GPU the marker travels with the memory, and whoever reads it waits.
+        # On a GPU the ready event travels with the memory, and whoever reads it waits.
         await wait_until_ready(each for each in layouts if each.gpu is None)
         moved = [each for each in layouts if snapshot or each.strides is not None]
         bundles = descriptor.sizes[len(layouts) :]

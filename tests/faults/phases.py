@@ -98,7 +98,7 @@ def in_mid_payload(strike):
     after(GrpcManager, "tensor_from_transport_options")(strike)  # one window of several
     after(ReadQueue, "_post")(strike)  # the READs are under way
     # These move no bytes a part at a time: the holder's memory is mapped, and not yet taken.
-    after(shm.ShmManager, "adopt")(strike)
+    after(shm.ShmManager, "borrow")(strike)
     after(Importer, "sources")(strike)
 
 
@@ -146,7 +146,7 @@ def _as_source(reader):
     return {
         **_CONNECTING,
         "trial": Phase(_TRIAL, reader),
-        "buffered": Phase(before(Outbound, "present", is_bulk)),
+        "buffered": Phase(before(Outbound, "choose_way", is_bulk)),
         **_as_holder(reader),
         "pushed": _ACKNOWLEDGED,
     }
@@ -155,7 +155,7 @@ def _as_source(reader):
 _AS_DESTINATION = {
     **_CONNECTING,
     "trial": Phase(_TRIAL),
-    "requested": Phase(after(Inbound, "request")),
+    "requested": Phase(after(Inbound, "send_request")),
     **_as_reader(),
     "pushed": Phase(before(Acks, "acknowledge")),
 }
@@ -171,7 +171,7 @@ PHASES = {
         **_as_holder("sending_daemon"),
         "claimed": Phase(_READING["claimed"], "sending_daemon"),
         "overlapped": Phase(in_overlap, "sending_daemon"),
-        "buffered": Phase(after(DaemonBackend, "_hand_over")),
+        "buffered": Phase(after(DaemonBackend, "_transfer")),
     },
     "sending_daemon": {
         **_as_reader("intake_"),

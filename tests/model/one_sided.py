@@ -18,8 +18,6 @@ class OneSided(Transport):
 
 
 class _Manager(PromptManager):
-    can_adopt = True
-
     def __init__(self, line, offers):
         super().__init__(line)
         self._offers = offers
@@ -28,10 +26,10 @@ class _Manager(PromptManager):
         self._offers.append(list(regions))
         return TcpOptions(ticket=len(self._offers) - 1), lambda: None  # no reader is fenced
 
-    async def adopt(self, options, sizes):
+    async def borrow(self, options, sizes):
         return self._offers[unpack(options, TcpOptions).ticket]
 
     async def tensor_from_transport_options(self, options, targets):
-        for source, target in zip(await self.adopt(options, ()), targets, strict=True):
+        for source, target in zip(await self.borrow(options, ()), targets, strict=True):
             await asyncio.sleep(0)
             target.view()[:] = source.view()

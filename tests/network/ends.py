@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 import numpy as np
 
 import tensorex as tx
-from tensorex.transfer import peer as remote
+from tensorex.transfer import peer
 from tests.harness import assert_nothing_held, assert_same, eventually, noise
 
 
@@ -31,7 +31,7 @@ class End:
         await eventually(reached)
 
     async def redial_for(self, seconds):
-        remote.REDIAL_SECONDS = seconds
+        peer.REDIAL_SECONDS = seconds
 
     async def holds_nothing(self):
         await assert_nothing_held(self.node)

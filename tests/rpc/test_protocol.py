@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorex as tx
-from tensorex.limits import GREETING_SECONDS, MAX_FRAME_BYTES, MAX_STRANGERS
+from tensorex.limits import GREETING_SECONDS, MAX_FRAME_BYTES, MAX_UNAUTHENTICATED
 from tensorex.net import session
 from tensorex.protocol import messages as records
 from tensorex.protocol.messages import message_record
@@ -215,14 +215,15 @@ async def test_a_connection_that_never_speaks_is_closed(a):
 async def test_strangers_at_the_data_port_make_way_for_a_client(a):
     with ExitStack() as stack:
         strangers = []
-        for _ in range(MAX_STRANGERS + 20):
+        for _ in range(MAX_UNAUTHENTICATED + 20):
             strangers.append(stack.enter_context(socket.create_connection(ports_of(a)[1])))
             await asyncio.sleep(0)
         async with tx.connect(a.address, transports=["tcp"]) as client:
             await client.send("x", noise(), to="a")
             assert_same(await a.recv("x", src="a"), noise())
         assert (
-            len(a._backend.endpoint.transports["tcp"]._listener._unauthenticated) <= MAX_STRANGERS
+            len(a._backend.endpoint.transports["tcp"]._listener._unauthenticated)
+            <= MAX_UNAUTHENTICATED
         )
         assert strangers[0].recv(1, socket.MSG_DONTWAIT) == b""
 

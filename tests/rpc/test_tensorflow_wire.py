@@ -10,7 +10,7 @@ import pytest
 
 import tensorex as tx
 from tensorex.v1 import worker_pb2 as pb
-from tensorex_server.tensorflow import handlers
+from tensorex_server.rpc import tensorflow_handlers as handlers
 from tensorex_server.tensorflow import peer as inbox
 from tensorex_server.tensorflow.tensors import payload_in
 from tests.harness import (

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tensorex as tx
-from tensorex_server.tensorflow import handlers as door
+from tensorex_server.rpc import tensorflow_handlers as handlers
 from tests.harness import (
     Daemon,
     Process,
@@ -63,7 +63,7 @@ async def test_tensorex_pulls_from_tensorflow(ext, server):
 
 
 async def test_a_session_pulls_from_tensorex(ext, server, monkeypatch):
-    monkeypatch.setattr(door, "ACKNOWLEDGE_SECONDS", 600)  # so only TensorFlow's word releases
+    monkeypatch.setattr(handlers, "ACKNOWLEDGE_SECONDS", 600)  # so only TensorFlow's word releases
     texts = STRINGS | {"text": "é", "texts": np.array(["é", ""])}
     dtypes = {name: each.dtype for name, each in NUMBERS.items()} | dict.fromkeys(texts, tf.string)
     running = asyncio.create_task(

@@ -72,9 +72,9 @@ class Budget:
         self,
         limits: Footprint,
         is_wanted: Callable[[QueueId], bool],
-        has_rivals: Callable[[QueueId, bool], bool],
+        is_contended: Callable[[QueueId, bool], bool],
     ) -> None:
-        self.limits, self._is_wanted, self._has_rivals = limits, is_wanted, has_rivals
+        self.limits, self._is_wanted, self._is_contended = limits, is_wanted, is_contended
         self.memory = self.device_memory = 0  # in use
         self.set_aside = 0  # the part of `memory` that clients' credit has yet to use
         self._reservations: dict[Reservation, None] = {}
@@ -249,7 +249,7 @@ class Budget:
         is_within = all(
             not (n and held) or held + n <= SHARE * (free - n) for n, held, free in amounts
         )
-        return is_within or not self._has_rivals(queue, queue.name in share.names)
+        return is_within or not self._is_contended(queue, queue.name in share.names)
 
 
 def _count(

@@ -40,7 +40,7 @@ class Exchange:
         self, endpoint: Endpoint, name: WorkerName, limits: Footprint, peers: Peers
     ) -> None:
         self.endpoint, self.name, self.peers = endpoint, name, peers
-        self.outbox = Outbox(limits, peers, self._has_rivals)
+        self.outbox = Outbox(limits, peers, self._is_contended)
         self.aborts = Aborts(endpoint, peers, self._end_step)
         self.relays = Relays(endpoint, limits)
         self.versions = VersionStore(name, self.outbox, endpoint.allocator)
@@ -57,7 +57,7 @@ class Exchange:
         self._steps: dict[Step, Waiters[None]] = {}
         self._on_close = self._forget  # one bound method for all requests
 
-    def _has_rivals(self, queue: QueueId, is_piling_up: bool) -> bool:
+    def _is_contended(self, queue: QueueId, is_piling_up: bool) -> bool:
         """Whether there is another worker, or another name is asked for while this one piles up."""
         asked = (each.queue for each in self._requests if each.queue.source == self.name)
         return self.peers.knows_other_than(queue.receiver) or (

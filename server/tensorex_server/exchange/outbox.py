@@ -35,10 +35,10 @@ DOUBT_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value 
 
 class Outbox:
     def __init__(
-        self, limits: Footprint, peers: Peers, has_rivals: Callable[[QueueId, bool], bool]
+        self, limits: Footprint, peers: Peers, is_contended: Callable[[QueueId, bool], bool]
     ) -> None:
         self.table: Table[Payload] = Table()
-        self.budget = Budget(limits, self.table.is_wanted, has_rivals)
+        self.budget = Budget(limits, self.table.is_wanted, is_contended)
         self._peers = peers
         self.published = NOTHING  # the versions that are kept, which no receiver will free
         self._reserving: Waiters[Footprint] = Waiters()

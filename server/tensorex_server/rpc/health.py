@@ -1,6 +1,6 @@
 """gRPC's standard health service, which needs no token.
 
-gRPC has one limit on a message's size for a whole server, and here it is large. So a stranger's
+gRPC has one limit on a message's size for a whole server, and here it is large. So a tokenless
 request is never read: whatever service it names, the answer is the worker's own state.
 """
 

@@ -21,9 +21,9 @@ from tensorex.net.addresses import Address
 from tensorex.net.dialing import SERVER_OPTIONS, SERVICE
 from tensorex.net.tokens import authorization
 from tensorex_server.rpc.sessions import Sessions
+from tensorex_server.rpc.tensorflow_handlers import TensorFlowHandlers
 from tensorex_server.rpc.unary import UnaryHandlers
 from tensorex_server.tensorflow import SERVICE as TENSORFLOW_SERVICE
-from tensorex_server.tensorflow.handlers import TensorFlowHandlers
 
 log = logging.getLogger("tensorex")
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -26,7 +26,7 @@ from tensorex.errors import (
 from tensorex.keys import queue_of
 from tensorex.quantities import GIB, format_size
 from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
-from tensorex.transfer.offers import embed, gather, outline
+from tensorex.transfer.offers import embed, gather, reply_without_bytes
 from tensorex.transfer.requests import ONCE, RETURNS, Listener, Request
 from tensorex.transports import UNARY_TRANSPORT
 from tensorex.transports.base import pack
@@ -53,7 +53,7 @@ class _NoControlChannel:
     async def ask(self, question: Message) -> Packed:
         raise TransportError("a unary caller cannot be asked")
 
-    def tell(self, notice: Message) -> None:
+    def tell(self, message: Message) -> None:
         raise TransportError("a unary caller cannot be told")
 
     def accept_wire(self, wire: Wire) -> None:
@@ -178,7 +178,7 @@ class UnaryHandlers:
     async def _reply(
         self, stack: AsyncExitStack, request: pb.RecvTensorRequest, payload: Payload
     ) -> pb.RecvTensorResponse:
-        reply = describe(payload, outline(payload))
+        reply = describe(payload, reply_without_bytes(payload))
         reply.manifest = payload.descriptor.manifest
         reply.sizes.extend(payload.descriptor.sizes)
         if request.HasField("transport_options"):

@@ -23,7 +23,7 @@ from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import HeldValue, Table
 from tensorex.quantities import format_size
 from tensorex.transfer.requests import ONCE, ReleaseReason, Request
-from tensorex.transports import INLINE_TRANSPORT
+from tensorex.transports import CONTROL_TRANSPORT
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload, tombstone
 from tensorex_server.exchange.local_requests import LocalRequest
@@ -117,7 +117,7 @@ class TensorFlowPeer(TensorFlowServer):
         held = HeldValue(queue, key, payload, self, time.monotonic(), (self._forget,))
         nbytes = self._limits.held[held] = payload.descriptor.nbytes
         self._nbytes += nbytes
-        self._received[INLINE_TRANSPORT] += nbytes
+        self._received[CONTROL_TRANSPORT] += nbytes
         self.table.put(held)
 
     def _forget(self, held: Held) -> None:

@@ -18,7 +18,7 @@ from functools import partial
 from tensorex.concurrency import Tasks, resolve
 from tensorex.errors import FailedPreconditionError, TransportError
 from tensorex.forks import guard_socket
-from tensorex.limits import GREETING_SECONDS, MAX_STRANGERS
+from tensorex.limits import GREETING_SECONDS, MAX_UNAUTHENTICATED
 from tensorex.threads import waiters
 from tensorex.tls import Tls
 
@@ -124,7 +124,7 @@ class Listener:
         with suppress(OSError):
             if self._tls is not None:
                 sock = self._tls.answering.wrap_socket(sock, True, do_handshake_on_connect=False)
-            if len(self._unauthenticated) >= MAX_STRANGERS:
+            if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
                 del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
                 hang_up(oldest)
             self._unauthenticated[guard_socket(sock)] = None

@@ -29,7 +29,7 @@ class Framework(ABC):
     on_host: ClassVar[bool] = True
     on_gpu: ClassVar[bool] = True
 
-    def lands(self, *, on_gpu: bool) -> bool:
+    def has_tensors(self, *, on_gpu: bool) -> bool:
         return self.on_gpu if on_gpu else self.on_host
 
     @cached_property

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorex.errors import TransportError
-from tensorex.memory.staging import BUFFERS, WINDOW_BYTES
+from tensorex.memory.staging import BUFFERS, READ_WINDOW_BYTES
 from tensorex.quantities import format_size
 
 _CAP_IPC_LOCK = 14
@@ -28,8 +28,8 @@ def share_out() -> Shares:
     limit = effective_limit()
     # The last quarter is left to the device's queues and to other libraries.
     quarter = (memory if limit is None else min(limit, memory)) // 4
-    staging = min(quarter, BUFFERS * WINDOW_BYTES)
-    granule = min(WINDOW_BYTES, staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE * mmap.PAGESIZE)
+    staging = min(quarter, BUFFERS * READ_WINDOW_BYTES)
+    granule = min(READ_WINDOW_BYTES, staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE * mmap.PAGESIZE)
     if granule == 0:
         raise TransportError(f"too little memory can be registered: {describe_limit()}")
     return Shares(3 * quarter - 2 * staging, staging, granule)
