@@ -25,7 +25,7 @@ from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
 from tensorex.net.settings import ClientOptions, ConnectionSettings
-from tensorex.protocol.messages import CLAIMED, DEFERRED, SEND, LeaseId
+from tensorex.protocol.messages import CLAIMED, ON_FETCH, SEND, LeaseId
 from tensorex.protocol.routes import Route
 from tensorex.quantities import GIB
 from tensorex.stats import add_waiters
@@ -147,7 +147,7 @@ class DaemonBackend(Backend):
         outbound, lease_id, route = connection.outbound, LeaseId(request_id, 0), call.route
         try:
             flags, reply = outbound.choose_way(lease_id, payload, None)
-            if flags & DEFERRED:  # a small value on a GPU, which goes in the reply instead
+            if flags & ON_FETCH:  # a small value on a GPU, which goes in the reply instead
                 offer = outbound.offer(lease_id, payload, None)
                 flags, reply = 0, await offer.reply_with_bytes(outbound.proven)
             body = encode_send(route, call.ttl, call.mode == "lend", reply)
@@ -197,6 +197,7 @@ class DaemonBackend(Backend):
     async def open_channel(self, route: Route) -> None:
         for key in route.keys:
             await self._ask(open_channel=str(key))
+        self._credit.drop()  # it was granted for the channels that were open then
         for connection in self.daemon.connections:
             connection.managers.seek_wire()
 

@@ -97,6 +97,9 @@ class Credit:
         connections = self._daemon.connections
         return bool(connections) and connections[0].session.writer.wire.outlives_this_process
 
+    def drop(self) -> None:
+        self._expires = 0.0
+
     def has_sent(self, value: object) -> bool:
         return bool(self._unconfirmed) and self._unconfirmed[-1].payload is value
 

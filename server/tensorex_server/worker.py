@@ -23,7 +23,7 @@ from tensorex.transfer.worker_peer import WorkerPeer
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
-from tensorex_server.exchange.budget import NOTHING, Footprint, footprint_of
+from tensorex_server.exchange.budget import NO_BYTES, Footprint, footprint_of
 from tensorex_server.exchange.core import Exchange
 from tensorex_server.exchange.near_misses import near_misses
 from tensorex_server.exchange.outbox import Held
@@ -88,7 +88,7 @@ class WorkerBackend(Backend):
             self.endpoint, name, limits, Peers(self.endpoint, name, self._new_peer)
         )
         self.sessions = Sessions(self.exchange)
-        self._producer = Producer(self.exchange)
+        self._producer = Producer(self.exchange, polls=True)
         self.send_now = self._producer.send_now
         self._inbox_limits = InboxLimits(settings.memory)
 
@@ -171,7 +171,7 @@ class WorkerBackend(Backend):
         self.exchange.outbox.close()
 
     async def send(self, call: SendCall) -> None:
-        values = self._send_unbuffered(call) or await self._send_in_turn(call)
+        values = self._send_in_place(call) or await self._send_in_turn(call)
         if call.mode == "lend":
             outbox = self.exchange.outbox
             try:
@@ -182,7 +182,7 @@ class WorkerBackend(Backend):
                     call.is_in_doubt = await outbox.is_in_doubt(values)
                 raise
 
-    def _send_unbuffered(self, call: SendCall) -> list[Held] | None:
+    def _send_in_place(self, call: SendCall) -> list[Held] | None:
         """A `lend` or a `give` takes no snapshot, so it may need no wait however large it is."""
         value = call.value
         if isinstance(value, Payload):
@@ -210,6 +210,7 @@ class WorkerBackend(Backend):
             elif value.error is not None:
                 self._producer.close_channel(route, value)
                 return []
+            self._producer.check(route)  # an earlier sender's end may have closed its channel
             return await self._producer.send(route, _size(call), fill, call.ttl)
 
     def request(
@@ -258,6 +259,6 @@ def _size(call: SendCall) -> Footprint:
     """Lent memory stays the caller's, and its call waits, so nothing can pile up."""
     value = call.value
     if call.mode == "lend":
-        return NOTHING
+        return NO_BYTES
     gpu_bytes = 0 if isinstance(value, Payload) else value.gpu_bytes
     return footprint_of(value.descriptor, value.scalars, gpu_bytes)

@@ -8,6 +8,8 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -70,7 +72,8 @@ class _Jobs:
         until = monotonic() + HOLD_SECONDS
         while job is not None:
             await job.run()
-            may_listen = job.is_awaited and not (job.was_cancelled or self._unstarted)
+            blocks_a_thread = job.on_end is None
+            may_listen = blocks_a_thread and not (job.was_cancelled or self._unstarted)
             self._is_listening = may_listen and self._is_worth_listening(until)
             job.end()
             job = None  # and with it the caller's tensors
@@ -141,11 +144,6 @@ class _Job(Generic[T]):
                 self.error = None  # its traceback would keep the call's tensors in a cycle
         return self.value
 
-    @property
-    def is_awaited(self) -> bool:
-        """Whether a thread is blocked on it."""
-        return self.on_end is None
-
     async def run(self) -> None:
         if self.was_cancelled:
             return
@@ -186,7 +184,7 @@ class CallFuture(concurrent.futures.Future[T], Generic[T]):
     def __init__(self, call: Coroutine[Any, Any, T]) -> None:
         super().__init__()
         self._job = _Job(call)
-        self._job.on_end = self._end
+        self._job.on_end = partial(copy_context().run, self._end)  # for its callbacks
         self._job.start()
 
     def _end(self) -> None:

@@ -88,7 +88,7 @@ class Session:
         self.peer_born = greeted - peer.uptime
         self._handlers: dict[int | str | None, Callable[..., Any]] = {}
         self.route_to(self)
-        self.on_close: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], object]] = []
         self.on_busy: Callable[[], None] = lambda: None
         self.closed = False
         self.tasks = Tasks()  # these end with the session

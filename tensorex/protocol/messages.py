@@ -27,7 +27,7 @@ SEND = 4  # a client's value, and a Send. The sequence number is the id of the r
 INLINE = 1  # the bytes follow the body
 EAGER = 2  # the bytes are the frame's eager data
 CLAIMED = 4  # they were copied while the lease stood
-DEFERRED = 8  # a daemon has not read them yet: ask with a Fetch
+ON_FETCH = 8  # ask with a Fetch: a daemon has not read them yet, or they are few and on a GPU
 ON_CREDIT = 16  # a SEND that has already returned, and gets no reply
 
 CREDIT_BYTES = 64 * 1024  # little enough for a Unix socket's buffer

@@ -4,7 +4,8 @@ A value has one record at each end. Its sender has a `HeldValue` in the rendezvo
 receiver has a `Lease`. A worker that serves a request for another process holds a `Lease` on that
 process's behalf and forwards it, which is also how a daemon relays a value to its client.
 
-A state changes only through `Record.advance`. A move that the table lacks is a bug, and raises.
+After its first, a record's state changes only through `Record.advance`. A move that the table
+lacks is a bug, and raises.
 """
 
 from __future__ import annotations
@@ -19,14 +20,14 @@ class HeldState(StrEnum):
     LEASED = auto()  # one request has it, and no other can
     OVERDUE = auto()  # its ttl ran out while it was leased, so it gets no second lease
     RECEIVED = auto()
-    EXPIRED = auto()  # a tombstone takes its place in the queue
+    EXPIRED = auto()  # a tombstone, which is a new QUEUED record, takes its place and its number
     DROPPED = auto()  # it was withdrawn, or its step was aborted
 
 
 class LeaseState(StrEnum):
     """At the receiver, and at each worker on the way there."""
 
-    DEFERRED = auto()  # a daemon has announced it, and reads it only when asked
+    DEFERRED = auto()  # its holder has announced it, and says where it is only when asked
     OFFERED = auto()  # it can be read, but what is read counts only after a claim
     BORROWED = auto()  # this end has the holder's own memory on loan, and has yet to claim it
     READY = auto()  # the bytes are in this process, and are known to be right
@@ -43,7 +44,7 @@ class Event(StrEnum):
     EXPIRE = auto()
     ACK = auto()  # a `recv` has returned it
     DROP = auto()
-    FETCH = auto()  # the daemon has read it, and says where it is
+    FETCH = auto()  # the holder says where a deferred value is
     BORROW = auto()
     CLAIM = auto()  # the holder confirms that it never took the memory back
     ADOPT = auto()  # a claim that keeps the borrowed memory

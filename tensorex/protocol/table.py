@@ -150,6 +150,10 @@ class Table(Generic[P]):
     def requests(self, name: QueueId) -> int:
         return len(self._queues[name].requests) if name in self._queues else 0
 
+    def senders(self, name: QueueId) -> int:
+        """How many have a queue open as a channel."""
+        return len(self._queues[name].epochs) if name in self._queues else 0
+
     def is_wanted(self, name: QueueId) -> bool:
         """Whether a receiver waits here, with no value to go on with."""
         queue = self._queues.get(name)

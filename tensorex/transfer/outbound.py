@@ -12,10 +12,10 @@ from tensorex.net.managers import Managers
 from tensorex.net.session import Reply
 from tensorex.protocol.messages import (
     CLAIMED,
-    DEFERRED,
     DESCRIPTIONS,
     EAGER,
     INLINE,
+    ON_FETCH,
     PROBE,
     VALUE,
     LeaseId,
@@ -59,7 +59,7 @@ class Outbound:
             header = pack_header(VALUE, flags, number, 0, len(inline), request_id, sequence)
             self._session.writer.post(header + inline)
         else:
-            flags, reply = DEFERRED, None
+            flags, reply = ON_FETCH, None
             if payload is not None:
                 flags, reply = self.choose_way(
                     LeaseId(request_id, sequence), payload, lease, is_awaited
@@ -83,7 +83,7 @@ class Outbound:
             return _PUSHED_INLINE, scalars
         if nbytes <= SMALL_BYTES:
             is_on_host = all(region.gpu is None for region in payload.regions)
-            return (_PUSHED_INLINE, scalars) if is_on_host else (DEFERRED, None)
+            return (_PUSHED_INLINE, scalars) if is_on_host else (ON_FETCH, None)
         is_near = self._session.writes_by == HANDOVER_TRANSPORT
         if (
             self._eager_bytes + nbytes > MAX_UNACKED_BYTES

@@ -1,7 +1,7 @@
 """What `shm` and `cma` share: the fd socket, and the wire between two ends on one host.
 
 The fd socket is a Unix socket between two managers. That it connects proves that they share a host,
-and it passes file file descriptors. The wire is another Unix socket, to which `shm` adds a ring of
+and it passes file descriptors. The wire is another Unix socket, to which `shm` adds a ring of
 shared memory for the eager data in each direction.
 """
 

@@ -254,7 +254,10 @@ class _Tree(Unpacked):
     def _may_be_small(self) -> bool:
         """A tree of many leaves is otherwise described in slices, between turns of the loop."""
         sizes = (getattr(leaf, "nbytes", 0) for leaf in self._leaves.tree.tensors)
-        return all(total <= SMALL_BYTES for total in accumulate(sizes))
+        try:
+            return all(total <= SMALL_BYTES for total in accumulate(sizes))
+        except RuntimeError:  # a sparse tensor, which `describe` refuses with its path
+            return False
 
     async def pack(self, allocator: Allocator, *, snapshot: bool) -> Payload:
         layouts, descriptor = list(self._layouts.values()), self.descriptor

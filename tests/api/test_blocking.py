@@ -1,6 +1,8 @@
 """`tx.blocking`, and forks. Each runs in a program of its own, as gRPC wants one loop a process."""
 
 import asyncio
+import contextvars
+import queue
 
 import pytest
 
@@ -147,3 +149,15 @@ async def test_a_child_cannot_start_a_node_of_its_own():
                 assert os.waitpid(pid, 0)[1] == 0
         asyncio.run(main())
     """)
+
+
+def test_a_futures_callback_sees_its_callers_context():
+    variable, seen = contextvars.ContextVar("caller"), queue.SimpleQueue()
+    with tx.blocking.Worker("a") as node:
+        for number in range(50):
+            node.stats()  # so that the next call finds the loop waiting for it
+            variable.set(number)
+            future = node.recv("x", src="a", wait=False)
+            future.add_done_callback(lambda _: seen.put(variable.get(None)))
+            node.send("x", 1, to="a")
+            assert seen.get(timeout=10) == number

@@ -364,3 +364,19 @@ async def test_closing_a_channel_does_not_wait_for_a_dead_daemon():
         await eventually(lambda: not client._backend.daemon.connections)
         with within(1), pytest.raises(tx.UnavailableError):
             await sender.__aexit__(None)
+
+
+async def test_a_sender_that_follows_a_failed_one_leaves_no_end_for_the_next_pair(through):
+    async with ends(through) as (a, b, both):
+        with pytest.raises(ValueError):
+            async with a.sender("c", to="b"):
+                raise ValueError
+        for number in (1, 2):
+            async with a.sender("c", to="b") as sender:
+                await sender.send(number)
+                async with b.receiver("c", src="a") as receiver:
+                    if number == 1:
+                        with pytest.raises(tx.AbortedError):
+                            await receiver.recv()
+                    assert await receiver.recv() == number
+                await until_stat(both[0], "waiters", 0)

@@ -120,3 +120,21 @@ async def test_a_restarted_daemon_gets_no_value_again_and_flush_says_so(lasting)
                 assert not (await client.stats()).values
                 with pytest.raises(tx.PeerRestartedError):
                     await client.flush()
+
+
+async def test_nothing_overtakes_a_value_on_credit(lasting):
+    async with workers("a") as (a,), streaming(a.address) as (client, sender):
+        count = await send_until_on_credit(client, sender)
+        await a.send("c", value(count), to="a")  # before the loop has read the client's
+        assert await numbers(a, count + 1) == list(range(count + 1))
+
+
+async def test_two_clients_that_take_turns_on_a_channel_keep_their_order():
+    with Daemon("a") as daemon:
+        async with (
+            streaming(daemon.address) as (client, one),
+            streaming(daemon.address) as (_, other),
+        ):
+            for number in range(400):
+                await (one, other)[number // 25 % 2].send(value(number))
+            assert await numbers(client, 400) == list(range(400))

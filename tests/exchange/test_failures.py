@@ -247,9 +247,9 @@ async def test_an_abort_reaches_workers_that_are_far_or_late():
 def heard(monkeypatch):
     """Counts the abort messages that each worker gets from its peers."""
 
-    def count(aborts, message):
+    def count(aborts, *message):
         counts[str(aborts._peers._own)] += 1
-        return hear(aborts, message)
+        return hear(aborts, *message)
 
     counts, hear = Counter(), Aborts.hear
     monkeypatch.setattr(Aborts, "hear", count)
@@ -335,6 +335,19 @@ async def test_an_abort_goes_round_a_link_that_is_silently_broken():
                 await c.recv("x", src="c", step=0, timeout=4)
             cable.cut()
             await aborting
+
+
+async def test_an_abort_outlives_a_worker_that_had_yet_to_find_a_peer_cut_off():
+    async with workers("c", "b", transports=["grpc"]) as (c, b), Proxy(c.address) as cable:
+        peers = {"b": b.address, "c": cable.address}
+        async with tx.Worker("a", peers=peers, advertise=free_address()) as a:
+            await until_connected(a, b, c, peers=2)
+            cable.silent = True
+            aborting = asyncio.create_task(a.abort(0, "stop"))
+            await until_aborted(b, 0)
+            aborting.cancel()
+            await asyncio.wait([aborting])
+        await until_aborted(c, 0)
 
 
 async def test_close_flushes_then_logs_what_it_drops(caplog):

@@ -52,7 +52,7 @@ class End:
     def assert_unharmed(self):
         assert self._links() == self.links
         for (link,), (transport, _) in zip(self.links, PAIRS, strict=True):
-            assert transport not in link.refused
+            assert transport not in link.inbound.reader.refused
 
 
 class Holder(End):

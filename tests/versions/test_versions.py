@@ -350,3 +350,34 @@ async def test_a_fetch_whose_pin_was_cut_hears_what_is_held_now(gate, src, versi
                         await fetching
                 for node in (publisher, reader):
                     await node.unpublish("m")
+
+
+async def test_readers_of_several_sources_do_not_hold_a_publisher_up_for_ever():
+    async def read_on():
+        while True:
+            await reader.fetch("w", src=["a", "b"])
+
+    async with workers("a", "b", "reader", memory=5 * BULK // 2) as (a, b, reader):
+        await b.publish("w", {"b": 1}, version=1)  # it lags, so the readers pin the older one
+        for version in (1, 2):
+            await a.publish("w", {"a": noise()}, version=version)
+        readers = [asyncio.create_task(read_on()) for _ in range(10)]
+        await asyncio.sleep(0.2)
+        await a.publish("w", {"a": noise()}, version=3, timeout=10)
+        for each in readers:
+            each.cancel()
+        await asyncio.wait(readers)
+        for each in (a, b):
+            await each.unpublish("w")
+
+
+async def test_a_version_that_replaces_another_waits_behind_no_send():
+    async with workers("a", "b", memory=100 * 2**16) as (a, b):
+        await a.publish("w", noise(40 * 2**16), version=1, keep=1)
+        await a.send("x", noise(30 * 2**16), to="b")
+        waiting = asyncio.create_task(a.send("x", noise(40 * 2**16), to="b"))
+        await asyncio.sleep(0.05)
+        await a.publish("w", noise(45 * 2**16), version=2, keep=1, timeout=5)
+        assert (await b.fetch("w", src="a"))[0] == 2
+        await asyncio.gather(waiting, b.recv("x", src="a"), b.recv("x", src="a"))
+        await a.unpublish("w")

@@ -2,8 +2,8 @@
 
 A worker tells each of its peers, and lists them in the message as informed. So a peer passes it on
 only to those that the first cannot reach, and a full mesh needs one message for each worker. If a
-reply is late or its connection breaks, the abort is sent again with no list, and then everyone
-tells all their peers once.
+reply is late, or a connection breaks just after it carried the abort, that is sent again with no
+list, and then everyone tells all their peers once.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from tensorex.concurrency import run_all
@@ -68,15 +69,20 @@ class Aborts:
         self._apply(abort)
         return self._wait_for(self._tell_the_uninformed(abort))
 
-    def hear(self, abort: pb.Abort) -> Awaitable[None] | None:
+    def hear(self, abort: pb.Abort, session: Session) -> Awaitable[None] | None:
         """The same for a peer's abort, unless it is no news."""
         is_news = abort.id not in self._seen
         if is_news:
             self._apply(abort)
-        if not (abort.informed or self._seen[abort.id]):
-            self._seen[abort.id] = True
+        if not abort.informed:
             return self._wait_for(self._tell_all(abort))
-        return self._wait_for(self._tell_the_uninformed(abort)) if is_news else None
+        if not is_news:
+            return None
+        if self._endpoint.incarnation in abort.informed:  # else it is a replay
+            # Its sender may die before it has found that it cannot reach the others.
+            session.on_close.append(fall_back := partial(self._tell_all, abort))
+            asyncio.get_running_loop().call_later(ABORT_SECONDS, session.on_close.remove, fall_back)
+        return self._wait_for(self._tell_the_uninformed(abort))
 
     def replay(self, peer: Peer, session: Session) -> None:
         """Tell a peer that has just connected of the aborts that it may have missed."""
@@ -117,8 +123,9 @@ class Aborts:
         connected = (peer.incarnation for peer in self._peers if peer.connections)
         return {self._endpoint.incarnation, *connected}
 
-    async def _wait_for(self, telling: asyncio.Task[None]) -> None:
-        await asyncio.wait([telling], timeout=ABORT_SECONDS)
+    async def _wait_for(self, telling: asyncio.Task[None] | None) -> None:
+        if telling is not None:
+            await asyncio.wait([telling], timeout=ABORT_SECONDS)
 
     def _tell_the_uninformed(self, abort: pb.Abort) -> asyncio.Task[None]:
         informed = set(abort.informed)
@@ -135,13 +142,14 @@ class Aborts:
                 async with asyncio.timeout(REPLY_SECONDS):
                     await session.call(abort=message)
             except (SessionLostError, TimeoutError):
-                if self._seen.get(abort.id) is False:
-                    self._seen[abort.id] = True
-                    await self._tell_all(abort)
+                await self._wait_for(self._tell_all(abort))
 
         return self._endpoint.tasks.spawn(run_all(map(tell, sessions)))
 
-    def _tell_all(self, abort: pb.Abort) -> asyncio.Task[None]:
+    def _tell_all(self, abort: pb.Abort) -> asyncio.Task[None] | None:
+        if self._seen.get(abort.id, True) or self._endpoint.stopped:
+            return None
+        self._seen[abort.id] = True
         message = pb.Abort(step=abort.step, reason=abort.reason, id=abort.id)
         if kept := self._aborts.get(step_from_wire(abort.step)):
             kept.told_by_others = frozenset()

@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
         return Footprint(memory, device_memory)
 
 
-NOTHING = Footprint()
+NO_BYTES = Footprint()
 
 
 def footprint_of(descriptor: Descriptor, scalars: bytes, gpu_bytes: int = 0) -> Footprint:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -51,6 +51,9 @@ class Exchange:
         self.bytes_sent = 0
         # Channels whose client is cut off, each with what ends it before a successor's begins.
         self.lapsing_channels: dict[QueueId, Callable[[], None]] = {}
+        # Channels on which a client has credit: its producer, and what reads its connection.
+        self.on_credit: dict[QueueId, tuple[object, Callable[[], None]]] = {}
+        self._is_catching_up = False
         self._chunks = ChunkReader(peers)
         self._cache = ChunkCache(endpoint, self._chunks, limits.memory)
         self._requests: dict[Request, None] = {}
@@ -73,6 +76,17 @@ class Exchange:
                 f"{self.name} restarted: its incarnation is {self.endpoint.incarnation:016x}, "
                 f"not {key.incarnation:016x}"
             )
+
+    def catch_up(self, queues: Iterable[QueueId], asker: object = None) -> None:
+        """Hold the values whose sends have returned on credit, so that nothing overtakes them."""
+        for queue in () if self._is_catching_up else queues:
+            producer, read_pending = self.on_credit.get(queue, (asker, None))
+            if read_pending is not None and producer is not asker:
+                self._is_catching_up = True  # a connection must not be read from its own handler
+                try:
+                    read_pending()
+                finally:
+                    self._is_catching_up = False
 
     def request(
         self, key: Key, queue: QueueId, window: int, query: pb.Query | None = None
@@ -162,7 +176,8 @@ class Exchange:
         if not waiters and step is not None:
             del self._steps[step]
 
-    def cleanup(self, step: Step) -> None:
+    def cleanup(self, step: Step, asker: object = None) -> None:
+        self.catch_up(list(self.on_credit), asker)
         self.aborts.forget(step)
         self._end_step(step, AbortedError(f"step {step!r} was cleaned up on {self.name}"))
         if step is None:

@@ -22,7 +22,7 @@ from tensorex.protocol.table import HeldValue, Table
 from tensorex.quantities import format_size
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload
-from tensorex_server.exchange.budget import NOTHING, Budget, Footprint, Reservation
+from tensorex_server.exchange.budget import NO_BYTES, Budget, Footprint, Reservation
 from tensorex_server.exchange.peers import Peers
 
 log = logging.getLogger("tensorex")
@@ -40,11 +40,11 @@ class Outbox:
         self.table: Table[Payload] = Table()
         self.budget = Budget(limits, self.table.is_wanted, is_contended)
         self._peers = peers
-        self.published = NOTHING  # the versions that are kept, which no receiver will free
+        self.published = NO_BYTES  # the versions that are kept, which no receiver will free
         self._reserving: Waiters[Footprint] = Waiters()
         self._warned = 0.0
 
-    def check_fits(self, size: Footprint, published: Footprint = NOTHING) -> None:
+    def check_fits(self, size: Footprint, published: Footprint = NO_BYTES) -> None:
         """Raise if a value can never fit beside some published versions."""
         amounts = zip(Footprint._fields, size, published, self.budget.limits, strict=True)
         for setting, needed, taken, limit in amounts:
@@ -113,6 +113,11 @@ class Outbox:
             self.expire_after(values, ttl)
         return values
 
+    def look_for_request(self, held: Held) -> None:
+        """In a quick exchange it has often come already, and the loop may not turn for a while."""
+        if peer := self._peers.other(held.home.receiver):
+            peer.poll()
+
     def expire_after(self, values: list[Held], ttl: float) -> None:
         for held in values:
             if not held.has_ended:
@@ -140,23 +145,23 @@ class Outbox:
         return run_all(map(self._follow, by_receiver.values()))
 
     async def _follow(self, values: list[Held]) -> None:
-        receipt, peer = _Receipt(len(values)), self._peers.other(values[0].home.receiver)
+        delivery, peer = _Delivery(len(values)), self._peers.other(values[0].home.receiver)
         for held in values:
             if held.has_ended:
-                receipt(held)
+                delivery(held)
             else:
-                held.watchers += (receipt,)
+                held.watchers += (delivery,)
         if peer is not None:
-            peer.watch(receipt)
+            peer.watch(delivery)
         try:
-            await receipt.future
+            await delivery.future
         except BaseException:
             for held in values:
-                held.watchers = tuple(each for each in held.watchers if each is not receipt)
+                held.watchers = tuple(each for each in held.watchers if each is not delivery)
             raise
         finally:
             if peer is not None:
-                peer.unwatch(receipt)
+                peer.unwatch(delivery)
 
     def pending(self, sender: Hashable, step: Step) -> list[Held]:
         values = self.table if step is None else self.table.in_step(step)
@@ -184,8 +189,8 @@ class Outbox:
                 describe(stats, held, incarnation)
 
 
-class _Receipt:
-    """Follows some values to one receiver."""
+class _Delivery:
+    """Waits for some values to reach one receiver."""
 
     def __init__(self, count: int) -> None:
         self._left = count

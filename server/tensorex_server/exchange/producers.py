@@ -9,6 +9,7 @@ from functools import partial
 from tensorex.concurrency import KeyedLock
 from tensorex.keys import Key, QueueId, Step, queue_of
 from tensorex.protocol.routes import Route
+from tensorex.protocol.states import QUEUED
 from tensorex.protocol.table import Epoch, HeldValue
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.budget import Footprint, footprint_of
@@ -19,7 +20,9 @@ from tensorex_server.exchange.outbox import Held
 class Producer:
     """One caller's sends and channels. The worker's own caller has one, and so has each client."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, *, polls: bool = False) -> None:
+        """Only the worker's own caller `polls`, since a client's sends come from a handler."""
+        self._polls = polls
         self._exchange, self._outbox = exchange, exchange.outbox
         self._order = KeyedLock()
         self._channels: dict[QueueId, tuple[Key, Epoch]] = {}
@@ -27,6 +30,8 @@ class Producer:
     def check(self, route: Route) -> None:
         """Raise unless a value may be sent on a route."""
         exchange = self._exchange
+        if exchange.on_credit:
+            exchange.catch_up(route.queues, self)
         if route.on_channel and all(map(self._channels.__contains__, route.queues)):
             return  # opening it made the same checks
         for key in route.keys:
@@ -52,11 +57,12 @@ class Producer:
             return None
         size = size or footprint_of(payload.descriptor, payload.scalars)
         reservation = self._outbox.budget.try_reserve(size, route.queues)
-        return (
-            None
-            if reservation is None
-            else self._outbox.hold(self, route, payload, reservation, ttl)
-        )
+        if reservation is None:
+            return None
+        values = self._outbox.hold(self, route, payload, reservation, ttl)
+        if values[0].state is QUEUED and self._polls:
+            self._outbox.look_for_request(values[0])
+        return values
 
     @asynccontextmanager
     async def turn(self, route: Route) -> AsyncIterator[None]:
@@ -100,6 +106,10 @@ class Producer:
             if end_predecessor := exchange.lapsing_channels.pop(queue, None):
                 end_predecessor()
             self._channels[queue] = key, self._outbox.table.open_channel(queue)
+
+    @property
+    def channels(self) -> list[QueueId]:
+        return list(self._channels)
 
     def close_channel(self, route: Route, end: Payload) -> None:
         self.check(route)  # another sender may have closed it meanwhile

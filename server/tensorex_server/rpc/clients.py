@@ -99,9 +99,9 @@ class ClientState:
         self._last_on_credit = 0  # its request id, by which a repeat is known
 
     def attach(self, connection: Connection) -> None:
-        if (stale := self.connection) is not None:
-            stale.session.read_pending()
-            stale.session.close()
+        self._read_pending()
+        if self.connection is not None:
+            self.connection.session.close()
         if self._grace is not None:
             self._grace.cancel()
         self.producer.resume_channels()
@@ -155,26 +155,37 @@ class ClientState:
         return send.intake
 
     def grant_credit(self, nbytes: int) -> int:
-        """Replace what is left of the client's credit, if the budget has plenty to spare."""
-        if not nbytes or self._closing.is_set():
+        """Replace what is left of the client's credit, if the budget has plenty to spare.
+
+        The order of two clients' sends on one channel could not be told if both had credit.
+        """
+        channels, on_credit = self.producer.channels, self._exchange.on_credit
+        is_alone = all(self._outbox.table.senders(queue) == 1 for queue in channels)
+        if not (nbytes and is_alone) or self._closing.is_set():
             return 0
         nbytes = min(nbytes, CREDIT_BYTES)
         if not self._outbox.budget.try_set_aside(nbytes - self._credit):
             return 0
         self._credit = nbytes
+        on_credit |= dict.fromkeys(channels, (self.producer, self._read_pending))
         if self._credit_timer is not None:
             self._credit_timer.cancel()
         loop = asyncio.get_running_loop()
         self._credit_timer = loop.call_later(2 * CREDIT_SECONDS, self._end_credit)
         return nbytes
 
-    def _end_credit(self) -> None:
-        timer = self._credit_timer
-        if self.connection is not None:  # this loop may have been too busy to read what has come
+    def _read_pending(self) -> None:
+        if self.connection is not None:
             self.connection.session.read_pending()
+
+    def _end_credit(self) -> None:
+        timer, on_credit = self._credit_timer, self._exchange.on_credit
+        self._read_pending()  # this loop may have been too busy to
         if self._credit_timer is timer:
             self._outbox.budget.put_back(self._credit)
             self._credit, self._credit_timer = 0, None
+            for queue in [each for each, its in on_credit.items() if its[0] is self.producer]:
+                del on_credit[queue]
 
     def send_on_credit(self, request_id: int, asked: AskedSend, lease: RemoteLease) -> None:
         """Hold a value whose `send` has already returned."""

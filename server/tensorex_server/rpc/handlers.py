@@ -104,7 +104,7 @@ class WorkerHandlers:
         return {"hint": await near_misses(self._exchange, *parse_key(request))}
 
     def on_abort(self, abort: pb.Abort) -> Awaitable[None] | None:
-        return self._exchange.aborts.hear(abort)
+        return self._exchange.aborts.hear(abort, self._connection.session)
 
 
 class DaemonHandlers(WorkerHandlers):
@@ -164,7 +164,7 @@ class DaemonHandlers(WorkerHandlers):
         self._exchange.versions.drop(name)
 
     def on_cleanup(self, step: pb.Step) -> None:
-        self._exchange.cleanup(step_from_wire(step))
+        self._exchange.cleanup(step_from_wire(step), self._client.producer)
 
     def on_add_peer(self, peer: pb.AddPeer) -> None:
         address = parse_peer("the address", peer.address)

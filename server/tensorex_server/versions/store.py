@@ -15,7 +15,7 @@ from tensorex.protocol.routes import Route
 from tensorex.sharding.boxes import Chunk, decode_boxes
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload, answer_payload, chunk_payload
-from tensorex_server.exchange.budget import NOTHING, Footprint, Reservation
+from tensorex_server.exchange.budget import NO_BYTES, Footprint, Reservation
 from tensorex_server.exchange.outbox import Outbox
 
 CHILDREN = 2  # of a relay
@@ -100,7 +100,11 @@ class VersionStore:
                 version.is_being_replaced = True
                 stack.callback(self._end_replacing, version)
             extra = size.less(version.reservation.size for version in replaced)
-            reservation = await self._outbox.reserve(Footprint(*(max(0, n) for n in extra)), route)
+            if replaced:  # in line it could wait for a receiver that waits for these versions
+                extra = Footprint(*(max(0, nbytes) for nbytes in extra))
+                budget.charge(reservation := Reservation(budget, extra, ()))
+            else:
+                reservation = await self._outbox.reserve(size, route)
             stack.callback(budget.release, reservation)
             payload = await fill()
             while any(version.pins for version in replaced):
@@ -147,7 +151,7 @@ class VersionStore:
 
     async def find(self, name: str, query: pb.VersionQuery, held: ExitStack) -> Payload:
         """Wait for a version, and say what it is and which others are kept."""
-        while (version := self._look_up(name, query)) is None or _must_wait(version, query):
+        while (version := self._look_up(name, query)) is None or self._must_wait(version, query):
             await self._change()
         kept = self._kept.get(name, {}).values()
         answer = pb.Edition(version=version.number, serial=version.serial)
@@ -204,6 +208,16 @@ class VersionStore:
             )
         return kept.get(query.exactly)
 
+    def _must_wait(self, version: _Version, query: pb.VersionQuery) -> bool:
+        """New readers wait while a version is replaced, or they could hold it up for ever.
+
+        One that already pins something goes on, since another publisher may be waiting for it.
+        """
+        if query.pin == query.PIN_NONE:  # a reader of several sources, which may choose any
+            return any(each.is_being_replaced for each in self._kept.get(version.name, {}).values())
+        has_pins = query.HasField("serial") or query.pin == query.PIN_ALL
+        return version.is_being_replaced and not has_pins
+
     async def _change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
@@ -217,7 +231,7 @@ class VersionStore:
         kept = list(self._kept.get(name, {}).values())
         return kept[: max(0, len(kept) - keep)]
 
-    def _evict(self, versions: list[_Version], added: Footprint = NOTHING) -> None:
+    def _evict(self, versions: list[_Version], added: Footprint = NO_BYTES) -> None:
         for version in versions:
             del self._kept[version.name][version.number]
             if not self._kept[version.name]:
@@ -247,12 +261,3 @@ class VersionStore:
 
 def _sizes(versions: list[_Version]) -> list[Footprint]:
     return [version.reservation.size for version in versions]
-
-
-def _must_wait(version: _Version, query: pb.VersionQuery) -> bool:
-    """Or readers that overlap could hold a publisher up for ever.
-
-    A reader that already pins something goes on, since another publisher may be waiting for it.
-    """
-    has_pins = query.HasField("serial") or query.pin == query.PIN_ALL
-    return version.is_being_replaced and not has_pins
