@@ -8,7 +8,7 @@ import pytest
 
 import tensorex as tx
 from tensorex.sharding import plans as assembly
-from tensorex_server.versions import chunks
+from tensorex_server.exchange import chunks
 from tests.harness import Daemon, assert_same, free_address, noise, until_stat, workers
 
 pytestmark = pytest.mark.anyio

@@ -26,13 +26,13 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex_server.exchange.aborts import Aborts
 from tensorex_server.exchange.budget import Footprint
+from tensorex_server.exchange.chunks import ChunkCache, ChunkReader
 from tensorex_server.exchange.local_requests import Answer, LocalRequest, QueryRequest
 from tensorex_server.exchange.outbox import Outbox
 from tensorex_server.exchange.peers import Peers
 from tensorex_server.exchange.relays import Relays
+from tensorex_server.exchange.versions import VersionStore
 from tensorex_server.exchange.wildcards import Wildcards
-from tensorex_server.versions.chunks import ChunkCache, ChunkReader
-from tensorex_server.versions.store import VersionStore
 
 
 class Exchange:

@@ -1,1 +1,0 @@
-"""Published versions: keeping them, and reading them from a publisher or a relay."""
