@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from operator import attrgetter
@@ -50,38 +51,35 @@ _BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.No
 _KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
 
 
+@dataclass(eq=False, repr=False)
 class Manifest:
     """An opened manifest. A part is one tensor, or a bundle of small ones."""
 
-    def __init__(
-        self,
-        nodes: tuple[Node, ...],
-        specs: Sequence[Spec],
-        ties: Sequence[int],
-        parts: Sequence[int],
-        offsets: Sequence[int],
-        placements: Mapping[int, Placement] | None = None,
-    ) -> None:
-        self.placements = placements or {}  # of the leaves that are shards
-        self.nodes, self.specs, self.ties = nodes, specs, ties
-        self.parts, self.offsets = parts, offsets
-        self.fits = list(map(attrgetter("fit"), specs))
-        self.single = specs[0] if nodes == SINGLE and specs[0].is_raw else None
+    nodes: tuple[Node, ...]
+    specs: Sequence[Spec]  # one for each tensor, as are `parts` and `offsets`
+    ties: Sequence[int]  # each tensor leaf's tensor, or empty if no leaves are tied
+    parts: Sequence[int]
+    offsets: Sequence[int]
+    placements: Mapping[int, Placement] = field(default_factory=dict)  # of leaves that are shards
+
+    def __post_init__(self) -> None:
+        self.fits = list(map(attrgetter("fit"), self.specs))
+        self.single = self.specs[0] if self.nodes == SINGLE and self.specs[0].is_raw else None
 
     @cached_property
-    def _is_unbundled(self) -> NDArray[np.bool_]:
+    def _sharers(self) -> NDArray[np.intp]:
+        """For each tensor, how many are in its part."""
         parts = np.array(self.parts, np.int64)
-        is_unbundled: NDArray[np.bool_] = np.bincount(parts)[parts] == 1
-        return is_unbundled
+        return np.bincount(parts)[parts]
 
     @cached_property
     def unbundled(self) -> list[int]:
         """The tensors that have a part of their own."""
-        return list(np.flatnonzero(self._is_unbundled).tolist())
+        return list(np.flatnonzero(self._sharers == 1).tolist())
 
     @cached_property
     def bundled(self) -> list[int]:
-        return list(np.flatnonzero(~self._is_unbundled).tolist())
+        return list(np.flatnonzero(self._sharers > 1).tolist())
 
     @cached_property
     def order(self) -> list[int]:
@@ -99,10 +97,9 @@ class Manifest:
     @cached_property
     def other_leaves(self) -> list[tuple[Path, Node]]:
         """The scalars and `DEAD`s."""
-        if all(isinstance(node, Branch) or node == TENSOR for node in self.nodes):
+        if SCALAR not in self.nodes and NOTHING not in self.nodes:
             return []
-        leaves = walk(self.nodes, into_flat=False)
-        return [(path, node) for path, node in leaves if isinstance(node, int) and node != TENSOR]
+        return [(path, node) for path, node in walk(self.nodes) if node in (SCALAR, NOTHING)]
 
     @cached_property
     def scalar_count(self) -> int:

@@ -19,11 +19,10 @@ from tensorex.quantities import KIB
 from tensorex.values.frameworks import framework_of
 from tensorex.values.frameworks.base import Framework
 from tensorex.values.specs import Spec, spec_of
-from tensorex.values.trees import Flat, format_path, path_of_tensor
+from tensorex.values.trees import Flat
 
 SMALL_LEAF_BYTES = 32 * KIB
 LEAVES_PER_TURN = 256  # to work on before the loop serves others
-_ARRAY = np.ndarray
 NO_TENSOR = spec_of("", None, ())
 
 
@@ -76,7 +75,7 @@ class Leaves:
         return spec.framework, spec.fit, self.addresses[index], place
 
     def where(self, index: int) -> str:
-        return format_path(self._root, path_of_tensor(self.tree.nodes, index))
+        return self.tree.where(self._root, index)
 
     def _describe(self, count: int) -> None:
         first, specs, addresses = len(self.specs), self.specs, self.addresses
@@ -109,14 +108,14 @@ class Leaves:
         for framework, layouts in marked.items():
             if self._writing:
                 framework.follow_readers(list(layouts.values()))
-            framework.mark(list(layouts.values()))
+            framework.mark(list(layouts.values()), {})
             for index, layout in layouts.items():
                 self._keep(index, layout)
 
     def _describe_small_arrays(self, leaves: list[Any]) -> bool:
         """Describe a column at a time, three times as fast, if all are small NumPy arrays."""
         usable = attrgetter("flags.carray" if self._writing else "flags.c_contiguous")
-        if set(map(type, leaves)) != {_ARRAY} or not all(map(usable, leaves)):
+        if set(map(type, leaves)) != {np.ndarray} or not all(map(usable, leaves)):
             return False
         dtypes, shapes = map(attrgetter("dtype"), leaves), map(attrgetter("shape"), leaves)
         try:

@@ -16,7 +16,7 @@ from tensorex.values.descriptors import Manifest
 from tensorex.values.frameworks import framework_of
 from tensorex.values.leaves import LEAVES_PER_TURN, NO_TENSOR, Leaves
 from tensorex.values.shards import unwrap_shards
-from tensorex.values.trees import DEAD, SCALAR, TENSOR, Flat, Path, build, format_path, walk
+from tensorex.values.trees import DEAD, SCALAR, Flat, Path, build, format_path
 
 NOWHERE = -1
 _CONTAINERS = (dict, list, tuple)
@@ -37,9 +37,9 @@ def _misfit(path: Path, problem: str) -> InvalidArgumentError:
 
 class Out:
     def __init__(self, flat: Flat, *, sharded: bool = False) -> None:
-        self._tree, self._flat = flat.root, flat
-        self.placements = unwrap_shards(self._flat, "out") if sharded else {}
-        self.leaves = Leaves(self._flat, "out", writing=True)
+        self._flat = flat
+        self.placements = unwrap_shards(flat, "out") if sharded else {}
+        self.leaves = Leaves(flat, "out", writing=True)
         self._apart: bool | None = None
 
     @property
@@ -166,12 +166,12 @@ class Out:
             *((path, tensors[tensor]) for path, tensor in fit.blobs),
             *((path, next(values) if node == SCALAR else DEAD) for path, node in sent.other_leaves),
         ]
-        return _merge(self._tree, changes, 0)[0] if changes else self._tree
+        return _merge(self._flat.root, changes, 0)[0] if changes else self._flat.root
 
     def _renewed(self) -> Iterator[tuple[Path, Any]]:
         """Tensors whose library must be told that they were filled, which only happens on GPUs."""
         if self.gpus:
-            paths = (path for path, node in walk(self._flat.nodes) if node == TENSOR)
+            paths = self._flat.tensor_paths()
             for leaf, (path, tensor) in enumerate(zip(paths, self._flat.tensors, strict=True)):
                 if leaf not in self.placements and (framework := framework_of(tensor)) is not None:
                     yield path, framework.written(tensor)

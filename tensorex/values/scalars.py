@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from operator import methodcaller
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -14,7 +13,7 @@ from tensorex.limits import MAX_DESCRIPTION_BYTES
 from tensorex.quantities import format_size
 from tensorex.quoting import quoted
 from tensorex.v1.tensor_pb2 import Scalars
-from tensorex.values.strings import TEXT_CODEC, encode_text
+from tensorex.values.strings import decode_text, encode_text
 
 _DOUBLE = struct.Struct("<d")
 _DECODERS: dict[bytes, Callable[[bytes], Any]] = {
@@ -22,7 +21,7 @@ _DECODERS: dict[bytes, Callable[[bytes], Any]] = {
     b"b": {b"\0": False, b"\1": True}.__getitem__,
     b"i": lambda data: int.from_bytes(data, "little", signed=True),
     b"f": lambda data: _DOUBLE.unpack(data)[0],
-    b"s": methodcaller("decode", *TEXT_CODEC),
+    b"s": decode_text,
     b"y": bytes,
 }
 
@@ -49,8 +48,6 @@ def encode_scalar(value: Any) -> bytes:
 def decode_scalar(data: bytes) -> Any:
     try:
         return _DECODERS[data[:1]](data[1:])
-    except UnicodeDecodeError as error:
-        raise ProtocolError(f"a string is not UTF-8: {error.reason}") from None
     except (KeyError, struct.error):
         raise ProtocolError(f"{quoted(data[:32])} is not a scalar") from None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensorex.errors import InvalidArgumentError
 from tensorex.quoting import quoted
 from tensorex.values.specs import check_shape
-from tensorex.values.trees import Flat, format_path, path_of_tensor
+from tensorex.values.trees import Flat
 
 
 class Placement(NamedTuple):
@@ -59,8 +59,7 @@ def unwrap_shards(tree: Flat, root: str) -> dict[int, Placement]:
             try:
                 leaf = _shard_of(leaf)
             except InvalidArgumentError as error:
-                where = format_path(root, path_of_tensor(tree.nodes, index))
-                raise error.reworded(f"{where}: {error}") from None
+                raise error.reworded(f"{tree.where(root, index)}: {error}") from None
         if isinstance(leaf, Shard):
             tree.tensors[index] = leaf.local
             placements[index] = Placement(leaf.offset, leaf.global_shape)

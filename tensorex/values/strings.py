@@ -13,17 +13,17 @@ from tensorex.dtypes import DType
 from tensorex.errors import ProtocolError
 
 T = TypeVar("T")
-TEXT_CODEC = "utf-8", "surrogatepass"
+_TEXT_CODEC = "utf-8", "surrogatepass"
 _LONGEST_SHIFT = 63
 
 
 def encode_text(text: str) -> bytes:
-    return text.encode(*TEXT_CODEC)
+    return text.encode(*_TEXT_CODEC)
 
 
 def decode_text(data: bytes | memoryview) -> str:
     try:
-        return str(data, *TEXT_CODEC)
+        return str(data, *_TEXT_CODEC)
     except UnicodeDecodeError as error:
         raise ProtocolError(f"a string is not UTF-8: {error.reason}") from None
 

@@ -59,6 +59,17 @@ class Flat:
         self.root, self._items = tree, 0
         self._add(tree, 0)
 
+    def tensor_paths(self) -> Iterator[Path]:
+        for path, node in walk(self.nodes):
+            if node == TENSOR:
+                yield path
+            elif isinstance(node, Branch) and node.flat:
+                yield from ((*path, key) for key in node.keys)
+
+    def where(self, root: str, index: int) -> str:
+        """Names a tensor for an error, as in `value['w'][0]`."""
+        return format_path(root, next(islice(self.tensor_paths(), index, None)))
+
     def _add(self, node: Any, depth: int) -> None:
         if type(node) in _tensor_types:
             self.nodes.append(TENSOR)
@@ -158,24 +169,14 @@ def _build(nodes: Iterator[Node], tensors: Iterator[Any], scalars: Iterator[Any]
     return dict(zip(keys, below, strict=True)) if kind is dict else kind(below)
 
 
-def walk(nodes: Iterable[Node], *, into_flat: bool = True) -> Iterator[tuple[Path, Node]]:
-    """Every node with its path, and if `into_flat` the tensors that have no node too."""
-    return _walk(iter(nodes), (), into_flat)
-
-
-def _walk(nodes: Iterator[Node], path: Path, into_flat: bool) -> Iterator[tuple[Path, Node]]:
-    node = next(nodes)
+def walk(nodes: Iterable[Node], path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Every node with its path. The tensors of a flat branch have no nodes."""
+    rest = iter(nodes)
+    node = next(rest)
     yield path, node
-    if isinstance(node, Branch) and (into_flat or not node.flat):
+    if isinstance(node, Branch) and not node.flat:
         for key in node.keys:
-            if node.flat:
-                yield (*path, key), TENSOR
-            else:
-                yield from _walk(nodes, (*path, key), into_flat)
-
-
-def path_of_tensor(nodes: Iterable[Node], index: int) -> Path:
-    return next(islice((path for path, node in walk(nodes) if node == TENSOR), index, None))
+            yield from walk(rest, (*path, key))
 
 
 def with_plain_keys(nodes: list[Node]) -> list[Node]:
@@ -184,7 +185,7 @@ def with_plain_keys(nodes: list[Node]) -> list[Node]:
         node._replace(keys=_plain_keys(node.keys, path))
         if isinstance(node, Branch) and node.kind is dict
         else node
-        for path, node in walk(nodes, into_flat=False)
+        for path, node in walk(nodes)
     ]
 
 

@@ -91,8 +91,8 @@ class Framework(ABC):
         """Whether its tensors may depend on the caller's CUDA streams, and so need `mark`."""
         return True
 
-    def mark(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
-        """Make described tensors wait for what is queued on the caller's current streams."""
+    def mark(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:  # noqa: B027
+        """Make described tensors wait for what is queued on `streams`, or else the current ones."""
 
     def follow_readers(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
         """Before `mark`, for tensors that are to be written, if it covers only their writers."""
@@ -111,7 +111,7 @@ class Framework(ABC):
 
     def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
         """`mark` for tensors from `empty`, whose memory earlier kernels may still be using."""
-        self.mark(layouts)
+        self.mark(layouts, streams)
 
 
 def mark_streams(layouts: Sequence[Layout], stream_of: Callable[[int], Any]) -> None:

@@ -20,8 +20,8 @@ class CuPy(Framework):
         owner = ObjectOwner(tensor)
         return Layout(tensor.data.ptr, tensor.dtype, tensor.shape, strides, owner, tensor.device.id)
 
-    def mark(self, layouts: Sequence[Layout]) -> None:
-        mark_streams(layouts, cuda().current_stream)
+    def mark(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+        mark_streams(layouts, lambda gpu: streams.get(gpu) or cuda().current_stream(gpu))
 
     def streams(self) -> dict[int, Any]:
         count = len(cuda().uuids) if loaded() else 0
@@ -36,9 +36,6 @@ class CuPy(Framework):
             return cuda().new_array(gpu, stream, shape, dtype)
         except (TypeError, ValueError) as error:
             raise _lacks(dtype) from error
-
-    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
-        mark_streams(layouts, lambda gpu: streams.get(gpu) or cuda().current_stream(gpu))
 
     def wrap(self, layout: Layout) -> Any:
         try:

@@ -11,8 +11,7 @@ from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.gpu.driver import cuda
 from tensorex.memory.layouts import Layout, ObjectOwner, strides_unless_packed
-from tensorex.values.frameworks.base import mark_streams
-from tensorex.values.frameworks.numpy import NumPy
+from tensorex.values.frameworks.base import Framework, mark_streams
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY_OR_COPIED = 0b11
@@ -63,8 +62,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class DLPack(NumPy):
+class DLPack(Framework):
     """Such tensors arrive as NumPy arrays, or as CuPy's on a GPU."""
+
+    name = "numpy"
 
     def owns(self, value: Any) -> bool:
         return hasattr(type(value), "__dlpack__")
@@ -77,10 +78,7 @@ class DLPack(NumPy):
             return read_capsule(export_capsule(tensor, stream=_gate(gpu).ptr), gpu)
         raise InvalidArgumentError(f"tensors on DLPack device type {kind} cannot be sent")
 
-    def uses_streams(self) -> bool:
-        return True
-
-    def mark(self, layouts: Sequence[Layout]) -> None:
+    def mark(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
         mark_streams(layouts, _gate)
 
 

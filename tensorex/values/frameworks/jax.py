@@ -31,8 +31,8 @@ class Jax(Framework):
         layout.writable = False
         return layout
 
-    def mark(self, layouts: Sequence[Layout]) -> None:
-        DLPack().mark(layouts)
+    def mark(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+        DLPack().mark(layouts, streams)
 
     def follow_readers(self, layouts: Sequence[Layout]) -> None:
         # DLPack orders us after an array's producer. A new array's comes after all that is queued.

@@ -100,10 +100,7 @@ class Torch(Framework):
     def uses_streams(self) -> bool:
         return bool(self.module.cuda.is_initialized())
 
-    def mark(self, layouts: Sequence[Layout]) -> None:
-        self.mark_new(layouts, {})
-
-    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
+    def mark(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
         cuda, markers = self.module.cuda, {}
         if not cuda.is_initialized():
             return
