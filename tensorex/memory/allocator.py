@@ -11,7 +11,7 @@ from tensorex.memory.copies import copy_on_host, rearrange_on_host
 from tensorex.memory.gpu.devices import Devices
 from tensorex.memory.layouts import Layout, region_of
 from tensorex.memory.pool import Pool, round_up
-from tensorex.memory.regions import Region
+from tensorex.memory.regions import Region, carve
 from tensorex.memory.slabs import SharedSlab
 from tensorex.memory.staging import Staging
 from tensorex.quantities import KIB, MIB
@@ -80,16 +80,13 @@ class Allocator:
     async def rearrange(self, source: Layout, target: Layout) -> None:
         """Copy between tensors of one shape and any strides."""
         if source.strides is None and target.strides is None:
-            return await self.copy([source.region()], [target.region()])
-        if source.gpu != target.gpu and source.strides is not None:
-            packed = source.packed_in((await self.allocate([source.nbytes], [source.gpu]))[0])
+            await self.copy([source.region()], [target.region()])
+        elif source.gpu != target.gpu:  # only packed bytes can pass between devices
+            gpu = target.gpu if source.strides is None else source.gpu
+            packed = source.packed_in((await self.allocate([source.nbytes], [gpu]))[0])
             await self.rearrange(source, packed)
-            return await self.rearrange(packed, target)
-        if source.gpu != target.gpu:
-            moved = await self.allocate([source.nbytes], [target.gpu])
-            await self.copy([source.region()], moved)
-            source = source.packed_in(moved[0])
-        if target.gpu is None:
+            await self.rearrange(packed, target)
+        elif target.gpu is None:
             await rearrange_on_host(source, target)
         else:
             await self.devices.rearrange(target.gpu, source, target)
@@ -109,11 +106,7 @@ def padded(sizes: Sequence[int]) -> int:
 
 def lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:
     """Aligned slices of a region that holds `padded(sizes)` bytes."""
-    regions, offset = [], 0
-    for size in sizes:
-        regions.append(region.slice(offset, size))
-        offset += round_up(size, ALIGNMENT)
-    return regions
+    return carve(region, sizes, ALIGNMENT)
 
 
 def _neighbours(sizes: Sequence[int]) -> list[list[int]]:

@@ -70,12 +70,12 @@ def overlap(regions: Sequence[Region]) -> bool:
     return any(start + size > following for (start, size), (following, _) in pairwise(spans))
 
 
-def carve(region: Region, sizes: Iterable[int]) -> list[Region]:
-    """Consecutive slices of a region."""
+def carve(region: Region, sizes: Iterable[int], alignment: int = 1) -> list[Region]:
+    """Consecutive slices of a region, each at a multiple of `alignment`."""
     slices, offset = [], 0
     for size in sizes:
         slices.append(region.slice(offset, size))
-        offset += size
+        offset += size + -size % alignment
     return slices
 
 
