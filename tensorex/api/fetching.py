@@ -122,9 +122,8 @@ class Fetch:
     async def _pin(self, version: int | None, after: int | None, pins: ExitStack) -> None:
         self._pins: list[Request] = []
         if len(self._keys) == 1:
-            return await self._ask(
-                0, pb.VersionQuery(exactly=version, above=after, pin="PIN_IT"), pins
-            )
+            query = pb.VersionQuery(exactly=version, above=after, pin="PIN_IT")
+            return await self._ask(0, query, pins)
         with Scope() as scope, ExitStack() as watches:
             for key in self._keys:
                 request = self._query(key, _NO_VERSION)
@@ -170,12 +169,8 @@ class Fetch:
             for key, each in zip(self._keys, self._answers, strict=True)
         ]
         out = self._destination.out if isinstance(self._destination, OutTree) else None
-        assembly = await waiters.run(partial(Assembly, sources, out))
-        self.descriptor, self.scalars, self._chunks = (
-            assembly.descriptor,
-            assembly.scalars,
-            assembly.chunks,
-        )
+        self._assembly = await waiters.run(partial(Assembly, sources, out))
+        self.descriptor, self.scalars = self._assembly.descriptor, self._assembly.scalars
         return await self._destination.write(self)
 
     async def fill(self, targets: Sequence[Region | None]) -> list[Region]:
@@ -185,7 +180,7 @@ class Fetch:
             for moves in chunks:
                 await self._read(source, moves, regions)
 
-        queues = [iter(chunks) for chunks in self._chunks]
+        queues = [iter(chunks) for chunks in self._assembly.chunks]
         await run_all(work(*each) for each in enumerate(queues) for _ in range(CHUNKS_IN_FLIGHT))
         return regions
 

@@ -93,9 +93,7 @@ class Assembly:
         if not found:
             return DEAD
         first = found[0][1]
-        for source, node in found:
-            if _kind(node) != _kind(first):
-                raise self._clash(path, _kind(first), found[0][0], _kind(node), source)
+        self._check_agreement(path, [(source, _kind(node)) for source, node in found])
         if isinstance(first, _Held):
             return self._select_tensor([node for _, node in found], wanted, path)
         if not isinstance(first, dict | list | tuple):
@@ -115,11 +113,7 @@ class Assembly:
 
     def _select_tensor(self, holders: list[_Held], wanted: Any, path: Path) -> _Made:
         first = holders[0]
-        for held in holders:
-            if _describe(held) != _describe(first):
-                raise self._clash(
-                    path, _describe(first), first.source, _describe(held), held.source
-                )
+        self._check_agreement(path, [(held.source, _describe(held)) for held in holders])
         tile = Tile.at([0] * len(first.global_shape), first.global_shape)
         if isinstance(wanted, _Wanted) and wanted.placement is not None:
             if wanted.placement.global_shape != first.global_shape:
@@ -133,11 +127,9 @@ class Assembly:
         if isinstance(wanted, _Wanted):
             # Leaves of `out` that are tied are one tensor if any source says so too.
             aliases = [(wanted.identity, tile, held.source, held.tensor) for held in holders]
-            known = next(
-                (self._numbers[alias] for alias in aliases if alias in self._numbers), None
-            )
-            if known is not None:
-                return _Made(known)
+            for alias in aliases:
+                if alias in self._numbers:
+                    return _Made(self._numbers[alias])
             self._numbers |= dict.fromkeys(aliases, self._numbers.get(identity, len(self._specs)))
         if identity not in self._numbers:
             self._numbers[identity] = len(self._specs)
@@ -191,9 +183,13 @@ class Assembly:
     def _refusal(self, path: Path, problem: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{format_path(self._root, path)} {problem}")
 
-    def _clash(self, path: Path, this: str, here: int, that: str, there: int) -> Exception:
-        one, other = self._sources[here].source, self._sources[there].source
-        return self._refusal(path, f"is {this} at {one}, but {that} at {other}")
+    def _check_agreement(self, path: Path, descriptions: list[tuple[int, str]]) -> None:
+        """Raises unless every source has the same description of a node."""
+        here, this = descriptions[0]
+        for there, that in descriptions:
+            if that != this:
+                one, other = self._sources[here].source, self._sources[there].source
+                raise self._refusal(path, f"is {this} at {one}, but {that} at {other}")
 
 
 def _tree_of(source: int, published: Published) -> Any:
