@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorex.concurrency import CapacityLimiter
 from tensorex.errors import NotFoundError, RedirectError, TensorexError, UnavailableError
@@ -77,7 +77,7 @@ async def _take(
 @dataclass(eq=False)
 class _Cached:
     version: tuple[Hashable, int]  # its source and name, and its serial
-    loading: asyncio.Task[Payload] | None = None
+    loading: asyncio.Task[Payload] = field(init=False, repr=False)
     nbytes: int = 0  # taken before its publisher hears of it
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
@@ -110,7 +110,6 @@ class ChunkCache:
             cached.expiry.cancel()
         cached.users += 1
         held.callback(self._release, name, cached)
-        assert cached.loading is not None
         return await asyncio.shield(cached.loading)
 
     def clear(self) -> None:
@@ -149,7 +148,6 @@ class ChunkCache:
         if cached.users:
             return None
         loading = cached.loading
-        assert loading is not None
         if not loading.done() or loading.cancelled() or loading.exception() is not None:
             return self._drop(name)
         self._idle[name] = cached
@@ -161,7 +159,6 @@ class ChunkCache:
         self._idle.pop(name, None)
         if cached.expiry is not None:
             cached.expiry.cancel()
-        if cached.loading is not None:
-            cached.loading.cancel()
-            cached.loading = None
+        cached.loading.cancel()
+        del cached.loading  # a failed load's traceback leads back here, and would keep its memory
         self._limiter.give(cached.nbytes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
@@ -28,9 +28,8 @@ async def near_misses(exchange: Exchange, key: Key, step: Step) -> str:
     source = key.src.worker
     if source.task != ANY_TASK:
         return await _ask(exchange, key, step)
-    tasks = [
-        name for name in (exchange.name, *exchange.peers.connected()) if name.job == source.job
-    ]
+    workers = exchange.name, *exchange.peers.connected()
+    tasks = [name for name in workers if name.job == source.job]
     if not tasks:
         return f"no task of {source.job} is connected"
     keys = [replace(key, src=DeviceName(name)) for name in tasks[:MOST_ASKED]]
@@ -73,20 +72,17 @@ def compare(asked: QueueId, held: set[QueueId]) -> list[str]:
         hints.append(f"{source} holds it now: it was late or slow, or an earlier recv is ahead")
     if steps := [each.step for each in differing_in("step")]:
         steps.sort(key=lambda each: (_distance(each, step), repr(each)))
-        shown = _few(map(quoted, steps), len(steps))
         noun = "steps" if len(steps) > 1 else "step"
-        hints.append(f"{source} holds {noun} {shown}; you asked for {quoted(step)}")
+        hints.append(f"{source} holds {noun} {_few(steps, quoted)}; you asked for {quoted(step)}")
     if others := sorted(str(each.receiver) for each in differing_in("receiver")):
-        hints.append(f"{source} holds it for {_few(others, len(others))}; you are {receiver}")
+        hints.append(f"{source} holds it for {_few(others)}; you are {receiver}")
     names = sorted(each.name[:COMPARED_CHARACTERS] for each in differing_in("name"))
     names = nlargest(MOST_COMPARED, names, key=partial(_shared_ends, name[:COMPARED_CHARACTERS]))
     if alike := get_close_matches(name[:COMPARED_CHARACTERS], names, MOST_NAMED):
-        shown = _few(map(quoted, alike), len(alike))
-        hints.append(f"{source} holds {shown}; you asked for {quoted(name)}")
-    if frames := sorted(
-        (each.frame, each.iteration) for each in differing_in("frame", "iteration")
-    ):
-        shown = _few((f"{frame}:{iteration}" for frame, iteration in frames), len(frames))
+        hints.append(f"{source} holds {_few(alike, quoted)}; you asked for {quoted(name)}")
+    frames = sorted((each.frame, each.iteration) for each in differing_in("frame", "iteration"))
+    if frames:
+        shown = _few([f"{frame}:{iteration}" for frame, iteration in frames])
         wanted = f"{asked.frame}:{asked.iteration}"
         hints.append(f"{source} holds frame:iter {shown}; you asked for {wanted}")
     return hints
@@ -102,6 +98,6 @@ def _distance(one: Step, other: Step) -> float:
     return abs(one - other) if isinstance(one, int) and isinstance(other, int) else float("inf")
 
 
-def _few(items: Iterable[str], count: int) -> str:
-    more = f" and {count - MOST_NAMED} more" if count > MOST_NAMED else ""
-    return ", ".join(islice(items, MOST_NAMED)) + more
+def _few(items: Sequence[object], show: Callable[[object], str] = str) -> str:
+    more = f" and {len(items) - MOST_NAMED} more" if len(items) > MOST_NAMED else ""
+    return ", ".join(map(show, items[:MOST_NAMED])) + more
