@@ -24,7 +24,7 @@ from tensorex.transports.base import (
     holds,
     unpack,
 )
-from tensorex.transports.rdma.device.devices import Counters, open_devices, read_settings
+from tensorex.transports.rdma.device.devices import Counters, RdmaSettings, open_devices
 from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.spans import Span, from_options, pair_up, to_options
 from tensorex.transports.rdma.device.verbs import library
@@ -62,7 +62,7 @@ class RdmaTransport(Transport):
         self._gpus: GpuDirect | None = None
 
     async def start(self) -> None:
-        settings = read_settings()
+        settings = RdmaSettings()
         library()  # the commonest reason to be unavailable is reported first
         quotas = process_quotas()
         self.window_bytes = quotas.granule_bytes

@@ -13,7 +13,7 @@ from tensorex.errors import TransportError
 from tensorex.quantities import MIB
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
-from tensorex.transports.rdma.device.queues import CompletionQueue, QueuePair, describe, explain
+from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.verbs import RdmaOp
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
@@ -43,14 +43,9 @@ class ReadQueue:
     """The reading end of a connection. Transfers take turns, a batch at a time."""
 
     def __init__(self, device: Device, counters: Counters) -> None:
-        self._device, self._counters = device, counters
+        self._counters = counters
         self._loop = asyncio.get_running_loop()
-        self._completions = CompletionQueue(device, device.queue_depth, self._collect)
-        try:
-            self._pair = QueuePair(device, self._completions.handle)
-        except BaseException:
-            self._completions.close()
-            raise
+        self._pair = QueuePair(device, self._collect)
         self.address = self._pair.address
         self.closed = False
         self._transfers: set[_Transfer] = set()
@@ -66,7 +61,6 @@ class ReadQueue:
 
     def connect(self, peer: RdmaAddress) -> None:
         self._pair.connect(peer)
-        self._peer = describe(peer)
         self._max_message = min(self.address.max_message, peer.max_message)
         self._counters.connections += 1
 
@@ -98,7 +92,6 @@ class ReadQueue:
             return
         self.closed = True
         self._pair.close()
-        self._completions.close()
         if self._watchdog is not None:
             self._watchdog.cancel()
         while self._posted:
@@ -149,7 +142,7 @@ class ReadQueue:
 
     def _collect(self) -> None:
         try:
-            completions = self._completions.take()
+            completions = self._pair.completions.take()
         except TransportError as error:
             return self.close(str(error))
         for completion in completions:
@@ -164,7 +157,7 @@ class ReadQueue:
         self._post()
 
     def _fail(self, label: int, status: int) -> None:
-        failure = f"a READ from {self._peer} on {self._device.name} failed: {explain(status)}"
+        failure = self._pair.explain("a READ from", status)
         if status != verbs.IBV_WC_REM_ACCESS_ERR:
             return self.close(failure)
         # The holder withdrew one offer, which is no fault of the other transfers.
@@ -177,7 +170,9 @@ class ReadQueue:
         self._watchdog = None
         self._collect()  # a loop that was blocked may have completions waiting
         if self._posted and self._loop.time() - self._progressed > self._timeout:
-            self.close(f"a READ from {self._peer} made no progress for {self._timeout:g} s")
+            self.close(
+                f"a READ from {self._pair.peer_name} made no progress for {self._timeout:g} s"
+            )
 
 
 def _split(read: RdmaOp, nbytes: int) -> tuple[RdmaOp, RdmaOp]:

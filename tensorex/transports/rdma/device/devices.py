@@ -7,29 +7,31 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from ipaddress import IPv6Address
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tensorex.errors import InvalidArgumentError, TensorexError, TransportError
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.verbs import Handle
 
+T = TypeVar("T")
 MTUS = (256, 512, 1024, 2048, 4096)
 
 
-@dataclass(frozen=True)
 class RdmaSettings:
-    """The RDMA_* environment variables."""
+    """The RDMA_* environment variables, as they are now."""
 
-    devices: tuple[str, ...]  # empty for all
-    port: int | None
-    gid_index: int | None
-    pkey_index: int
-    queue_depth: int
-    timeout: int
-    retry_count: int
-    service_level: int
-    mtu: int
-    traffic_class: int
+    def __init__(self) -> None:
+        names = (name.strip() for name in os.environ.get("RDMA_DEVICE", "").split(","))
+        self.devices = tuple(dict.fromkeys(filter(None, names)))  # empty for all
+        self.port = _number("RDMA_DEVICE_PORT", range(1, 256), default=None)
+        self.gid_index = _number("RDMA_GID_INDEX", range(256), default=None)
+        self.pkey_index = _number("RDMA_PKEY", range(1 << 16), default=0)
+        self.queue_depth = _number("RDMA_QUEUE_DEPTH", range(1, 1 << 24), default=1024)
+        self.timeout = _number("RDMA_TIMEOUT", range(32), default=14)
+        self.retry_count = _number("RDMA_RETRY_CNT", range(8), default=7)
+        self.service_level = _number("RDMA_SL", range(16), default=0)
+        self.mtu = _number("RDMA_MTU", MTUS, default=MTUS[-1])
+        self.traffic_class = _number("RDMA_TRAFFIC_CLASS", range(256), default=0)
 
     @property
     def retry_seconds(self) -> float:
@@ -37,31 +39,10 @@ class RdmaSettings:
         return 4.096e-6 * (1 << self.timeout) * (self.retry_count + 1)
 
 
-def read_settings() -> RdmaSettings:
-    names = (name.strip() for name in os.environ.get("RDMA_DEVICE", "").split(","))
-    return RdmaSettings(
-        devices=tuple(dict.fromkeys(filter(None, names))),
-        port=_optional("RDMA_DEVICE_PORT", range(1, 256)),
-        gid_index=_optional("RDMA_GID_INDEX", range(256)),
-        pkey_index=_number("RDMA_PKEY", range(1 << 16), default=0),
-        queue_depth=_number("RDMA_QUEUE_DEPTH", range(1, 1 << 24), default=1024),
-        timeout=_number("RDMA_TIMEOUT", range(32), default=14),
-        retry_count=_number("RDMA_RETRY_CNT", range(8), default=7),
-        service_level=_number("RDMA_SL", range(16), default=0),
-        mtu=_number("RDMA_MTU", MTUS, default=MTUS[-1]),
-        traffic_class=_number("RDMA_TRAFFIC_CLASS", range(256), default=0),
-    )
-
-
-def _number(variable: str, allowed: Sequence[int], *, default: int) -> int:
-    number = _optional(variable, allowed)
-    return default if number is None else number
-
-
-def _optional(variable: str, allowed: Sequence[int]) -> int | None:
+def _number(variable: str, allowed: Sequence[int], *, default: T) -> int | T:
     text = os.environ.get(variable, "").strip()
     if not text:
-        return None
+        return default
     if text.isdecimal() and int(text) in allowed:
         return int(text)
     if isinstance(allowed, range):

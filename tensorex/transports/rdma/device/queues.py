@@ -18,11 +18,13 @@ from tensorex.v1.rdma_pb2 import RdmaAddress
 
 
 class CompletionQueue:
-    def __init__(self, device: Device, capacity: int, on_ready: Callable[[], None]) -> None:
-        """`on_ready` runs on the loop when there may be something to `take`."""
+    def __init__(
+        self, device: Device, capacity: int, on_ready: Callable[[], None], opened: ExitStack
+    ) -> None:
+        """`on_ready` runs on the loop when there may be something to `take`. `opened` closes it."""
         self._capacity = capacity
         loop = asyncio.get_running_loop()
-        with ExitStack() as opened, verbs.attempting("create a completion queue"):
+        with verbs.attempting("create a completion queue"):
             self._channel, fd = verbs.open_channel(device.context)
             opened.callback(verbs.close, self._channel)
             os.set_blocking(fd, False)  # pyverbs would wait with the GIL held
@@ -31,7 +33,6 @@ class CompletionQueue:
             self.handle.req_notify()
             loop.add_reader(fd, on_ready)
             opened.callback(loop.remove_reader, fd)
-            self._opened = opened.pop_all()
 
     def take(self) -> list[Handle]:
         """Every completion so far, in order."""
@@ -51,9 +52,6 @@ class CompletionQueue:
             completions: list[Handle] = self.handle.poll(self._capacity)[1]
         return completions
 
-    def close(self) -> None:
-        self._opened.close()
-
 
 _HOP_LIMIT = 255
 _GID_BYTES, _SUBNET_BYTES = 16, 8
@@ -68,20 +66,24 @@ class QueuePair:
     """
 
     def __init__(
-        self, device: Device, completions: Handle | None = None, *, writes: int = 0
+        self, device: Device, on_ready: Callable[[], None] | None = None, *, writes: int = 0
     ) -> None:
-        """With `writes`, the depth of each queue, it is one end of a wire. Otherwise it is the
-        reader if it has a queue for `completions`, and else the holder."""
-        self._device, self._reads = device, completions is not None and not writes
-        if writes:
-            self._access = verbs.IBV_ACCESS_REMOTE_WRITE
-            self.handle = device.create_wire_pair(completions, writes)
-        elif self._reads:
-            self._access = 0
-            self.handle = device.create_queue_pair(completions, device.queue_depth)
-        else:
-            self._access = verbs.IBV_ACCESS_REMOTE_READ
-            self.handle = device.create_queue_pair(device.silent_queue, 1)
+        """Without `on_ready` it is the holder, and has no `completions`. With `writes`, the depth
+        of each queue, it is one end of a wire. Otherwise it is the reader."""
+        self._device, self._reads = device, on_ready is not None and not writes
+        with ExitStack() as opened:
+            if on_ready is None:
+                self._access = verbs.IBV_ACCESS_REMOTE_READ
+                self.handle = device.create_queue_pair(device.silent_queue, 1)
+            elif writes:
+                self._access = verbs.IBV_ACCESS_REMOTE_WRITE
+                self.completions = CompletionQueue(device, 2 * writes, on_ready, opened)
+                self.handle = device.create_wire_pair(self.completions.handle, writes)
+            else:
+                self._access = 0
+                self.completions = CompletionQueue(device, device.queue_depth, on_ready, opened)
+                self.handle = device.create_queue_pair(self.completions.handle, device.queue_depth)
+            self._opened = opened.pop_all()
         self._windows: list[verbs.MemoryWindow] = []
         port = device.port
         self.address = RdmaAddress(
@@ -104,7 +106,9 @@ class QueuePair:
                 "one end is on InfiniBand and the other on RoCE: choose with RDMA_DEVICE"
             )
         depth = min(own.read_depth, peer.read_depth)
-        with verbs.attempting(f"connect {device.name} to {describe(peer)}"):
+        gid = IPv6Address(peer.gid)
+        self.peer_name = f"LID {peer.lid}" if peer.infiniband else str(gid.ipv4_mapped or gid)
+        with verbs.attempting(f"connect {device.name} to {self.peer_name}"):
             state = verbs.library().QPAttr(port_num=device.port.number)
             state.pkey_index = settings.pkey_index
             state.qp_access_flags = self._access
@@ -141,11 +145,19 @@ class QueuePair:
         self._windows.append(verbs.new_memory_window(self._device.domain))
         return self._windows[-1]
 
+    def explain(self, request: str, status: int) -> str:
+        """Why a work request, such as "a READ from" the peer, failed."""
+        reason = f"{verbs.library().cqe_status_to_str(status)} ({status})"
+        if status == verbs.IBV_WC_RETRY_EXC_ERR:
+            reason += "; check that the ports reach each other, RDMA_GID_INDEX and RDMA_TIMEOUT"
+        return f"{request} {self.peer_name} on {self._device.name} failed: {reason}"
+
     def close(self) -> None:
         """Once this returns, the device touches no memory on the connection's behalf."""
         while self._windows:  # first, as a bound memory window may keep its queue pair alive
             verbs.close(self._windows.pop().handle)
         verbs.close(self.handle)
+        self._opened.close()
 
 
 def check_address(peer: RdmaAddress) -> None:
@@ -160,16 +172,3 @@ def check_address(peer: RdmaAddress) -> None:
     }
     if wrong := [field for field, fit in fits.items() if not fit]:
         raise TransportError(f"the peer's RDMA address has a malformed {wrong[0]}")
-
-
-def explain(status: int) -> str:
-    """Why a work request failed."""
-    reason = f"{verbs.library().cqe_status_to_str(status)} ({status})"
-    if status == verbs.IBV_WC_RETRY_EXC_ERR:
-        reason += "; check that the ports reach each other, RDMA_GID_INDEX and RDMA_TIMEOUT"
-    return reason
-
-
-def describe(address: RdmaAddress) -> str:
-    gid = IPv6Address(address.gid)
-    return f"LID {address.lid}" if address.infiniband else str(gid.ipv4_mapped or gid)

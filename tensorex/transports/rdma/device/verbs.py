@@ -197,20 +197,18 @@ def post_reads(queue_pair: Handle, reads: Sequence[RdmaOp], label: int) -> None:
 @cache
 def _chain() -> list[tuple[Handle, Handle]]:
     """Linked requests, filled in anew for each post: pyverbs leaks memory with each one made."""
-    verbs = library()
-    links: list[tuple[Handle, Handle]] = []
-    for _ in range(CHAIN_LENGTH):
-        target = keep(verbs.SGE(0, 0, 0))
-        request = verbs.SendWR(
-            opcode=IBV_WR_RDMA_READ,
-            num_sge=1,
-            sg=[target],
-            send_flags=0 if links else IBV_SEND_SIGNALED,
-            next_wr=links[-1][0] if links else None,
-        )
-        request.sg_list = target  # the constructor took a copy
-        links.append((keep(request), target))
+    links = [_new_request(IBV_WR_RDMA_READ, send_flags=IBV_SEND_SIGNALED, next_wr=None)]
+    while len(links) < CHAIN_LENGTH:
+        links.append(_new_request(IBV_WR_RDMA_READ, send_flags=0, next_wr=links[-1][0]))
     return links[::-1]
+
+
+def _new_request(opcode: int, **options: object) -> tuple[Handle, Handle]:
+    """A work request, and the entry that names its local memory."""
+    memory = keep(library().SGE(0, 0, 0))
+    request = keep(library().SendWR(opcode=opcode, num_sge=1, sg=[memory], **options))
+    request.sg_list = memory  # the constructor took a copy
+    return request, memory
 
 
 def post_write(queue_pair: Handle, op: RdmaOp, word: int | None, label: int, signal: bool) -> None:
@@ -273,10 +271,7 @@ def word_of(completion: Handle) -> int:
 
 @cache
 def _write() -> tuple[Handle, Handle]:
-    source = keep(library().SGE(0, 0, 0))
-    request = keep(library().SendWR(opcode=IBV_WR_RDMA_WRITE, num_sge=1, sg=[source]))
-    request.sg_list = source
-    return request, source
+    return _new_request(IBV_WR_RDMA_WRITE)
 
 
 @cache

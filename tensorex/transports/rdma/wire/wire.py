@@ -192,7 +192,7 @@ class _WireEnd(NamedTuple):
     end: RdmaWireEnd
 
     async def connect(self, peer: RdmaWireEnd) -> None:
-        _check_open(self.wire)
+        self.wire.queue.check_open()
         if peer.ring_bytes not in RING_SIZES:
             raise TransportError(f"the peer's message buffer has {peer.ring_bytes} bytes")
         self.wire.connect(self.incoming, self.outgoing, self.end, peer)
@@ -201,7 +201,7 @@ class _WireEnd(NamedTuple):
         (binding,) = self.access.bindings
         for request in (binding, binding._replace(extent=None), binding):
             await self.wire.queue.complete(request)
-        _check_open(self.wire)
+        self.wire.queue.check_open()
 
 
 class Handshake:
@@ -217,7 +217,7 @@ class Handshake:
             try:
                 await own.connect(unpack(await self._control.ask(own.end), RdmaWireEnd))
                 await wire.queue.complete(NOTHING)  # its acknowledgement proves both directions
-                _check_open(wire)
+                wire.queue.check_open()
             except BaseException:
                 self._control.tell(RdmaWireTrial(passed=False))
                 raise
@@ -231,7 +231,7 @@ class Handshake:
                 raise TransportError("no wire is being opened")
             if not connected:
                 untried.close()
-            _check_open(untried)
+            untried.queue.check_open()
             self._control.accept_wire(untried)
             return None
         if untried is not None:
@@ -290,8 +290,3 @@ class Handshake:
 def _new_ring(nbytes: int) -> Region:
     """Shared memory, whose pages a fork leaves where they are."""
     return Block(SharedSlab.create(nbytes), 0, nbytes, lambda _: None).region()
-
-
-def _check_open(wire: RdmaWire) -> None:
-    if wire.queue.failure is not None:
-        raise TransportError(wire.queue.failure)

@@ -17,7 +17,7 @@ from tensorex.concurrency import resolve
 from tensorex.errors import TransportError
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
-from tensorex.transports.rdma.device.queues import CompletionQueue, QueuePair, describe, explain
+from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.spans import Span
 from tensorex.transports.rdma.device.verbs import Binding, Handle, MemoryWindow, RdmaOp
 from tensorex.transports.rdma.registration.registry import Registry
@@ -44,15 +44,10 @@ class WriteQueue:
         on_failure: Callable[[str], None],
     ) -> None:
         """The peer must never send more than `depth` words that `on_words` has not been given."""
-        self._device, self._counters, self._depth = device, counters, depth
+        self._counters, self._depth = counters, depth
         self._on_words, self._on_failure = on_words, on_failure
         self._loop = asyncio.get_running_loop()
-        self._completions = CompletionQueue(device, 2 * depth, self._on_ready)
-        try:
-            self._pair = QueuePair(device, self._completions.handle, writes=depth)
-        except BaseException:
-            self._completions.close()
-            raise
+        self._pair = QueuePair(device, self._on_ready, writes=depth)
         self.address = self._pair.address
         self.failure: str | None = None  # why it is closed
         self._unposted: deque[Write] = deque()
@@ -62,7 +57,6 @@ class WriteQueue:
 
     def connect(self, peer: RdmaAddress) -> None:
         self._pair.connect(peer)
-        self._peer = describe(peer)
         self._post_receives(self._depth)
 
     def write(self, write: Write) -> None:
@@ -70,9 +64,12 @@ class WriteQueue:
             self._unposted.append(write)
             self._post()
 
-    def new_memory_window(self) -> MemoryWindow:
+    def check_open(self) -> None:
         if self.failure is not None:
             raise TransportError(self.failure)
+
+    def new_memory_window(self) -> MemoryWindow:
+        self.check_open()
         return self._pair.new_memory_window()
 
     async def flush(self) -> None:
@@ -94,7 +91,7 @@ class WriteQueue:
 
     def poll(self) -> bool:
         """Handle what has completed, before the loop is woken for it. False if nothing had."""
-        return self.failure is None and self._collect(self._completions.poll)
+        return self.failure is None and self._collect(self._pair.completions.poll)
 
     def fail(self, failure: str) -> None:
         """Close now, and say so in a later turn, since this may be inside any call."""
@@ -108,7 +105,6 @@ class WriteQueue:
             return
         self.failure = failure
         self._pair.close()
-        self._completions.close()
         self._unposted.clear()
         self._callbacks.clear()
         for flushed in self._flushes:
@@ -137,7 +133,7 @@ class WriteQueue:
             verbs.post_receives(self._pair.handle, count)
 
     def _on_ready(self) -> None:
-        self._collect(self._completions.take)
+        self._collect(self._pair.completions.take)
 
     def _collect(self, take: Callable[[], list[Handle]]) -> bool:
         words: list[int] = []
@@ -146,8 +142,7 @@ class WriteQueue:
                 return False
             for completion in completions:
                 if completion.status != verbs.IBV_WC_SUCCESS:
-                    ends = f"{self._peer} on {self._device.name}"
-                    raise TransportError(f"a WRITE to {ends} failed: {explain(completion.status)}")
+                    raise TransportError(self._pair.explain("a WRITE to", completion.status))
                 if completion.wr_id == verbs.RECEIVE_LABEL:
                     words.append(verbs.word_of(completion))
                 else:
