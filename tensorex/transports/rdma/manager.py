@@ -30,9 +30,8 @@ from tensorex.transports.rdma.device.spans import Span, from_options, pair_up, t
 from tensorex.transports.rdma.device.verbs import library
 from tensorex.transports.rdma.gpu.gpudirect import GpuDirect, make_visible
 from tensorex.transports.rdma.reads import ReadQueue
-from tensorex.transports.rdma.registration.host import expose_host, register_host
 from tensorex.transports.rdma.registration.quotas import process_quotas
-from tensorex.transports.rdma.registration.registry import Registry
+from tensorex.transports.rdma.registration.registry import Registry, expose_host, register_host
 from tensorex.transports.rdma.wire.eager import RdmaContext
 from tensorex.transports.rdma.wire.wire import Handshake
 from tensorex.transports.wire import Wire

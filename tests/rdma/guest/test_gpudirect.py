@@ -220,7 +220,7 @@ async def test_registrations_stay_within_the_bar(reachable, monkeypatch, tmp_pat
     device.mkdir(parents=True)
     (device / "resource").write_text(f"0x0 {4 * MIB - 1:#x} 0x200\n")
     monkeypatch.setattr(topology, "SYSFS", tmp_path)
-    monkeypatch.setattr("tensorex.transports.rdma.registration.quotas._by_shares", {})
+    monkeypatch.setattr("tensorex.transports.rdma.registration.quotas._by_limit", {})
     sources, out = [settled(reachable, noise(MIB, seed)) for seed in range(5)], blank()
     async with Ends() as ends:
         for seed, source in enumerate(sources):

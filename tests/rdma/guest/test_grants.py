@@ -67,7 +67,7 @@ async def test_a_target_cannot_be_read_until_it_is_offered(place, monkeypatch):
             await ends.copy_regions([region_of(noise(SIZE))], [target])
             transport = ends.transports[1]
             if place == "gpu":
-                (pin,) = transport._gpus._registries[0, 0]._pins
+                (pin,) = transport._gpus._registries[0, 0]._pins.values()
             else:
                 (pin,) = transport.registries[0]._pins.values()
             with pytest.raises(TransportError, match=REFUSED):

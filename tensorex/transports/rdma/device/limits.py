@@ -1,4 +1,4 @@
-"""How much memory this process may pin, and how that is shared out."""
+"""How much memory this process may pin."""
 
 from __future__ import annotations
 
@@ -6,33 +6,18 @@ import mmap
 import os
 import resource
 from pathlib import Path
-from typing import NamedTuple
 
-from tensorex.errors import TransportError
-from tensorex.memory.staging import BUFFERS, READ_WINDOW_BYTES
 from tensorex.quantities import format_size
 
 _CAP_IPC_LOCK = 14
-_WINDOWS_IN_SHARE = 4  # what one transfer has in flight
 _ALL_USERS = ["0", "0", "4294967295"]  # the uid_map of the first user namespace
 
 
-class Shares(NamedTuple):
-    direct: int  # for tensors, where they lie
-    staging: int  # for staging buffers, in each direction
-    granule: int  # the largest registration, and so the largest window
-
-
-def share_out() -> Shares:
+def lockable_bytes() -> int:
+    """The limit, or the machine's memory if that is less."""
     memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     limit = effective_limit()
-    # The last quarter is left to the device's queues and to other libraries.
-    quarter = (memory if limit is None else min(limit, memory)) // 4
-    staging = min(quarter, BUFFERS * READ_WINDOW_BYTES)
-    granule = min(READ_WINDOW_BYTES, staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE * mmap.PAGESIZE)
-    if granule == 0:
-        raise TransportError(f"too little memory can be registered: {describe_limit()}")
-    return Shares(3 * quarter - 2 * staging, staging, granule)
+    return memory if limit is None else min(limit, memory)
 
 
 def describe_limit() -> str:

@@ -1,4 +1,4 @@
-"""Spans, which are ranges of registered memory, and the READs or WRITEs between them."""
+"""Registered memory, spans of it, and the READs or WRITEs between spans."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorex.errors import TransportError
-from tensorex.transports.rdma.device.verbs import RdmaOp
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.verbs import Handle, RdmaOp
 from tensorex.v1.rdma_pb2 import RdmaOptions
 
 _ADDRESSES = 1 << 64
@@ -19,6 +20,30 @@ class Span(NamedTuple):
     address: int
     nbytes: int
     key: int
+
+
+class Registration:
+    """Memory that a device can reach."""
+
+    def __init__(self, handle: Handle, origin: int, access: int) -> None:
+        """`origin` is the address in this process that the device calls 0."""
+        self.handle, self._origin = verbs.keep(handle), origin
+        self.writable = bool(access & verbs.IBV_ACCESS_LOCAL_WRITE)  # by this end's device
+        self.offered = bool(access & verbs.IBV_ACCESS_REMOTE_READ)
+        # Read now, because reading them from a closed handle crashes the process.
+        self.local_key: int = handle.lkey
+        self._remote_key: int = handle.rkey
+
+    def span(self, address: int, nbytes: int, *, local: bool) -> Span:
+        return Span(address - self._origin, nbytes, self.local_key if local else self._remote_key)
+
+    def close(self) -> None:
+        verbs.close(self.handle)
+
+
+def access_for(*, local: bool) -> int:
+    """Peers may read only memory that is offered. `local` memory is for this end's requests."""
+    return verbs.IBV_ACCESS_LOCAL_WRITE | (0 if local else verbs.IBV_ACCESS_REMOTE_READ)
 
 
 def append_span(spans: list[Span], span: Span) -> None:

@@ -32,11 +32,11 @@ from tensorex.threads import waiters
 from tensorex.transports.rdma.device import topology
 from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.queues import QueuePair
-from tensorex.transports.rdma.device.spans import pair_up
+from tensorex.transports.rdma.device.spans import Registration, access_for, pair_up
 from tensorex.transports.rdma.gpu.registry import METHODS, GpuRegistry, Method
 from tensorex.transports.rdma.reads import ReadQueue
-from tensorex.transports.rdma.registration.host import Registration, access_for, register_host
 from tensorex.transports.rdma.registration.quotas import Quotas
+from tensorex.transports.rdma.registration.registry import register_host
 
 log = logging.getLogger("tensorex")
 

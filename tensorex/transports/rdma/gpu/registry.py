@@ -28,10 +28,15 @@ from tensorex.threads import waiters
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.limits import pinned_size
-from tensorex.transports.rdma.device.spans import Span, append_span
-from tensorex.transports.rdma.registration.host import Registration, access_for
-from tensorex.transports.rdma.registration.quotas import Pin, Quota, fit_for, lock
-from tensorex.transports.rdma.registration.registry import FEW_TINY, TINY_BYTES
+from tensorex.transports.rdma.device.spans import Registration, Span, access_for, append_span
+from tensorex.transports.rdma.registration.quotas import Pin, Quota, lock, reuse
+from tensorex.transports.rdma.registration.registry import (
+    FEW_TINY,
+    TINY_BYTES,
+    BaseRegistry,
+    Granule,
+    cut_up,
+)
 
 Register: TypeAlias = Callable[[Device, int], Registration]  # with these access flags
 
@@ -85,24 +90,18 @@ METHODS = (
 # Not whole allocations: a framework's may be most of the GPU, and pyverbs holds the GIL.
 GRANULE_BYTES = 32 * MIB
 CENSUS_SECONDS = 1.0
+# Its allocation has CUDA's buffer id, since a new one may reuse the address.
+_Granule: TypeAlias = Granule[DeviceAllocation]
 
 
-class _Granule(NamedTuple):
-    allocation: DeviceAllocation  # with its buffer id, since a new one may reuse the address
-    address: int
-    nbytes: int
-
-
-class GpuRegistry:
+class GpuRegistry(BaseRegistry):
     def __init__(
         self, device: Device, gpu: int, method: Method, quota: Quota, counters: Counters
     ) -> None:
-        self._device, self._gpu, self._method = device, gpu, method
-        self._quota, self._counters = quota, counters
+        super().__init__(device, counters)
+        self._gpu, self._method, self._quota = gpu, method, quota
         self._cache: dict[_Granule, Pin] = {}
-        self._pins: set[Pin] = set()  # also those that are retired but still in use
         self._census: asyncio.TimerHandle | None = None
-        self._closed = False
 
     @asynccontextmanager
     async def registered(
@@ -127,11 +126,7 @@ class GpuRegistry:
     def close(self) -> None:
         if self._census is not None:
             self._census.cancel()
-        with lock:
-            self._closed = True
-            for pin in list(self._pins):
-                self._quota.retire(pin)
-                self._quota.close(pin)
+        super().close()
 
     def _check_worthwhile(self, granules: list[_Granule], nbytes: int) -> None:
         # Parts of an allocation that cannot stay registered would only evict one another.
@@ -145,11 +140,8 @@ class GpuRegistry:
 
     def _acquire(self, granule: _Granule, local: bool) -> Pin | None:
         with lock:
-            if self._closed:
-                raise TransportError("the transport was stopped")
-            if pin := fit_for(self._cache.get(granule), local=local):
-                self._quota.acquire(pin)
-            return pin
+            self._check_open()
+            return reuse(self._cache.get(granule), local=local)
 
     async def _pin(self, granule: _Granule, local: bool) -> Pin:
         try:
@@ -171,26 +163,11 @@ class GpuRegistry:
                     return known
                 if not self._quota.make_room(granule.nbytes):
                     raise NeedsStagingError("other transfers have used up the GPU's BAR space")
-                pin = self._cache[granule] = Pin(
-                    register(self._device, access_for(local=local)),
-                    granule.nbytes,
-                    self._quota,
-                    lambda _: self._forget(granule),
-                    self._note_closed,
-                )
-                self._pins.add(pin)
-                self._quota.add(pin)
-                self._quota.acquire(pin)
-        self._counters.registrations += 1
+                registration = register(self.device, access_for(local=local))
+                pin = self._cache[granule] = self._add(registration, granule.nbytes, self._quota)
+                pin.on_retire = partial(self._cache.pop, granule)
         self._plan_census()
         return pin
-
-    def _forget(self, granule: _Granule) -> None:
-        del self._cache[granule]
-
-    def _note_closed(self, pin: Pin) -> None:
-        self._pins.remove(pin)
-        self._counters.deregistrations += 1
 
     def _plan_census(self) -> None:
         if self._census is None and self._cache:
@@ -208,7 +185,6 @@ class GpuRegistry:
 
 
 def _cut_up(regions: Sequence[Region]) -> Iterator[tuple[_Granule, int, int]]:
-    """The regions' bytes, as an address and a size in each granule that they touch."""
     found = None
     for region in regions:
         address, end = region.address, region.address + region.nbytes
@@ -217,11 +193,4 @@ def _cut_up(regions: Sequence[Region]) -> Iterator[tuple[_Granule, int, int]]:
         # Managed, stream-ordered and cuMemMap memory can change its pages under a registration.
         if found is None or not found.exportable or end > found.address + found.nbytes:
             raise NeedsStagingError("only memory from cudaMalloc is registered")
-        while address < end:
-            start = address - (address - found.address) % GRANULE_BYTES
-            granule = _Granule(
-                found, start, min(GRANULE_BYTES, found.address + found.nbytes - start)
-            )
-            nbytes = min(end, start + granule.nbytes) - address
-            yield granule, address, nbytes
-            address += nbytes
+        yield from cut_up(region, found, GRANULE_BYTES)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import mmap
 import os
 import threading
 from collections import OrderedDict
@@ -10,11 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorex.concurrency import resolve
+from tensorex.errors import TransportError
+from tensorex.memory.staging import BUFFERS, READ_WINDOW_BYTES
 from tensorex.threads import call_on
-from tensorex.transports.rdma.device.limits import Shares, share_out
-from tensorex.transports.rdma.registration.host import Registration
+from tensorex.transports.rdma.device.limits import describe_limit, lockable_bytes
+from tensorex.transports.rdma.device.spans import Registration
 
 MAX_REGISTRATIONS = 1 << 16  # in each quota
+_WINDOWS_IN_SHARE = 4  # what one transfer has in flight
 
 # Guards the quotas and the registries, since workers may run on several threads and evict each
 # other's registrations. It is never held across an await.
@@ -28,16 +32,19 @@ class Pin:
     registration: Registration
     cost: int
     quota: Quota
-    on_retire: Callable[[Pin], None]  # it must not be handed out again
     on_close: Callable[[Pin], None]
-    users: int = 0
+    on_retire: Callable[[], object] = lambda: None  # its cache must not hand it out again
+    users: int = 1  # at first, the transfer that made it
     retired: bool = False
 
 
-def fit_for(pin: Pin | None, *, local: bool) -> Pin | None:
-    """The cached pin, if it suits this use. One that must be offered but that peers may not read
-    is retired, and its replacement serves both uses."""
-    if pin is None or local or pin.registration.offered:
+def reuse(pin: Pin | None, *, local: bool) -> Pin | None:
+    """Hold a cached pin, if it suits this use. One that must be offered but that peers may not
+    read is retired, and its replacement serves both uses."""
+    if pin is None:
+        return None
+    if local or pin.registration.offered:
+        pin.quota.acquire(pin)
         return pin
     pin.quota.retire(pin)
     return None
@@ -85,7 +92,7 @@ class Quota:
         """Close a registration as soon as no transfer uses it."""
         if not pin.retired:
             pin.retired = True
-            pin.on_retire(pin)
+            pin.on_retire()
         if not pin.users:
             self.close(pin)
 
@@ -125,10 +132,16 @@ class Quotas:
     read waits only for other reads, and a tensor that is registered where it lies never waits.
     """
 
-    def __init__(self, shares: Shares) -> None:
-        self.granule_bytes = shares.granule
-        self.direct = Quota(shares.direct)
-        self.outbound, self.inbound = Quota(shares.staging), Quota(shares.staging)
+    def __init__(self, limit: int) -> None:
+        quarter = limit // 4  # the last one is left to the device's queues and to other libraries
+        staging = min(quarter, BUFFERS * READ_WINDOW_BYTES)
+        pages = staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE
+        if pages == 0:
+            raise TransportError(f"too little memory can be registered: {describe_limit()}")
+        # The largest registration, and so the largest window.
+        self.granule_bytes = min(READ_WINDOW_BYTES, pages * mmap.PAGESIZE)
+        self.direct = Quota(3 * quarter - 2 * staging)  # for tensors, where they lie
+        self.outbound, self.inbound = Quota(staging), Quota(staging)
         self._gpus: dict[int, Quota] = {}
 
     def of_gpu(self, gpu: int, aperture_bytes: int) -> Quota:
@@ -141,26 +154,26 @@ class Quotas:
             quota.evict_idle()
 
 
-_by_shares: dict[Shares, Quotas] = {}
+_by_limit: dict[int, Quotas] = {}
 
 
 def process_quotas() -> Quotas:
     """The same for every worker that starts under the same limit."""
-    shares = share_out()
+    limit = lockable_bytes()
     with lock:
-        return _by_shares.setdefault(shares, Quotas(shares))
+        return _by_limit.setdefault(limit, Quotas(limit))
 
 
 def _before_fork() -> None:
     """Unpin tensors. Newer kernels would copy every pinned page for the child, and older ones
     could give the parent new pages while the device kept reading the old."""
     lock.acquire()
-    for quotas in _by_shares.values():
+    for quotas in _by_limit.values():
         quotas.direct.retire_all()
 
 
 def _in_child() -> None:
-    _by_shares.clear()
+    _by_limit.clear()
     lock.release()
 
 

@@ -1,7 +1,7 @@
 """Registers the host memory of a transfer with one device, or says that it must be staged.
 
 An allocation is registered in granules of a fixed size, counted from its start. Each registration
-is cached for as long as the allocation lives.
+is cached for as long as the allocation lives. A GPU's registry is built on the same base.
 """
 
 from __future__ import annotations
@@ -12,50 +12,101 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorex.errors import NeedsStagingError, TransportError
+from tensorex.memory.gpu.cuda import DeviceAllocation
 from tensorex.memory.regions import Allocation, Region, total_size
 from tensorex.memory.slabs import on_death
 from tensorex.memory.staging import StagingBlock
-from tensorex.quantities import KIB
+from tensorex.quantities import KIB, format_size
 from tensorex.threads import call_on
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.limits import pinned_size
-from tensorex.transports.rdma.device.spans import Span, append_span
+from tensorex.transports.rdma.device.spans import Registration, Span, access_for, append_span
 from tensorex.transports.rdma.device.verbs import Handle
-from tensorex.transports.rdma.registration.host import Registration, access_for
-from tensorex.transports.rdma.registration.quotas import Pin, Quota, Quotas, fit_for, lock
+from tensorex.transports.rdma.registration.quotas import Pin, Quota, Quotas, lock, reuse
+
+A = TypeVar("A", Allocation, DeviceAllocation)
 
 
-class Cut(NamedTuple):
-    """Some bytes of one granule of an allocation."""
-
-    allocation: Allocation
-    granule: int  # the granule's address
-    granule_bytes: int
+class Granule(NamedTuple, Generic[A]):
+    allocation: A
     address: int
     nbytes: int
 
 
+HostGranule: TypeAlias = Granule[Allocation]
+
+
+def cut_up(region: Region, allocation: A, size: int) -> Iterator[tuple[Granule[A], int, int]]:
+    """A region's bytes, as an address and a size in each granule that they touch."""
+    limit = allocation.address + allocation.nbytes
+    address, end = region.address, region.address + region.nbytes
+    while address < end:
+        start = address - (address - allocation.address) % size
+        granule = Granule(allocation, start, min(size, limit - start))
+        nbytes = min(end, start + granule.nbytes) - address
+        yield granule, address, nbytes
+        address += nbytes
+
+
+class BaseRegistry:
+    """Owns the registrations that it makes with one device, until they or it are closed."""
+
+    def __init__(self, device: Device, counters: Counters) -> None:
+        self.device, self._counters = device, counters
+        self._pins: dict[int, Pin] = {}  # by local key; also those retired but still in use
+        self._closed = False
+
+    def close(self) -> None:
+        with lock:
+            self._closed = True
+            for pin in list(self._pins.values()):
+                pin.quota.retire(pin)
+                pin.quota.close(pin)
+
+    def _add(self, registration: Registration, cost: int, quota: Quota) -> Pin:
+        """The caller holds the lock, and has made room in the quota."""
+        pin = self._pins[registration.local_key] = Pin(registration, cost, quota, self._note_closed)
+        quota.add(pin)
+        self._counters.registrations += 1
+        return pin
+
+    def _note_closed(self, pin: Pin) -> None:
+        del self._pins[pin.registration.local_key]
+        self._counters.deregistrations += 1
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise TransportError("the transport was stopped")
+
+
+def register_host(device: Device, address: int, nbytes: int, access: int) -> Registration:
+    """The registration is read-only if the pages are."""
+    try:
+        return _register(device, address, nbytes, access)
+    except TransportError as error:
+        if verbs.errno_of(error) == errno.ENOMEM:
+            raise
+        return _register(device, address, nbytes, access & ~verbs.IBV_ACCESS_LOCAL_WRITE)
+
+
+def expose_host(device: Device, address: int, nbytes: int, access: int) -> Registration:
+    """Register memory so that wires can bind memory windows to it."""
+    return _register(device, address, nbytes, access | verbs.IBV_ACCESS_MW_BIND)
+
+
+def _register(device: Device, address: int, nbytes: int, access: int) -> Registration:
+    with verbs.attempting(f"register {format_size(nbytes)} with {device.name}"):
+        handle = verbs.library().MR(device.domain, nbytes, access, address=address)
+    return Registration(handle, 0, access)
+
+
 class Transient:
     """The anchor of memory whose life cannot be followed: it is registered for one transfer."""
-
-
-def cut_up(regions: Sequence[Region], granule_bytes: int) -> list[Cut]:
-    cuts = []
-    for joined in _joined(regions):
-        allocation = _allocation_of(joined)
-        limit = allocation.address + allocation.nbytes
-        address, end = joined.address, joined.address + joined.nbytes
-        while address < end:
-            granule = address - (address - allocation.address) % granule_bytes
-            size = min(granule_bytes, limit - granule)
-            nbytes = min(end, granule + size) - address
-            cuts.append(Cut(allocation, granule, size, address, nbytes))
-            address += nbytes
-    return cuts
 
 
 def _joined(regions: Sequence[Region]) -> Iterator[Region]:
@@ -97,31 +148,29 @@ class Cache:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._entries: dict[int, _CachedAllocation] = {}
-        self._homes: dict[Pin, tuple[_CachedAllocation, int]] = {}
 
-    def find(self, cut: Cut) -> Pin | None:
-        entry = self._entry(cut)
-        return entry.pins.get(cut.granule) if entry else None
+    def find(self, granule: HostGranule) -> Pin | None:
+        entry = self._entry(granule)
+        return entry.pins.get(granule.address) if entry else None
 
-    def add(self, cut: Cut, pin: Pin) -> None:
-        entry = self._entry(cut)
+    def add(self, granule: HostGranule, pin: Pin) -> None:
+        entry = self._entry(granule)
         if entry is None:
-            anchor, address, nbytes = cut.allocation
+            anchor, address, nbytes = granule.allocation
             entry = _CachedAllocation(id(anchor), weakref.ref(anchor), (address, nbytes))
             # A finaliser runs on any thread and inside any statement, so it defers to the loop.
             entry.stop_watching = on_death(anchor, call_on, self._loop, self._drain, entry)
             self._entries[entry.key] = entry
-        entry.pins[cut.granule] = pin
-        self._homes[pin] = entry, cut.granule
+        entry.pins[granule.address] = pin
+        pin.on_retire = partial(self._remove, entry, granule.address)
 
-    def remove(self, pin: Pin) -> None:
-        entry, granule = self._homes.pop(pin)
-        del entry.pins[granule]
+    def _remove(self, entry: _CachedAllocation, address: int) -> None:
+        del entry.pins[address]
         if not entry.pins:
             self._unlist(entry)
 
-    def _entry(self, cut: Cut) -> _CachedAllocation | None:
-        anchor, address, nbytes = cut.allocation
+    def _entry(self, granule: HostGranule) -> _CachedAllocation | None:
+        anchor, address, nbytes = granule.allocation
         entry = self._entries.get(id(anchor))
         if entry is None or (entry.anchor() is anchor and entry.extent == (address, nbytes)):
             return entry
@@ -150,7 +199,7 @@ FEW_TINY = 8  # up to this many tiny allocations are never worth the round trips
 MANY_TINY = 512  # more are always staged, though their large neighbours are not
 
 
-class Registry:
+class Registry(BaseRegistry):
     def __init__(
         self,
         device: Device,
@@ -158,11 +207,9 @@ class Registry:
         quotas: Quotas,
         counters: Counters,
     ) -> None:
-        self.device, self._quotas, self._counters = device, quotas, counters
-        self._register = register
+        super().__init__(device, counters)
+        self._register, self._quotas = register, quotas
         self._cache = Cache()
-        self._pins: dict[int, Pin] = {}  # by local key
-        self._closed = False
 
     @asynccontextmanager
     async def registered(
@@ -170,24 +217,26 @@ class Registry:
     ) -> AsyncIterator[list[Span]]:
         """Keep regions registered: as targets if `writing`, for this end's requests if `local`."""
         staged = all(isinstance(region.owner, StagingBlock) for region in regions)
-        cuts = cut_up(regions, self._quotas.granule_bytes)
+        cuts: list[tuple[HostGranule, int, int]] = []
+        for region in _joined(regions):
+            cuts += cut_up(region, _allocation_of(region), self._quotas.granule_bytes)
         if not staged:
-            self._check_worthwhile(cuts, total_size(regions))
+            self._check_worthwhile([granule for granule, _, _ in cuts], total_size(regions))
         elif len(cuts) > 1:  # waiting for room for one granule while holding another could deadlock
             raise TransportError("the window is larger than the two ends agreed")
         held: list[Pin] = []
         spans: list[Span] = []
         try:
-            for cut in cuts:
+            for granule, address, nbytes in cuts:
                 known = self._counters.registrations
                 if staged:
-                    pin = await self._pin_staged(cut, writing, local)
+                    pin = await self._pin_staged(granule, writing, local)
                 else:
-                    pin = self._pin_direct(cut, local)
+                    pin = self._pin_direct(granule, local)
                 held.append(pin)
                 if writing and not pin.registration.writable:
                     raise NeedsStagingError("the device may not write to this memory")
-                append_span(spans, pin.registration.span(cut.address, cut.nbytes, local=local))
+                append_span(spans, pin.registration.span(address, nbytes, local=local))
                 if self._counters.registrations != known:
                     await asyncio.sleep(0)  # pyverbs held the GIL, and so the whole process
             yield spans
@@ -200,47 +249,41 @@ class Registry:
         """The registration behind a span that is still held."""
         return self._pins[local_key].registration.handle
 
-    def close(self) -> None:
-        with lock:
-            self._closed = True
-            for pin in list(self._pins.values()):
-                pin.quota.retire(pin)
-                pin.quota.close(pin)
-
-    def _check_worthwhile(self, cuts: list[Cut], nbytes: int) -> None:
+    def _check_worthwhile(self, granules: list[HostGranule], nbytes: int) -> None:
         # Parts of an allocation that cannot stay registered would only evict one another.
-        if max(nbytes, *(cut.allocation.nbytes for cut in cuts)) > self._quotas.direct.capacity:
+        capacity = self._quotas.direct.capacity
+        if max(nbytes, *(each.allocation.nbytes for each in granules)) > capacity:
             raise NeedsStagingError("this memory does not fit in the locked-memory limit")
         with lock:
             tiny = {
-                cut.granule
-                for cut in cuts
-                if cut.allocation.nbytes < TINY_BYTES and self._cache.find(cut) is None
+                granule.address
+                for granule in granules
+                if granule.allocation.nbytes < TINY_BYTES and self._cache.find(granule) is None
             }
         if len(tiny) > max(FEW_TINY, min(MANY_TINY, nbytes // TINY_BYTES)):
             raise NeedsStagingError("copying these small tensors costs less than registering them")
 
-    def _pin_direct(self, cut: Cut, local: bool) -> Pin:
+    def _pin_direct(self, granule: HostGranule, local: bool) -> Pin:
         quota = self._quotas.direct
         with lock:
             self._check_open()
             try:
-                pin = self._pin(cut, local, quota, quota)
+                pin = self._pin(granule, local, quota, quota)
             except TransportError as error:
                 raise NeedsStagingError(str(error)) from None
             if pin is None:
                 raise NeedsStagingError("other transfers have used up the locked-memory limit")
-            if isinstance(cut.allocation.anchor, Transient):
+            if isinstance(granule.allocation.anchor, Transient):
                 quota.retire(pin)
             return pin
 
-    async def _pin_staged(self, cut: Cut, writing: bool, local: bool) -> Pin:
+    async def _pin_staged(self, granule: HostGranule, writing: bool, local: bool) -> Pin:
         quota = self._quotas.inbound if writing else self._quotas.outbound
         while True:
             with lock:
                 self._check_open()
                 try:
-                    if pin := self._pin(cut, local, quota, self._quotas):
+                    if pin := self._pin(granule, local, quota, self._quotas):
                         return pin
                 except TransportError as error:
                     if verbs.errno_of(error) != errno.ENOMEM or not quota.busy:
@@ -248,33 +291,23 @@ class Registry:
                 released = quota.next_release()
             await released
 
-    def _pin(self, cut: Cut, local: bool, quota: Quota, evictable: Quota | Quotas) -> Pin | None:
+    def _pin(
+        self, granule: HostGranule, local: bool, quota: Quota, evictable: Quota | Quotas
+    ) -> Pin | None:
         """Find or make a granule's registration, and hold it. None if the quota has no room."""
-        pin = fit_for(self._cache.find(cut), local=local)
-        if pin is None:
-            arguments = self.device, cut.granule, cut.granule_bytes, access_for(local=local)
-            cost = pinned_size(cut.granule, cut.granule_bytes)
-            if not quota.make_room(cost):
-                return None
-            try:
-                registration = self._register(*arguments)
-            except TransportError as error:
-                if verbs.errno_of(error) != errno.ENOMEM:
-                    raise
-                evictable.evict_idle()  # something else in the process has pinned memory too
-                registration = self._register(*arguments)
-            pin = Pin(registration, cost, quota, self._cache.remove, self._note_closed)
-            quota.add(pin)
-            self._cache.add(cut, pin)
-            self._pins[registration.local_key] = pin
-            self._counters.registrations += 1
-        pin.quota.acquire(pin)
+        if pin := reuse(self._cache.find(granule), local=local):
+            return pin
+        cost = pinned_size(granule.address, granule.nbytes)
+        if not quota.make_room(cost):
+            return None
+        arguments = self.device, granule.address, granule.nbytes, access_for(local=local)
+        try:
+            registration = self._register(*arguments)
+        except TransportError as error:
+            if verbs.errno_of(error) != errno.ENOMEM:
+                raise
+            evictable.evict_idle()  # something else in the process has pinned memory too
+            registration = self._register(*arguments)
+        pin = self._add(registration, cost, quota)
+        self._cache.add(granule, pin)
         return pin
-
-    def _note_closed(self, pin: Pin) -> None:
-        del self._pins[pin.registration.local_key]
-        self._counters.deregistrations += 1
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise TransportError("the transport was stopped")
