@@ -48,6 +48,18 @@ class _IpcEvent:
     handle: bytes
     in_use: bool = False
 
+    @contextmanager
+    def behind(self, events: Sequence[ReadyEvent]) -> Iterator[bytes]:
+        """The event's handle. The event is done once all the ready events are."""
+        for event in events:
+            cuda().wait(self.event.gpu, self.stream, event.handle)
+        cuda().record(self.event, self.stream)
+        self.in_use = True
+        try:
+            yield self.handle
+        finally:
+            self.in_use = False
+
 
 class Exporter:
     """The holder's side: handles for its allocations, and events behind its callers' streams."""
@@ -94,19 +106,6 @@ class Exporter:
         event = cuda().new_event(gpu, interprocess=True)
         self._events.append(_IpcEvent(cuda().new_stream(gpu), event, cuda().export_event(event)))
         return self._events[-1]
-
-    @staticmethod
-    @contextmanager
-    def behind(shared: _IpcEvent, events: Sequence[ReadyEvent]) -> Iterator[bytes]:
-        """The handle of an event that is done once all the ready events are."""
-        for event in events:
-            cuda().wait(shared.event.gpu, shared.stream, event.handle)
-        cuda().record(shared.event, shared.stream)
-        shared.in_use = True
-        try:
-            yield shared.handle
-        finally:
-            shared.in_use = False
 
 
 CENSUS_SECONDS = 1.0
@@ -282,7 +281,7 @@ class CudaIpcManager(RemoteMemoryManager):
                 await self._exporter.describe(regions, options)
                 events = pending(regions)
                 if events and (shared := self._exporter.free_event(gpu)):
-                    options.event = stack.enter_context(self._exporter.behind(shared, events))
+                    options.event = stack.enter_context(shared.behind(events))
                 elif events:
                     await wait_until_ready(regions)
             yield options

@@ -261,8 +261,9 @@ def post_binding(queue_pair: Handle, binding: Binding, label: int, signal: bool)
 
 def post_receives(queue_pair: Handle, count: int) -> None:
     request = _receive()
-    for _ in range(count):
-        queue_pair.post_recv(request)
+    with attempting("post a receive"):
+        for _ in range(count):
+            queue_pair.post_recv(request)
 
 
 def word_of(completion: Handle) -> int:

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 import numpy as np
@@ -127,7 +127,7 @@ async def working_method(device: Device, gpu: int, allocator: Allocator) -> Meth
         buffer = await waiters.run(allocate)
         for method in METHODS:
             try:
-                await _try(method, device, gpu, buffer, allocator)
+                await _exchange_patterns(method, device, gpu, buffer, allocator)
             except (TransportError, FailedPreconditionError) as error:
                 problems.append(f"By {method.name}: {error}. That needs {method.needs}.")
             else:
@@ -154,7 +154,7 @@ async def make_visible(gpu: int) -> None:
         await waiters.run(partial(cuda().flush_remote_writes, gpu))
 
 
-async def _try(
+async def _exchange_patterns(
     method: Method, device: Device, gpu: int, buffer: Region, allocator: Allocator
 ) -> None:
     outward, inward = np.random.default_rng().integers(0, 256, (2, PATTERN_BYTES), np.uint8)
@@ -163,11 +163,13 @@ async def _try(
     access = access_for(local=False)  # each side is read from, and into
     with ExitStack() as opened:
         async with method.prepare(gpu, buffer.address, buffer.nbytes) as register:
-            gpu_side = register(device, access)
-            opened.callback(gpu_side.close)
+            gpu_side = opened.enter_context(closing(register(device, access)))
         host_side = register_host(device, here.address, here.nbytes, access)
         opened.callback(host_side.close)
-        queue = _loopback(device, opened)
+        holder = opened.enter_context(closing(QueuePair(device)))
+        queue = opened.enter_context(closing(ReadQueue(device, Counters())))
+        holder.connect(queue.address)  # a loopback
+        queue.connect(holder.address)
 
         async def read(origin: Registration, source: int, into: Registration, target: int) -> None:
             local = into.span(target, PATTERN_BYTES, local=True)
@@ -188,16 +190,6 @@ async def _try(
         await allocator.copy([there], [region_of(outward)])
         if not np.array_equal(outward, inward):
             raise _blocked("a READ into the GPU left the wrong bytes")
-
-
-def _loopback(device: Device, opened: ExitStack) -> ReadQueue:
-    holder = QueuePair(device)
-    opened.callback(holder.close)
-    queue = ReadQueue(device, Counters())
-    opened.callback(queue.close)
-    holder.connect(queue.address)
-    queue.connect(holder.address)
-    return queue
 
 
 def _blocked(symptom: str) -> TransportError:

@@ -57,7 +57,7 @@ class WriteQueue:
 
     def connect(self, peer: RdmaAddress) -> None:
         self._pair.connect(peer)
-        self._post_receives(self._depth)
+        verbs.post_receives(self._pair.handle, self._depth)
 
     def write(self, write: Write) -> None:
         if self.failure is None:
@@ -128,10 +128,6 @@ class WriteQueue:
             except TransportError as error:
                 self.fail(str(error))
 
-    def _post_receives(self, count: int) -> None:
-        with verbs.attempting("post a receive"):
-            verbs.post_receives(self._pair.handle, count)
-
     def _on_ready(self) -> None:
         self._collect(self._pair.completions.take)
 
@@ -149,7 +145,8 @@ class WriteQueue:
                     self._completed = completion.wr_id
                     if on_done := self._callbacks.pop(completion.wr_id, None):
                         on_done()
-            self._post_receives(len(words))  # before anything that lets the peer send more
+            # Before anything that lets the peer send more.
+            verbs.post_receives(self._pair.handle, len(words))
         except TransportError as error:
             self.fail(str(error))
         self._post()
