@@ -24,15 +24,14 @@ from tensorex.transports.base import (
     holds,
     unpack,
 )
-from tensorex.transports.rdma.device.devices import Counters, open_devices, read_settings
+from tensorex.transports.rdma.device.devices import Counters, RdmaSettings, open_devices
 from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.spans import Span, from_options, pair_up, to_options
 from tensorex.transports.rdma.device.verbs import library
 from tensorex.transports.rdma.gpu.gpudirect import GpuDirect, make_visible
 from tensorex.transports.rdma.reads import ReadQueue
-from tensorex.transports.rdma.registration.host import expose_host, register_host
 from tensorex.transports.rdma.registration.quotas import process_quotas
-from tensorex.transports.rdma.registration.registry import Registry
+from tensorex.transports.rdma.registration.registry import Registry, expose_host, register_host
 from tensorex.transports.rdma.wire.eager import RdmaContext
 from tensorex.transports.rdma.wire.wire import Handshake
 from tensorex.transports.wire import Wire
@@ -62,7 +61,7 @@ class RdmaTransport(Transport):
         self._gpus: GpuDirect | None = None
 
     async def start(self) -> None:
-        settings = read_settings()
+        settings = RdmaSettings()
         library()  # the commonest reason to be unavailable is reported first
         quotas = process_quotas()
         self.window_bytes = quotas.granule_bytes
