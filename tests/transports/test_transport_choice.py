@@ -145,7 +145,7 @@ async def test_a_transport_that_breaks_is_passed_over_and_used_again_once_mended
         with monkeypatch.context() as fault:
             tries = AsyncMock(side_effect=TransportError("it broke"))
             fault.setattr(manager, "tensor_from_transport_options", tries)
-            fault.setattr(manager, "adopt", tries)
+            fault.setattr(manager, "borrow", tries)
             assert await carrier() == second
             assert (await b.stats()).peers[0].refused[first] == "it broke"
             tries.reset_mock()
@@ -168,7 +168,7 @@ async def test_a_session_whose_wire_keeps_failing_works_on_and_gets_it_back(
     way, fails, monkeypatch
 ):
     tries = Mock(side_effect=TransportError("it broke"))
-    monkeypatch.setattr(reader, "RETRY_REFUSED_SECONDS", 0.1)
+    monkeypatch.setattr(managers, "RETRY_REFUSED_SECONDS", 0.1)
     async with workers("a", "b", transports=["tcp"]) as (a, b), AsyncExitStack() as stack:
         with monkeypatch.context() as fault:
             fault.setattr(
