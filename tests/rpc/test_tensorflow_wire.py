@@ -12,6 +12,7 @@ import tensorex as tx
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_server.rpc import tensorflow_handlers as handlers
 from tensorex_server.tensorflow import peer as inbox
+from tensorex_server.tensorflow import server
 from tensorex_server.tensorflow.tensors import payload_in
 from tests.harness import (
     assert_nothing_held,
@@ -115,6 +116,18 @@ async def test_a_server_is_waited_for_and_its_loss_and_restart_are_seen():
     async with tx.Worker("b", peers={"a": f"tf://{address}"}, connect_timeout=0.1) as b:
         with pytest.raises(tx.UnavailableError, match=r"not reached within 0\.1 s"):
             await b.recv("x", src="a", step=1)
+
+
+async def test_a_call_made_after_the_news_of_a_loss_waits_for_the_next_server(monkeypatch):
+    monkeypatch.setattr(server, "PAUSE_WHILE_WANTED", 30)  # so only the pull can bring the news
+    async with pair() as (a, b):
+        lost = asyncio.create_task(b.recv("x", src="a", step=1))
+        await until_stat(a, "waiters", 1)
+        await a.close()
+        with pytest.raises(tx.UnavailableError):
+            await lost
+        with pytest.raises(tx.DeadlineExceededError):
+            await b.recv("x", src="a", step=1, timeout=0.3)
 
 
 async def test_a_value_that_tensorflow_cannot_take_stays():

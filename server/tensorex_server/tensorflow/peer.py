@@ -16,6 +16,7 @@ from tensorex.errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
     TensorexError,
+    UnavailableError,
 )
 from tensorex.keys import Key, QueueId, Step
 from tensorex.names import WorkerName
@@ -108,7 +109,12 @@ class TensorFlowPeer(TensorFlowServer):
             reply = await self.recv_tensor(key, queue.step)
         except TensorexError as error:
             self._end_pull(queue)
-            return self.lines.get(queue, Waiters()).fail_all(error)
+            line = list(self.lines.get(queue, ()))
+            if isinstance(error, UnavailableError):
+                await self._probe()  # or a caller's next call would count on a server that has gone
+            for request in line:
+                request.fail(error)
+            return
         self._end_pull(queue)
         try:
             payload = payload_in(reply)

@@ -138,21 +138,14 @@ class TensorFlowServer(Peer):
         """One attempt, and the whole life of the connection if it succeeds."""
         async with grpc.aio.insecure_channel(str(address), _OPTIONS) as channel:
             guard_endpoint(channel, *address, listening=False)
-            self._channel, heard = channel, None
+            self._channel, heard = channel, -math.inf
             try:
                 while True:
-                    try:
-                        self._on_status(
-                            await self._call(
-                                "GetStatus", pb.Nothing(), GetStatusResponse, ANSWER_SECONDS
-                            )
-                        )
+                    if (error := await self._probe()) is None:
                         heard = time.monotonic()
-                    except TensorexError as error:
-                        self._on_failure(error)
-                        is_silent = isinstance(error, errors.DeadlineExceededError)
-                        if not (is_silent and heard and time.monotonic() - heard < SILENCE_SECONDS):
-                            return
+                    is_silent = isinstance(error, errors.DeadlineExceededError)
+                    if error and not (is_silent and time.monotonic() < heard + SILENCE_SECONDS):
+                        return
                     await self._rest()
             finally:
                 # gRPC reports the end of its calls a moment later, with no way to wait for that.
@@ -160,19 +153,22 @@ class TensorFlowServer(Peer):
                 if self._channel is channel:
                     self._channel, self.is_connected = None, False
 
-    def _on_status(self, status: GetStatusResponse) -> None:
-        if not status.device_attributes:
-            raise ProtocolError(f"{self} has no devices")
+    async def _probe(self) -> TensorexError | None:
+        """Ask for its status. Calls that it has never answered go on waiting, unless it refuses."""
+        try:
+            status = await self._call("GetStatus", pb.Nothing(), GetStatusResponse, ANSWER_SECONDS)
+            if not status.device_attributes:
+                raise ProtocolError(f"{self} has no devices")
+        except TensorexError as error:
+            self.problem = error
+            if self.is_connected:
+                self._on_disconnected(may_return=False)
+            if not isinstance(error, UnavailableError | errors.DeadlineExceededError):
+                self._waiters.fail_all(error)
+            return error
         self._devices = {each.name: each.incarnation for each in status.device_attributes}
         self._on_connected(status.device_attributes[0].incarnation, born=math.inf)
         asks, self.when_up = self.when_up, {}
         for ask in asks:
             ask()
-
-    def _on_failure(self, error: TensorexError) -> None:
-        """Calls that it has not yet answered go on waiting, unless it is there and refuses."""
-        self.problem = error
-        if self.is_connected:
-            self._on_disconnected(may_return=False)
-        if not isinstance(error, UnavailableError | errors.DeadlineExceededError):
-            self._waiters.fail_all(error)
+        return None
