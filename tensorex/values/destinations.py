@@ -266,7 +266,7 @@ class NewTensors(Destination):
                 made[framework].append(layout := framework.describe(tensor))
                 targets[index] = [Target(tensor, layout)]
         for framework, layouts in made.items():
-            framework.mark_new(layouts, self._streams[framework.name])
+            framework.mark(layouts, self._streams[framework.name])
         return targets
 
 

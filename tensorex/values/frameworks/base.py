@@ -109,10 +109,6 @@ class Framework(ABC):
         """A new GPU tensor, for use on one of `streams`, or on the default. This blocks."""
         raise InvalidArgumentError(f"{self.name} has no GPU tensors")
 
-    def mark_new(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
-        """`mark` for tensors from `empty`, whose memory earlier kernels may still be using."""
-        self.mark(layouts, streams)
-
 
 def mark_streams(layouts: Sequence[Layout], stream_of: Callable[[int], Any]) -> None:
     """Record one event for each GPU."""
