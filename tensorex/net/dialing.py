@@ -80,8 +80,10 @@ async def open_session(
         others = asyncio.all_tasks()
         call = exchange(metadata=[authorization(endpoint.token)] if endpoint.token else [])
         try:
-            await asyncio.sleep(0)
-            endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
+            try:
+                await asyncio.sleep(0)  # in which gRPC starts its own tasks
+            finally:
+                endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
             with suppress(Exception):  # the greeting says why
                 await call.wait_for_connection()
             greeted = time.monotonic()  # as late as can be, since a restart is dated by it
