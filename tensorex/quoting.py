@@ -1,4 +1,4 @@
-"""Shows a bad argument in an error, briefly however large it is."""
+"""Shows text from users and files: briefly however large it is, and safely on a terminal."""
 
 from __future__ import annotations
 
@@ -16,3 +16,8 @@ class _Brief(reprlib.Repr):
 
 
 quoted = _Brief().repr
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelled out so that a terminal does not obey them."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -37,12 +37,12 @@ async def pair():
 
 
 def send(node, path, wait=False, timeout=None):
-    transfer = FileTransfer(node.address, path, "b", "x", None, timeout or patience(), {})
+    transfer = FileTransfer(node.address, path, "b", "x", None, timeout or patience())
     return transfer.send(Meter(), wait=wait)
 
 
 def recv(node, path, src="a"):
-    return FileTransfer(node.address, path, src, "x", None, patience(), {}).recv(Meter())
+    return FileTransfer(node.address, path, src, "x", None, patience()).recv(Meter())
 
 
 def load(path):
@@ -238,9 +238,7 @@ async def test_a_bad_destination_is_refused_before_connecting(tmp_path):
     causes = {"x.pt": "must end in", "no/x.npy": "No such file", "folder.npy": "not a regular file"}
     for name, cause in {**causes, "x" * 300 + ".npy": "too long"}.items():
         with pytest.raises(tx.InvalidArgumentError, match=cause):
-            await FileTransfer("not an address", tmp_path / name, "a", "x", None, 1, {}).recv(
-                Meter()
-            )
+            await FileTransfer("not an address", tmp_path / name, "a", "x", None, 1).recv(Meter())
 
 
 async def test_a_replaced_file_keeps_its_mode_and_links_to_it(pair, tmp_path):

@@ -17,7 +17,8 @@ from tensorex.keys import Step
 from tensorex.quantities import check_seconds
 
 BENCH_SIZES = "1KiB,1MiB,16MiB,256MiB"
-SECONDS = click.FloatRange(0, min_open=True)
+_seconds_option = partial(click.option, type=click.FloatRange(0, min_open=True), metavar="S")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 def _together(*parameters: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -48,66 +49,42 @@ _file_arguments = _together(
     click.argument("file", type=Path),
     click.option("--name", metavar="NAME", help="The value's name. [the file's, less its suffix]"),
     click.option("--step", type=_parse_step, metavar="STEP", help="An integer, or text. [none]"),
-    click.option(
-        "--timeout",
-        type=SECONDS,
-        metavar="S",
-        help="The limit on connecting, and on the transfer. [60, and none]",
+    _seconds_option(
+        "--timeout", help="The limit on connecting, and on the transfer. [60, and none]"
     ),
-    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+    json_flag,
 )
 
 
 @click.command()
-@click.option("--to", required=True, metavar="WORKER", help="The worker that is to receive it.")
+@click.option(
+    "--to", "other", required=True, metavar="WORKER", help="The worker that is to receive it."
+)
 @click.option("--wait", is_flag=True, help="Return only once it has been received.")
 @_file_arguments
 @credential_flags
-def send(
-    address: str,
-    file: Path,
-    to: str,
-    wait: bool,
-    name: str | None,
-    step: Step,
-    timeout: float | None,
-    as_json: bool,
-    **credentials: Any,
-) -> None:
+def send(wait: bool, as_json: bool, **arguments: Any) -> None:
     """Send a .npy, .npz or .safetensors file.
 
     It goes through the worker at ADDRESS as one value: an array, or a dict of arrays.
     """
     from tensorex_client.cli.files.transfers import FileTransfer, run
 
-    name = file.stem if name is None else name
-    transfer = FileTransfer(address, file, to, name, step, timeout, credentials)
-    run(partial(transfer.send, wait=wait), as_json)
+    run(partial(FileTransfer(**arguments).send, wait=wait), as_json)
 
 
 @click.command()
-@click.option("--from", "src", required=True, metavar="WORKER", help="The worker that sends it.")
+@click.option("--from", "other", required=True, metavar="WORKER", help="The worker that sends it.")
 @_file_arguments
 @credential_flags
-def recv(
-    address: str,
-    file: Path,
-    src: str,
-    name: str | None,
-    step: Step,
-    timeout: float | None,
-    as_json: bool,
-    **credentials: Any,
-) -> None:
+def recv(as_json: bool, **arguments: Any) -> None:
     """Receive a value into a .npy, .npz or .safetensors file.
 
     It comes through the worker at ADDRESS, and is taken only once FILE is safely written.
     """
     from tensorex_client.cli.files.transfers import FileTransfer, run
 
-    name = file.stem if name is None else name
-    transfer = FileTransfer(address, file, src, name, step, timeout, credentials)
-    run(transfer.recv, as_json)
+    run(FileTransfer(**arguments).recv, as_json)
 
 
 @click.command()
@@ -120,12 +97,8 @@ def recv(
     metavar="SECONDS",
     help="The time over which rates are taken. [1]",
 )
-@click.option(
-    "--timeout",
-    type=SECONDS,
-    default=5,
-    metavar="SECONDS",
-    help="The wait for the worker's answer. [5]",
+@_seconds_option(
+    "--timeout", default=5, metavar="SECONDS", help="The wait for the worker's answer. [5]"
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each report.")
 @credential_flags
@@ -147,11 +120,9 @@ def status(
 @click.option("--to", metavar="WORKER", help="Send to this worker.")
 @click.option("--from", "src", metavar="WORKER", help="Receive from this worker.")
 @click.option("--sizes", metavar="A,B", help=f"With --to: the tensors' sizes. [{BENCH_SIZES}]")
-@click.option("--seconds", type=SECONDS, metavar="S", help="With --to: the time for each size. [1]")
-@click.option(
-    "--timeout", type=SECONDS, metavar="S", default=60, help="The limit on any one wait. [60]"
-)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_seconds_option("--seconds", help="With --to: the time for each size. [1]")
+@_seconds_option("--timeout", default=60, help="The limit on any one wait. [60]")
+@json_flag
 @credential_flags
 def bench(
     address: str,

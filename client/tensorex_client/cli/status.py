@@ -17,9 +17,9 @@ from rich.text import Text
 
 from tensorex.errors import DeadlineExceededError
 from tensorex.quantities import format_size
+from tensorex.quoting import printable
 from tensorex.stats import Stats, ValueStats, WaiterStats
 from tensorex_client.cli.console import plain_console, plain_table
-from tensorex_client.cli.terminal import printable
 from tensorex_client.client import Client
 
 Report = dict[str, Any]

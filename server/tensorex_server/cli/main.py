@@ -13,9 +13,9 @@ import click
 import uvloop
 
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError, TensorexError
+from tensorex.quoting import printable
 from tensorex.transports import TRANSPORTS, parse_transports
-from tensorex_client.cli.commands import bench, credential_flags, recv, send, status
-from tensorex_client.cli.terminal import printable
+from tensorex_client.cli.commands import bench, credential_flags, json_flag, recv, send, status
 from tensorex_server.monitoring.logs import configure_logging
 from tensorex_server.worker import Worker
 
@@ -87,7 +87,7 @@ MAX_SECONDS = 3600
 @click.option(
     "--timeout", type=float, metavar="S", default=30, help="The limit for each transport. [30]"
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag
 def doctor(transports: str | None, timeout: float, as_json: bool) -> None:
     """Find out which transports work here, and why not.
 

@@ -6,7 +6,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from tensorex_client.cli.terminal import printable
+from tensorex.quoting import printable
 
 FORMATS = ("text", "json")
 LEVELS = ("debug", "info", "warning", "error", "critical")

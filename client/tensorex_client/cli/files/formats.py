@@ -13,7 +13,7 @@ import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 from zipfile import ZipFile
 
 import numpy as np
@@ -26,9 +26,9 @@ from tensorex.dtypes import dtype_name, dtype_named, is_extended
 from tensorex.errors import InvalidArgumentError
 from tensorex.quantities import format_size
 from tensorex.quoting import quoted
-from tensorex_client.cli.files.flattening import Tensors
 from tensorex_client.cli.files.meter import Counted, Meter
 
+Tensors: TypeAlias = dict[str, NDArray[Any]]
 _MEMBER_SUFFIX = ".npy"
 _MAX_MEMBER_NAME_BYTES = 2**16 - 1
 

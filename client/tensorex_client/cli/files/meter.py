@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import IO, TypeVar
 
 from rich.console import Console
@@ -12,8 +11,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, Task, TextColumn,
 from rich.table import Column
 from rich.text import Text
 
+from tensorex.quoting import printable
 from tensorex.threads import waiters
-from tensorex_client.cli.terminal import printable
 
 T = TypeVar("T")
 
@@ -23,23 +22,31 @@ class _Stopped(BaseException):
 
 
 class Meter:
-    """Shows nothing unless it is given a bar."""
+    """Within `with meter.bar` it draws on standard error, if that is a terminal."""
 
-    def __init__(self, bar: Progress | None = None) -> None:
-        self._bar = bar or Progress(disable=True)
-        self._task = self._bar.add_task("", visible=False)
+    def __init__(self) -> None:
+        self.bar = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
+            BarColumn(bar_width=20),
+            _KnownBytes(binary_units=True),
+            TimeElapsedColumn(),
+            console=Console(stderr=True, emoji=False),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self.bar.add_task("", visible=False)
         self._is_stopped = False
 
     def begin(self, phase: str, total: int | None = None) -> None:
         """`total` is in bytes. A phase that has none shows only its name and its time."""
-        self._bar.refresh()
-        self._bar.remove_task(self._task)
-        self._task = self._bar.add_task(printable(phase), total=total)
+        self.bar.refresh()
+        self.bar.remove_task(self._task)
+        self._task = self.bar.add_task(printable(phase), total=total)
 
     def advance(self, nbytes: int) -> None:
         if self._is_stopped:
             raise _Stopped
-        self._bar.advance(self._task, nbytes)
+        self.bar.advance(self._task, nbytes)
 
     async def run(self, job: Callable[[], T]) -> T:
         """In a thread, which a cancellation stops at its next `advance`."""
@@ -68,19 +75,3 @@ class Counted:
 class _KnownBytes(DownloadColumn):
     def render(self, task: Task) -> Text:
         return Text() if task.total is None else super().render(task)
-
-
-@contextmanager
-def terminal_meter() -> Iterator[Meter]:
-    """One that draws on standard error, if that is a terminal."""
-    bar = Progress(
-        TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
-        BarColumn(bar_width=20),
-        _KnownBytes(binary_units=True),
-        TimeElapsedColumn(),
-        console=Console(stderr=True, emoji=False),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    )
-    with bar:
-        yield Meter(bar)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -12,13 +11,11 @@ from typing import Any
 
 from tensorex.keys import Step
 from tensorex.quantities import format_size
+from tensorex.quoting import printable
 from tensorex_client.cli.console import run_until_stopped
-from tensorex_client.cli.files.destination import OutputFile
-from tensorex_client.cli.files.flattening import Tensors, flatten
-from tensorex_client.cli.files.formats import format_of
-from tensorex_client.cli.files.meter import Meter, terminal_meter
-from tensorex_client.cli.files.saving import SavingClient
-from tensorex_client.cli.terminal import printable
+from tensorex_client.cli.files.destination import OutputFile, flatten
+from tensorex_client.cli.files.formats import Tensors, format_of
+from tensorex_client.cli.files.meter import Meter
 from tensorex_client.client import Client
 
 Report = dict[str, Any]
@@ -29,15 +26,20 @@ _SUMMARIES = {
 }
 
 
-@dataclass(frozen=True)
 class FileTransfer:
-    address: str
-    file: Path
-    other: str
-    name: str
-    step: Step
-    timeout: float | None
-    credentials: dict[str, Any]
+    def __init__(
+        self,
+        address: str,
+        file: Path,
+        other: str,
+        name: str | None,
+        step: Step,
+        timeout: float | None,
+        **credentials: Any,
+    ) -> None:
+        self.file, self.other, self.step, self.timeout = file, other, step, timeout
+        self.name = file.stem if name is None else name
+        self.address, self._options = address, credentials | {"connect_timeout": timeout}
 
     async def send(self, meter: Meter, *, wait: bool) -> Report:
         client = Client(self.address, **self._options)
@@ -57,18 +59,15 @@ class FileTransfer:
         return self._report(status, client.name, self.other, flatten(value, self.name))
 
     async def recv(self, meter: Meter) -> Report:
-        destination = OutputFile(self.file, meter)
+        destination = OutputFile(self.file, self.name, meter)
         meter.begin(f"connecting to {self.address}")
-        async with SavingClient(self.address, **self._options) as client:
+        async with Client(self.address, **self._options) as client:
             meter.begin(f"waiting for {self.other}")
-            source, tensors = await client.save(
-                self.name, destination, meter, src=self.other, step=self.step, timeout=self.timeout
+            route = client._route("recv", self.name, self.other, self.step)
+            source, tensors = await client._runner.receive(
+                route, destination, self.timeout, with_source=True
             )
         return self._report("saved", source, client.name, tensors)
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {**self.credentials, "connect_timeout": self.timeout}
 
     def _report(self, status: str, source: str, to: str, tensors: Tensors) -> Report:
         return {
@@ -85,7 +84,8 @@ class FileTransfer:
 
 def run(work: Callable[[Meter], Awaitable[Report]], as_json: bool) -> None:
     async def metered() -> Report:
-        with terminal_meter() as meter:
+        meter = Meter()
+        with meter.bar:
             return await work(meter)
 
     began = monotonic()

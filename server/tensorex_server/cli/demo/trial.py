@@ -21,13 +21,12 @@ from rich.table import Column, Table
 from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.quantities import GIB, MIB
+from tensorex.quoting import printable
 from tensorex.transports import TRANSPORTS, preference
 from tensorex.v1.worker_pb2 import MEMORY_HOST
 from tensorex_client.cli.console import figures, plain_console, plain_table
-from tensorex_client.cli.files.flattening import Tensors
-from tensorex_client.cli.files.formats import FORMATS
+from tensorex_client.cli.files.formats import FORMATS, Tensors
 from tensorex_client.cli.files.meter import Meter
-from tensorex_client.cli.terminal import printable
 from tensorex_client.client import Client
 from tensorex_server.cli.children import START_SECONDS
 from tensorex_server.cli.demo.daemons import child_daemon

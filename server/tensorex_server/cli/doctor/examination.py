@@ -22,8 +22,8 @@ from rich.table import Column
 
 from tensorex.errors import DeadlineExceededError, TensorexError, UnavailableError
 from tensorex.quantities import format_size
+from tensorex.quoting import printable
 from tensorex_client.cli.console import plain_console, plain_table
-from tensorex_client.cli.terminal import printable
 from tensorex_server.cli.children import START_SECONDS, Child, child_process
 from tensorex_server.cli.doctor.facts import Facts, machine_facts
 
