@@ -2,7 +2,7 @@
 
 import tensorex as tx
 from adapters.tensorex_node import NodePeer
-from tensorex_server.cli.demo.daemons import child_daemon
+from tensorex_server.cli.children import ChildDaemon
 
 # By rank. As on two hosts, the daemons share only tcp, while the payload enters the first by cma
 # and leaves the second by shm.
@@ -16,6 +16,6 @@ def daemon_flags(placement: str, rank: int) -> list[str]:
 class Adapter(NodePeer):
     async def start(self, name: str) -> tx.Node:
         flags = daemon_flags(self.ctx.placement, self.ctx.rank)
-        daemon = self.opened.enter_context(child_daemon(name, *flags, token=self.token))
-        self.helper_pids.append(daemon.pid)
+        daemon = self.opened.enter_context(ChildDaemon(name, *flags, token=self.token))
+        self.helper_pids.append(daemon.process.pid)
         return await tx.connect(await daemon.address(), token=self.token)

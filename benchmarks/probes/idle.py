@@ -17,7 +17,7 @@ from resident import resident_mib
 
 import tensorex as tx
 from probes.finding import Finding
-from tensorex_server.cli.demo.daemons import child_daemon
+from tensorex_server.cli.children import ChildDaemon
 
 MAX_CPU_PERCENT, MAX_MIB = 1.0, 100.0
 SETTLE_SECONDS = 63.0  # time for a pool to free its idle slabs
@@ -39,7 +39,7 @@ async def _watch(placement: str) -> list[Finding]:
     token = secrets.token_urlsafe()
     async with AsyncExitStack() as stack:
         daemons = [
-            stack.enter_context(child_daemon(name, *daemon_flags(placement, rank), token=token))
+            stack.enter_context(ChildDaemon(name, *daemon_flags(placement, rank), token=token))
             for rank, name in enumerate(("sender", "receiver"))
         ]
         sender, receiver = [

@@ -10,7 +10,7 @@ from cases import MIB, arena, checksum, renew
 from peer import TIMEOUT_S
 
 import tensorex as tx
-from tensorex_server.cli.demo.daemons import child_daemon
+from tensorex_server.cli.children import ChildDaemon
 from versions.sockets import tcp_bytes_sent
 
 NBYTES = 256 * MIB  # every reader holds it twice: in `out`, and in its daemon
@@ -61,7 +61,7 @@ class Reader(Member):
         super().__init__()
         self.opened = ExitStack()  # never closed: the daemon ends when this process does
         daemon = self.opened.enter_context(
-            child_daemon(f"reader:{index}", "--transports", "tcp", token=token)
+            ChildDaemon(f"reader:{index}", "--transports", "tcp", token=token)
         )
         self.node = tx.blocking.connect(asyncio.run(daemon.address()), token=token)
 

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorex_server.cli.demo import trial
-from tensorex_server.cli.demo.trial import HOST_TRANSPORTS, differences, load_tensors
+from tensorex_server.cli import demo as trial
+from tensorex_server.cli.demo import HOST_TRANSPORTS, differences, load_tensors
 from tests.cli.test_cli import command, refusal
 from tests.harness import assert_same, eventually, noise
 

@@ -1,52 +1,92 @@
-"""Starts the child processes of `demo` and `doctor`."""
+"""The child processes of `demo` and `doctor`.
+
+Run as a module, this is the `tensorex` command in a process that ends when its standard input
+closes. The parent holds the other end of that pipe, so even a killed parent leaves no daemon.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import IO, NamedTuple
+import threading
+from contextlib import suppress
+from subprocess import PIPE
+from typing import Self
+
+from tensorex.errors import FailedPreconditionError, UnavailableError
 
 START_SECONDS = 60.0
+_REFUSAL = "tensorex: "
 
 
-class Child(NamedTuple):
-    process: subprocess.Popen[str]
-    log: IO[str]
+class Child:
+    """Runs `python -m` with a token in place of the user's own settings, until its `with` ends."""
 
-    def last_line(self) -> str:
-        self.log.seek(0)
-        return self.log.read().strip().rpartition("\n")[2] or "it said nothing"
+    exit_seconds: float | None = None  # how long it is awaited once it has been killed
 
-
-@contextmanager
-def child_process(
-    *command: str, token: str, stdin: int, stdout: int | None = None, wait: float | None = None
-) -> Iterator[Child]:
-    """Run `python -m` with a token in place of the user's own settings.
-
-    Its output goes to its log, unless `stdout` says otherwise. On the way out it is killed, and
-    awaited for `wait` seconds at most.
-    """
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TENSOREX_")}
-    with tempfile.TemporaryFile("a+", errors="replace") as log:
-        process = subprocess.Popen(
+    def __init__(self, *command: str, token: str, stdin: int, stdout: int | None = None) -> None:
+        """Its output goes to its log, unless `stdout` says otherwise."""
+        inherited = {k: value for k, value in os.environ.items() if not k.startswith("TENSOREX_")}
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", *command],
             stdin=stdin,
-            stdout=log if stdout is None else stdout,
-            stderr=log,
+            stdout=self._log if stdout is None else stdout,
+            stderr=self._log,
             text=True,
             env=inherited | {"TENSOREX_TOKEN": token},
             process_group=0,  # so that Ctrl-C reaches only the parent, which then tidies up
         )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        for file in filter(None, (self.process.stdin, self.process.stdout, self._log)):
+            file.close()
+        self.await_exit()
+
+    def await_exit(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(self.exit_seconds)
+
+    def last_line(self) -> str:
+        self._log.seek(0)
+        return self._log.read().strip().rpartition("\n")[2] or "it said nothing"
+
+
+class ChildDaemon(Child):
+    """A `tensorex serve` that cannot outlive this process."""
+
+    def __init__(self, name: str, *flags: str, token: str) -> None:
+        super().__init__(__name__, "serve", name, *flags, token=token, stdin=PIPE, stdout=PIPE)
+
+    async def address(self) -> str:
+        """Wait for it to listen. One that refuses to start raises FailedPreconditionError."""
+        assert self.process.stdout is not None
         try:
-            yield Child(process, log)
-        finally:
-            process.kill()
-            for pipe in filter(None, (process.stdin, process.stdout)):
-                pipe.close()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(wait)
+            async with asyncio.timeout(START_SECONDS):
+                announcement = await asyncio.to_thread(self.process.stdout.readline)
+        except TimeoutError:
+            raise UnavailableError(f"a daemon did not start in {START_SECONDS:g} s") from None
+        if announcement:
+            return announcement.split()[-1]
+        if (said := self.last_line()).startswith(_REFUSAL):
+            raise FailedPreconditionError(said.removeprefix(_REFUSAL))
+        raise UnavailableError(f"a daemon died while starting: {said}")
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    from tensorex_server.cli.main import main
+
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    main()

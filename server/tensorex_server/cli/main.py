@@ -118,7 +118,7 @@ def demo(file: Path | None) -> None:
     Verifies them bit for bit and prints the speeds. With no file it makes its own tensors.
     """
     # Imported here so that a daemon does not load the table and file libraries.
-    from tensorex_server.cli.demo.trial import run_demo
+    from tensorex_server.cli.demo import run_demo
 
     run_demo(file)
 

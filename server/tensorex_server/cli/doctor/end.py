@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 import threading
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ import uvloop
 from tensorex.errors import InvalidArgumentError, TensorexError
 from tensorex.memory.gpu import driver
 from tensorex.quantities import MIB
-from tensorex_server.cli.doctor.facts import GpuDirectLog, cuda_facts, transport_facts
+from tensorex_server.cli.doctor.facts import cuda_facts, gpudirect_facts, transport_facts
 from tensorex_server.worker import Worker
 
 NBYTES = MIB  # too large to travel inline
@@ -34,10 +35,10 @@ class ChildWorker:
     def __init__(self, name: str) -> None:
         self._name = name
         self._workers: list[Worker] = []
-        self._gpudirect = GpuDirectLog()
+        self._log = BufferingHandler(capacity=sys.maxsize)
         log = logging.getLogger("tensorex")
         log.setLevel(logging.INFO)
-        log.addHandler(self._gpudirect)
+        log.addHandler(self._log)
 
     async def load(self) -> Reply:
         """An answer shows that the imports are over."""
@@ -81,8 +82,8 @@ class ChildWorker:
         except TensorexError as error:
             # The error quotes the transport's refusal, which `stats()` has forgotten by now.
             refusal = str(error).partition(f"({transport}: ")[2].removesuffix(")")
-            return {"reason": refusal or str(error), "facts": self._gpudirect.facts()}
-        reply: Reply = {"facts": self._gpudirect.facts()}
+            return {"reason": refusal or str(error), "facts": gpudirect_facts(self._log.buffer)}
+        reply: Reply = {"facts": gpudirect_facts(self._log.buffer)}
         carried = (await worker.stats()).bytes_received[transport] - before
         if _digest(out.get() if on_gpu else out) != digest:
             reply["reason"] = f"the tensor arrived changed: leave {transport} out of `transports`"
@@ -93,7 +94,7 @@ class ChildWorker:
     async def stop(self) -> Reply:
         while self._workers:
             await self._workers.pop().close()
-        self._gpudirect.lines.clear()
+        self._log.buffer.clear()
         return {}
 
 

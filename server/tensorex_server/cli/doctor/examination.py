@@ -10,10 +10,9 @@ import json
 import secrets
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -24,16 +23,25 @@ from tensorex.errors import DeadlineExceededError, TensorexError, UnavailableErr
 from tensorex.quantities import format_size
 from tensorex.quoting import printable
 from tensorex_client.cli.console import plain_console, plain_table
-from tensorex_server.cli.children import START_SECONDS, Child, child_process
+from tensorex_server.cli.children import START_SECONDS, Child
 from tensorex_server.cli.doctor.facts import Facts, machine_facts
 
 _MODULE = "tensorex_server.cli.doctor.end"
-_EXIT_SECONDS = 2.0  # a process that is stuck in a driver cannot be killed, and is not waited for
 
 
-class WorkerProcess:
-    def __init__(self, role: str, child: Child, sock: socket.socket) -> None:
-        self._role, self._child, self._socket = role, child, sock
+class WorkerProcess(Child):
+    exit_seconds = 2.0  # a process that is stuck in a driver cannot be killed, and is left behind
+
+    def __init__(self, role: str, token: str) -> None:
+        self._role = role
+        # Replies go back through its standard input, since libraries print to the other two.
+        self._socket, theirs = socket.socketpair()
+        with theirs:  # closed here, so that the child's death closes the connection
+            super().__init__(_MODULE, role, token=token, stdin=theirs.fileno())
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        self._socket.close()
 
     def ask(self, deadline: float, order: str, **arguments: Any) -> dict[str, Any]:
         """Have it call a method of its `ChildWorker`. After an error it is of no further use."""
@@ -50,33 +58,15 @@ class WorkerProcess:
         except ConnectionError:
             reply = b""
         if not reply.endswith(b"\n"):
-            with suppress(subprocess.TimeoutExpired):
-                self._child.process.wait(_EXIT_SECONDS)
+            self.await_exit()
             raise UnavailableError(self.exit_report() or f"the {self._role} hung up")
         return dict(json.loads(reply))
 
     def exit_report(self) -> str | None:
-        if (status := self._child.process.poll()) is None:
+        if (status := self.process.poll()) is None:
             return None
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"the {self._role} died ({cause}): {self._child.last_line()}"
-
-
-@contextmanager
-def pair() -> Iterator[tuple[WorkerProcess, WorkerProcess]]:
-    token = secrets.token_urlsafe()
-    with _child("sender", token) as sender, _child("receiver", token) as receiver:
-        yield sender, receiver
-
-
-@contextmanager
-def _child(role: str, token: str) -> Iterator[WorkerProcess]:
-    # Replies go back through its standard input, since libraries print to the other two.
-    ours, theirs = socket.socketpair()
-    start = child_process(_MODULE, role, token=token, stdin=theirs.fileno(), wait=_EXIT_SECONDS)
-    with ours, theirs, start as child:
-        theirs.close()  # so that the child's death closes the connection
-        yield WorkerProcess(role, child, ours)
+        return f"the {self._role} died ({cause}): {self.last_line()}"
 
 
 @dataclass
@@ -95,22 +85,22 @@ def examine(names: Iterable[str], seconds: float) -> dict[str, Finding]:
     findings = {name: Finding(facts=machine_facts(name)) for name in names}
     waiting = list(findings)
     while waiting:  # a transport that hangs or crashes costs a pair, and not the others' turns
-        with pair() as children:
+        token = secrets.token_urlsafe()
+        with WorkerProcess("sender", token) as sender, WorkerProcess("receiver", token) as receiver:
             deadline = time.monotonic() + max(seconds, START_SECONDS)
-            for child in children:
-                child.ask(deadline, "load")
+            sender.ask(deadline, "load")
+            receiver.ask(deadline, "load")
             with suppress(TensorexError):
                 while waiting:
                     name = waiting.pop(0)
-                    _take_turn(name, findings[name], children, time.monotonic() + seconds)
+                    _take_turn(name, findings[name], sender, receiver, time.monotonic() + seconds)
     return findings
 
 
 def _take_turn(
-    name: str, finding: Finding, children: tuple[WorkerProcess, WorkerProcess], deadline: float
+    name: str, finding: Finding, sender: WorkerProcess, receiver: WorkerProcess, deadline: float
 ) -> None:
     """Raises if the children are of no further use."""
-    sender, receiver = children
     try:
         try:
             _transfer(name, finding.facts, sender, receiver, deadline)

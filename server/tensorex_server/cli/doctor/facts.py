@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import resource
 import sys
+from logging import LogRecord
 from pathlib import Path
 from typing import Any
 
@@ -58,19 +58,10 @@ def cuda_facts(cuda: Cuda | None) -> Facts:
     return facts
 
 
-class GpuDirectLog(logging.Handler):
-    """Keeps what the GPUDirect trial logs: its method, or each one's error and needs."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.module == "gpudirect":
-            self.lines.append(record.getMessage())
-
-    def facts(self) -> Facts:
-        return {"gpudirect": self.lines} if self.lines else {}
+def gpudirect_facts(log: list[LogRecord]) -> Facts:
+    """What the GPUDirect trial logged: its method, or each one's error and needs."""
+    lines = [record.getMessage() for record in log if record.module == "gpudirect"]
+    return {"gpudirect": lines} if lines else {}
 
 
 def _ptrace_scope() -> int | None:

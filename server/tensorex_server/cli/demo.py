@@ -1,4 +1,4 @@
-"""Gives each transport a turn with two daemons and two clients, verifies it and prints a table."""
+"""`tensorex demo`: moves tensors through two daemons on each transport, and checks them."""
 
 from __future__ import annotations
 
@@ -28,8 +28,7 @@ from tensorex_client.cli.console import figures, plain_console, plain_table
 from tensorex_client.cli.files.formats import FORMATS, Tensors
 from tensorex_client.cli.files.meter import Meter
 from tensorex_client.client import Client
-from tensorex_server.cli.children import START_SECONDS
-from tensorex_server.cli.demo.daemons import child_daemon
+from tensorex_server.cli.children import START_SECONDS, ChildDaemon
 
 _COMPARED_BYTES = MIB  # at a time, as a comparison allocates as much again
 
@@ -123,7 +122,7 @@ async def _two_clients(transport: str, memory: int) -> AsyncIterator[tuple[Clien
     flags = ("--transports", transport, "--memory", str(memory))
     async with AsyncExitStack() as stack:
         daemons = [
-            stack.enter_context(child_daemon(name, *flags, token=token))
+            stack.enter_context(ChildDaemon(name, *flags, token=token))
             for name in ("sender", "receiver")
         ]
         sender, receiver = [

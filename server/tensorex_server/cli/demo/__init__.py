@@ -1,1 +1,0 @@
-"""`tensorex demo`: moves tensors through two daemons on each transport, and checks them."""
