@@ -50,7 +50,7 @@ async def listening_address(listen: Address) -> Address:
 class Service:
     def __init__(self, sessions: Sessions, address: Address, tensorflow: bool) -> None:
         endpoint = sessions.exchange.endpoint
-        self._sessions, self._token = sessions, endpoint.token
+        self.sessions, self._token = sessions, endpoint.token
         methods = self._methods_of(UnaryHandlers(sessions.exchange))
         methods["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         handlers = [grpc.method_handlers_generic_handler(SERVICE, methods), *self._standard()]
@@ -72,13 +72,11 @@ class Service:
 
     def _standard(self) -> list[grpc.GenericRpcHandler]:
         try:
-            from tensorex_server.rpc.health import Health
-            from tensorex_server.rpc.reflection import reflection_handler
+            from tensorex_server.rpc.standard import Health, reflection_handler
         except ModuleNotFoundError as error:  # a checkout that was not installed
             log.info("serving without gRPC's health and reflection: %s", error)
             return []
-        health = Health(self._sessions.closing, self._is_trusted, self._request)
-        return [health.handler, reflection_handler(self._authenticate)]
+        return [Health(self).handler, reflection_handler(self)]
 
     async def start(self) -> None:
         await self._server.start()
@@ -86,10 +84,7 @@ class Service:
     async def stop(self) -> None:
         await self._server.stop(STOP_SECONDS)
 
-    def _is_trusted(self, context: Context) -> bool:
-        return self._fault_in_token(context) is None
-
-    def _fault_in_token(self, context: Context) -> str | None:
+    def fault_in_token(self, context: Context) -> str | None:
         if self._token is None:
             return None
         name, expected = authorization(self._token)
@@ -98,30 +93,30 @@ class Service:
             return None
         return "wrong" if given else "missing"
 
-    async def _authenticate(self, context: Context) -> None:
-        if fault := self._fault_in_token(context):
+    async def authenticate(self, context: Context) -> None:
+        if fault := self.fault_in_token(context):
             await context.abort(
                 grpc.StatusCode.UNAUTHENTICATED,
                 f"the token is {fault}: both ends need the same `token`",
             )
 
     async def _exchange(self, _: object, context: Context) -> None:
-        await self._authenticate(context)
+        await self.authenticate(context)
         await context.send_initial_metadata(())
         caller_ip = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         try:
-            await self._sessions.accept(context, caller_ip)
+            await self.sessions.accept(context, caller_ip)
         except TensorexError as error:
             await _abort(context, error)
 
-    async def _request(
+    async def read(
         self,
         context: Context,
         kind: type[Request],
         malformed: grpc.StatusCode = UnaryHandlers.malformed,
     ) -> Request:
         try:
-            return kind.FromString(await self._sessions.first_message(context))
+            return kind.FromString(await self.sessions.first_message(context))
         except DecodeError:
             await context.abort(malformed, "the request is malformed")
         except TensorexError as error:
@@ -142,8 +137,8 @@ class Service:
         """Served as a stream of one, since gRPC would read a request before its token is seen."""
 
         async def handle(_: object, context: Context) -> bytes:
-            await self._authenticate(context)
-            request = await self._request(context, kind, malformed)
+            await self.authenticate(context)
+            request = await self.read(context, kind, malformed)
             try:
                 return (await method(request)).SerializeToString()
             except DecodeError:

@@ -7,7 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from google.protobuf.any_pb2 import Any as Packed
@@ -23,7 +23,7 @@ from tensorex.errors import (
     ResourceExhaustedError,
     TransportError,
 )
-from tensorex.keys import queue_of
+from tensorex.keys import Key, Step, queue_of
 from tensorex.quantities import GIB, format_size
 from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
 from tensorex.transfer.offers import embed, gather, reply_without_bytes
@@ -64,10 +64,12 @@ class _NoControlChannel:
 class _Call(Listener):
     """One request_id, however many times it is retried."""
 
-    asked: tuple[object, ...]
-    reply: asyncio.Future[pb.RecvTensorResponse]
-    finished: asyncio.Future[None]
-    task: asyncio.Task[None] | None = None
+    request: pb.RecvTensorRequest
+    key: Key
+    step: Step
+    reply: asyncio.Future[pb.RecvTensorResponse] = field(default_factory=asyncio.Future)
+    finished: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    task: asyncio.Task[None] = field(init=False)
     callers: int = 0
     scope: Scope | None = None  # around the serving of its lease
 
@@ -99,15 +101,19 @@ class UnaryHandlers:
         if request.HasField("transport_options") and not request_id:
             raise InvalidArgumentError("transport_options need a request_id to acknowledge")
         pending = self._open.get(request_id)
-        if request_id in self._finished or (pending and pending.asked != (key, step)):
+        if request_id in self._finished or (pending and (pending.key, pending.step) != (key, step)):
             raise AbortedError(f"request_id {request_id} was already used")
-        pending = pending or self._begin(request)
+        if pending is None:
+            pending = _Call(request, key, step)
+            pending.task = self._exchange.endpoint.tasks.spawn(self._run(pending))
+            if request_id:
+                self._open[request_id] = pending
         pending.callers += 1
         try:
             return await asyncio.shield(pending.reply)
         finally:
             pending.callers -= 1
-            if pending.task is not None and not pending.callers and not pending.reply.done():
+            if not pending.callers and not pending.reply.done():
                 self._open.pop(request_id, None)
                 pending.task.cancel()
             elif not request_id:
@@ -118,49 +124,39 @@ class UnaryHandlers:
     ) -> pb.MarkRecvFinishedResponse:
         request_id = request.request_id
         pending = self._open.get(request_id)
-        if pending is not None and pending.task is not None and pending.reply.done():
+        if pending is not None and pending.reply.done():
             resolve(pending.finished, None)
             await asyncio.wait([pending.task])
         if request_id not in self._finished:
             raise AbortedError(f"request_id {request_id} has no lease: it lapsed or was withdrawn")
         return pb.MarkRecvFinishedResponse()
 
-    def _begin(self, request: pb.RecvTensorRequest) -> _Call:
-        loop = asyncio.get_running_loop()
-        pending = _Call(parse_key(request), loop.create_future(), loop.create_future())
-        pending.task = self._exchange.endpoint.tasks.spawn(self._run(request, pending))
-        if request.request_id:
-            self._open[request.request_id] = pending
-        return pending
-
-    async def _run(self, request: pb.RecvTensorRequest, pending: _Call) -> None:
-        key, step = parse_key(request)
+    async def _run(self, pending: _Call) -> None:
+        key, request_id = pending.key, pending.request.request_id
         try:
-            receiving = self._exchange.request(key, queue_of(key, step), ONCE)
+            receiving = self._exchange.request(key, queue_of(key, pending.step), ONCE)
             receiving.listener = pending
             receiving.start()
             try:
-                await self._answer(receiving, request, pending)
+                await self._answer(receiving, pending)
             finally:
                 receiving.close(RETURNS)
         except Exception as error:
             reject(pending.reply, error)
             raise
         finally:
-            if self._open.get(request.request_id) is pending:
-                del self._open[request.request_id]
+            if self._open.get(request_id) is pending:
+                del self._open[request_id]
 
-    async def _answer(
-        self, receiving: Request, request: pb.RecvTensorRequest, pending: _Call
-    ) -> None:
+    async def _answer(self, receiving: Request, pending: _Call) -> None:
         while not pending.reply.done():
             lease = await receiving.next_lease()
             with suppress(LeaseLostError), Scope() as pending.scope:
-                if await self._serve(lease, request, pending):
+                if await self._serve(lease, pending):
                     receiving.consume(lease)
-                    self._remember(request.request_id)
+                    self._remember(pending.request.request_id)
 
-    async def _serve(self, lease: Lease, request: pb.RecvTensorRequest, pending: _Call) -> bool:
+    async def _serve(self, lease: Lease, pending: _Call) -> bool:
         """Reply, and say whether the caller then finished in time."""
         payload = lease.payload
         assert payload is not None
@@ -169,9 +165,9 @@ class UnaryHandlers:
             return True
         await lease.claim()
         async with AsyncExitStack() as stack:
-            reply = await self._reply(stack, request, payload)
+            reply = await self._reply(stack, pending.request, payload)
             lease.forward(adopted=False)
-            reply.require_ack = bool(request.request_id)
+            reply.require_ack = bool(pending.request.request_id)
             resolve(pending.reply, reply)
             return await self._is_received(pending.finished)
 
@@ -211,10 +207,8 @@ class UnaryHandlers:
             reply.transport_answer.CopyFrom(pack(await manager.answer(options)))
             regions = [region for region in payload.regions if region.nbytes]
             if any(region.gpu is not None for region in regions):  # it cannot ask for windows
-                on_gpu, regions = (
-                    regions,
-                    await endpoint.allocator.allocate([r.nbytes for r in regions]),
-                )
+                on_gpu = regions
+                regions = await endpoint.allocator.allocate([r.nbytes for r in on_gpu])
                 await endpoint.allocator.copy(on_gpu, regions)
             offer = manager.transport_options_from_tensor(regions)
             reply.transport_options.CopyFrom(pack(await stack.enter_async_context(offer)))
