@@ -37,9 +37,10 @@ class FileTransfer:
         timeout: float | None,
         **credentials: Any,
     ) -> None:
-        self.file, self.other, self.step, self.timeout = file, other, step, timeout
+        self.address, self.file, self.other = address, file, other
+        self.step, self.timeout = step, timeout
         self.name = file.stem if name is None else name
-        self.address, self._options = address, credentials | {"connect_timeout": timeout}
+        self._options: dict[str, Any] = credentials | {"connect_timeout": timeout}
 
     async def send(self, meter: Meter, *, wait: bool) -> Report:
         client = Client(self.address, **self._options)
