@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorex_server.cli import demo as trial
+from tensorex_server.cli import demo as demo_module
 from tensorex_server.cli.demo import HOST_TRANSPORTS, differences, load_tensors
 from tests.cli.test_cli import command, refusal
 from tests.harness import assert_same, eventually, noise
@@ -96,11 +96,13 @@ def test_demo_reads_each_dtype_as_it_was_written(tmp_path):
 
 
 async def test_demo_sends_a_large_file_in_batches(monkeypatch):
-    monkeypatch.setattr(trial, "BATCH_BYTES", 2**20)
+    monkeypatch.setattr(demo_module, "BATCH_BYTES", 2**20)
     tensors = {"oversized": noise(3 * 2**20), "full": noise(2**20), "small": noise(8)}
-    moved, move = [], trial._move
-    monkeypatch.setattr(trial, "_move", lambda *args: moved.append(list(args[2])) or move(*args))
-    assert set((await trial.run_trial("tcp", tensors)).carriers) - {"grpc"} == {"tcp"}
+    moved, move = [], demo_module._move
+    monkeypatch.setattr(
+        demo_module, "_move", lambda *args: moved.append(list(args[2])) or move(*args)
+    )
+    assert set((await demo_module.run_trial("tcp", tensors)).carriers) - {"grpc"} == {"tcp"}
     assert moved[:3] == [["oversized"], ["full"], ["small"]]
 
 

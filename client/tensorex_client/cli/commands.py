@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import uvloop
 
 from tensorex.keys import Step
 from tensorex.quantities import check_seconds
@@ -112,7 +113,8 @@ def status(
     from tensorex_client.cli.status import reports, show
 
     check_seconds("--interval", interval)  # a range lets NaN through
-    show(reports(address, credentials, interval, timeout, watch=watch), as_json=as_json, live=watch)
+    taken = reports(address, credentials, interval, timeout, watch=watch)
+    uvloop.run(show(taken, as_json=as_json, live=watch))
 
 
 @click.command()

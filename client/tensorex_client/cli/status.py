@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-import uvloop
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Column
@@ -78,22 +77,18 @@ def _entry(each: ValueStats | WaiterStats) -> Report:
 MOST_LIVE_ROWS = 20
 
 
-def show(reports: AsyncIterator[Report], *, as_json: bool, live: bool) -> None:
+async def show(reports: AsyncIterator[Report], *, as_json: bool, live: bool) -> None:
     console = plain_console()
-
-    async def print_each() -> None:
+    if as_json:
         async for report in reports:
-            if as_json:
-                print(json.dumps(report), flush=True)
-            else:
-                console.print(Group(*_render(report, None)))
-
-    async def redraw() -> None:
+            print(json.dumps(report), flush=True)
+    elif live and console.is_terminal:
         with Live(console=console, auto_refresh=False) as screen:
             async for report in reports:
                 screen.update(Group(*_render(report, MOST_LIVE_ROWS)), refresh=True)
-
-    uvloop.run(redraw() if live and console.is_terminal and not as_json else print_each())
+    else:
+        async for report in reports:
+            console.print(Group(*_render(report, None)))
 
 
 def _render(report: Report, most: int | None) -> Iterator[RenderableType]:
