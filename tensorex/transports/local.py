@@ -153,11 +153,13 @@ class SharedWire(SocketWire):
         )
 
     def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
-        nbytes, page = self._fill_slot(eager_data) if eager_data else (0, 0)
-        if emptied := len(self._emptied):
+        nbytes = page = emptied = 0
+        if eager_data:
+            nbytes, page = self._fill_slot(eager_data)
+        if self._emptied:
+            emptied = len(self._emptied)
             frame += bytes([self._emptied.popleft() for _ in range(emptied)])
-        data = pack_header(len(frame), nbytes, page, emptied) + frame
-        self._write((data,), len(data))
+        self._write(pack_header(len(frame), nbytes, page, emptied) + frame)
 
     def _fill_slot(self, eager_data: Sequence[Region]) -> tuple[int, int]:
         nbytes = padded([region.nbytes for region in eager_data])

@@ -8,8 +8,9 @@ import select
 import socket
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from tensorex.errors import ProtocolError
 from tensorex.limits import MAX_FRAME_BYTES
@@ -30,6 +31,8 @@ class SocketWire(Wire):
         sock.setblocking(False)
         self._sock, self._fd = sock, sock.fileno()
         self._loop = asyncio.get_running_loop()
+        self._put: Callable[[bytes | memoryview, int], int] = sock.send
+        self._get: Callable[[], bytes] = partial(os.read, self._fd, READ_BYTES)
         self._readable = select.poll()
         self._readable.register(self._fd, select.POLLIN)
         self._sink: Sink | None = None
@@ -49,8 +52,7 @@ class SocketWire(Wire):
         self._loop.add_reader(self._fd, self._on_readable)
 
     def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
-        data = pack_header(len(frame), 0, 0, 0) + frame
-        self._write((data,), len(data))
+        self._write(pack_header(len(frame), 0, 0, 0) + frame)
 
     async def drain(self) -> None:
         await self._drained.wait()
@@ -64,24 +66,27 @@ class SocketWire(Wire):
             self._backlog.clear()
             self._drained.set()
 
-    def _write(self, buffers: Sequence[bytes | memoryview], nbytes: int) -> None:
+    def _write(self, data: bytes, more: Sequence[bytes | memoryview] = ()) -> None:
         """What the socket does not take at once is copied."""
         sent = 0
         if not self._backlog:
             try:
-                sent = self._put(buffers)
+                if more:
+                    sent = self._sock.sendmsg([data, *more], (), _NO_SIGNAL)
+                elif (sent := self._put(data, _NO_SIGNAL)) == len(data):
+                    return None
             except BlockingIOError:
                 pass
             except OSError:
                 return self._break()
-            if sent == nbytes:
-                return None
-            self._drained.clear()
-            self._loop.add_writer(self._fd, self._write_backlog)
-        for buffer in buffers:
+        was_drained = not self._backlog
+        for buffer in (data, *more):
             if sent < len(buffer):
                 self._backlog.append(memoryview(bytes(buffer[sent:])))
             sent = max(0, sent - len(buffer))
+        if was_drained and self._backlog:
+            self._drained.clear()
+            self._loop.add_writer(self._fd, self._write_backlog)
 
     def _break(self) -> None:
         """No frame may follow one that was lost. Both ends read what has come, and then the end."""
@@ -90,17 +95,11 @@ class SocketWire(Wire):
         with suppress(OSError):
             socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # an SSLSocket's turns TLS off
 
-    def _put(self, buffers: Sequence[bytes | memoryview]) -> int:
-        return self._sock.sendmsg(buffers, (), _NO_SIGNAL)
-
-    def _get(self) -> bytes:
-        return os.read(self._fd, READ_BYTES)
-
     def _write_backlog(self) -> None:
         try:
             while self._backlog:
                 buffer = self._backlog[0]
-                sent = self._put((buffer[:MAX_EAGER_BYTES],))
+                sent = self._put(buffer[:MAX_EAGER_BYTES], _NO_SIGNAL)
                 if sent < len(buffer):
                     self._backlog[0] = buffer[sent:]
                     return
@@ -134,33 +133,34 @@ class SocketWire(Wire):
 
     def _read(self) -> bool:
         """Deliver the frames that have come. False if the stream has ended."""
-        data = self._get()
-        at, end, unread = 0, len(data), self._unread
-        if unread and end:
+        if not (data := self._get()):
+            return False
+        if unread := self._unread:
             unread += data
             if len(unread) >= _HEADER_BYTES:
                 size: int = _unpack(unread)[0]
                 if len(unread) < _HEADER_BYTES + size:
                     _check_size(size)
                     return True
-            data, end = bytes(unread), len(unread)
+            data = bytes(unread)
             unread.clear()
-        while at + _HEADER_BYTES <= end and (sink := self._sink) is not None:
+        at, end = 0, len(data)
+        while (start := at + _HEADER_BYTES) <= end and self._sink is not None:
             size, nbytes, first, second = _unpack(data, at)
-            stop = at + _HEADER_BYTES + size
-            if stop > end:
+            if start + size > end:
                 _check_size(size)
                 break
-            frame, at = data[at + _HEADER_BYTES : stop], stop
+            at = start + size
             if not (nbytes or second):
-                sink.on_frame(frame, None)
+                self._sink.on_frame(data[start:at], None)
             elif nbytes > MAX_EAGER_BYTES:
                 raise ProtocolError(f"eager data of {nbytes} bytes is over {MAX_EAGER_BYTES}")
             else:
-                at += self._receive(frame, nbytes, first, second, memoryview(data)[at:])
-        if at < end:
-            unread += data[at:]
-        return end > 0
+                at += self._receive(data[start:at], nbytes, first, second, memoryview(data)[at:])
+            if at == end:
+                return True
+        unread += data[at:]
+        return True
 
     def _receive(self, frame: bytes, nbytes: int, first: int, second: int, rest: memoryview) -> int:
         """Handle a frame with a full header. Returns how much of `rest` belongs to it."""

@@ -170,7 +170,7 @@ async def wire_of_a_client(worker, transport):
 )
 async def test_an_oversized_frame_on_a_wire(a, transport, header, cause, caplog):
     async with wire_of_a_client(a, transport) as victim:
-        victim.writer.wire._write([struct.pack("<4I", *header)], 16)
+        victim.writer.wire._write(struct.pack("<4I", *header))
         await eventually(lambda: victim.closed)
     assert cause in caplog.text
 

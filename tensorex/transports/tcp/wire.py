@@ -7,6 +7,7 @@ import ssl
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.allocator import ALIGNMENT, padded
@@ -51,14 +52,13 @@ class TcpWire(SocketWire):
         )
 
     def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
-        if not eager_data:
-            return super().send(frame)
         buffers: list[bytes | memoryview] = []
+        nbytes = 0
         for region in eager_data:
-            buffers += region.view(), _PADDING[: -region.nbytes % ALIGNMENT]
-        nbytes = sum(map(len, buffers))
-        head = pack_header(len(frame), nbytes, 0, 0) + frame
-        self._write([head, *buffers], len(head) + nbytes)
+            padding = _PADDING[: -region.nbytes % ALIGNMENT]
+            buffers += region.view(), padding
+            nbytes += region.nbytes + len(padding)
+        self._write(pack_header(len(frame), nbytes, 0, 0) + frame, buffers)
 
     def _receive(self, frame: bytes, nbytes: int, first: int, second: int, rest: memoryview) -> int:
         try:
@@ -95,19 +95,13 @@ class TcpWire(SocketWire):
 class _TlsWire(TcpWire):
     _sock: ssl.SSLSocket
 
-    def _write(self, buffers: Sequence[bytes | memoryview], nbytes: int) -> None:
+    def __init__(self, sock: ssl.SSLSocket, pool: Pool) -> None:
+        super().__init__(sock, pool)
+        self._put, self._get = partial(_put_records, sock), partial(sock.recv, READ_BYTES)
+
+    def _write(self, data: bytes, more: Sequence[bytes | memoryview] = ()) -> None:
         # Joined, since OpenSSL requires that an unfinished write is retried with no fewer bytes.
-        super()._write((b"".join(buffers),), nbytes)
-
-    def _put(self, buffers: Sequence[bytes | memoryview]) -> int:
-        data, sent = memoryview(buffers[0]), 0
-        with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            while sent < len(data):
-                sent += self._sock.send(data[sent:])
-        return sent
-
-    def _get(self) -> bytes:
-        return self._sock.recv(READ_BYTES)
+        super()._write(b"".join([data, *more]))
 
     def _read(self) -> bool:
         with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
@@ -119,5 +113,13 @@ class _TlsWire(TcpWire):
         return True
 
 
+def _put_records(sock: ssl.SSLSocket, data: bytes | memoryview, _flags: int) -> int:
+    sent = 0
+    with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        while sent < len(data):
+            sent += sock.send(memoryview(data)[sent:])
+    return sent
+
+
 def wire_on(sock: socket.socket, pool: Pool) -> Wire:
-    return (_TlsWire if isinstance(sock, ssl.SSLSocket) else TcpWire)(sock, pool)
+    return _TlsWire(sock, pool) if isinstance(sock, ssl.SSLSocket) else TcpWire(sock, pool)
