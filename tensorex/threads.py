@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import math
 import os
+import select
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from tensorex.concurrency import outlast
@@ -92,7 +93,7 @@ class Threads:
         if queue:
             group.post(drain)
         while group.running and monotonic() < until and not queue:
-            sleep(0)  # lets go of the GIL, which the last job needs to end
+            select.select([], [], [], 0)  # frees the GIL for the last job. `sleep(0)` takes 50 µs.
         await group.join(queue.clear)
 
     async def _run_many(

@@ -87,9 +87,10 @@ class _Jobs:
         return self._misses <= MISSES or self._misses % RARELY == 0
 
     def _listen(self) -> _Job[Any] | None:
-        job = None
-        with suppress(Empty):
-            job, self._misses = self._queue.get(timeout=NEXT_CALL_SECONDS), 0
+        try:
+            job, self._misses = self._queue.get(True, NEXT_CALL_SECONDS), 0
+        except Empty:
+            job = None
         self._is_listening = False
         self._start_queued()
         return job
@@ -131,7 +132,7 @@ class _Job(Generic[T]):
 
     def wait(self) -> None:
         while not self.ended:
-            if self._running.acquire(timeout=SIGNAL_SECONDS):
+            if self._running.acquire(True, SIGNAL_SECONDS):
                 self._running.release()
 
     def result(self) -> T:

@@ -121,12 +121,11 @@ class Runner:
     def device(self) -> DeviceName:
         """The worker's name. Raises unless the node is open."""
         claim_process()
+        if self.is_open and (device := self.backend.device):
+            return device
         if self._closing is not None:
             raise self._closed_error()
-        if not self.is_open or self.backend.device is None:
-            kind = self.backend.kind
-            raise FailedPreconditionError(f"this {kind} is not started: use `async with`")
-        return self.backend.device
+        raise FailedPreconditionError(f"this {self.backend.kind} is not started: use `async with`")
 
     def check(self, subject: object, timeout: object) -> float | None:
         """Raise unless a call may begin here and now. Returns its timeout."""

@@ -10,7 +10,7 @@ import numpy as np
 from tensorex.memory.copies import copy_on_host, rearrange_on_host
 from tensorex.memory.gpu.devices import Devices
 from tensorex.memory.layouts import Layout, region_of
-from tensorex.memory.pool import Pool, round_up
+from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region, carve
 from tensorex.memory.slabs import SharedSlab
 from tensorex.memory.staging import Staging
@@ -101,7 +101,10 @@ class Allocator:
 
 
 def padded(sizes: Sequence[int]) -> int:
-    return sum(round_up(size, ALIGNMENT) for size in sizes)
+    total = 0
+    for size in sizes:
+        total += size + -size % ALIGNMENT
+    return total
 
 
 def lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:

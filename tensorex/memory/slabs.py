@@ -175,8 +175,8 @@ def shared_block(region: Region) -> Block | None:
 
 def block_at(address: int, nbytes: int) -> Block | None:
     """Recognise shared memory that comes back from the user as a plain tensor."""
-    for slab in _live_slabs():
-        if slab.address <= address < slab.address + slab.nbytes:
+    for reference in _mapped.valuerefs():
+        if (slab := reference()) and 0 <= address - slab.address < slab.nbytes:
             exact = slab.blocks.get(address - slab.address)
             for block in [exact] if exact else slab.live_blocks():
                 if block.address <= address and address + nbytes <= block.address + block.nbytes:

@@ -165,7 +165,7 @@ class Table(Generic[P]):
     def put(self, held: HeldValue[P]) -> None:
         sequence = held.sequence = next(self._sequences)
         name = held.home
-        queue = self._queues.get(name) or self._queue(name)
+        queue = self._queue(name)
         self._held[sequence] = held
         if name.step is not None:
             self._steps.setdefault(name.step, {})[sequence] = held
@@ -187,11 +187,12 @@ class Table(Generic[P]):
 
     def join(self, name: QueueId, request: Requester[P]) -> None:
         """Grant a request leases once it is first in line, which may be now."""
-        queue = self._queues.get(name) or self._queue(name)
+        queue = self._queue(name)
         queue.requests.append(request)
         for epoch in queue.epochs:
             epoch.is_deserted &= epoch.was_read
-        self._match(queue)
+        if queue.waiting or self._takers is not None:
+            self._match(queue)
 
     def leave(self, name: QueueId, request: Requester[P], *, for_good: bool) -> None:
         """Release a request's leases, so that their values are offered again."""
@@ -281,7 +282,7 @@ class Table(Generic[P]):
                 del self._observers[each]
 
     def _queue(self, name: QueueId) -> _Queue[P]:
-        return self._queues.setdefault(name, _Queue(name))
+        return self._queues.get(name) or self._queues.setdefault(name, _Queue(name))
 
     def _lease(self, queue: _Queue[P], held: HeldValue[P]) -> None:
         held.advance(LEASE)

@@ -66,11 +66,6 @@ class Peer(ABC):
     def check_wildcard(self) -> None:  # noqa: B027
         """Raise if a `recv` from any task of its job cannot take from it."""
 
-    def poll(self) -> None:
-        """Handle what it has just sent, if an answer is expected."""
-        if self.connections and self.endpoint.poller.is_polling:
-            self.connections[0].session.writer.wire.poll()
-
     def drop_step(self, step: Step, error: TensorexError) -> None:  # noqa: B027
         """Drop what this worker holds on its behalf."""
 

@@ -19,12 +19,12 @@ from contextlib import suppress
 
 from tensorex.errors import ProtocolError, TransportError
 from tensorex.forks import guard_socket
-from tensorex.memory.allocator import ALIGNMENT, padded
+from tensorex.memory.allocator import ALIGNMENT
 from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.slabs import SharedSlab
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.base import ControlChannel
-from tensorex.transports.socket_wire import MAX_EAGER_BYTES, SocketWire, pack_header
+from tensorex.transports.socket_wire import SocketWire, eager_size, pack_header
 from tensorex.transports.wire import EagerData, Wire
 from tensorex.v1.transport_pb2 import LocalDial
 
@@ -145,12 +145,8 @@ class SharedWire(SocketWire):
         self._emptied: deque[int] = deque()
 
     def takes(self, regions: Sequence[Region]) -> bool:
-        nbytes = padded([region.nbytes for region in regions])
-        return (
-            nbytes <= MAX_EAGER_BYTES
-            and all(region.gpu is None for region in regions)
-            and bytes(-(-nbytes // PAGE_BYTES)) in self._used
-        )
+        nbytes = eager_size(regions)
+        return nbytes > 0 and bytes(-(-nbytes // PAGE_BYTES)) in self._used
 
     def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
         nbytes = page = emptied = 0
@@ -162,7 +158,7 @@ class SharedWire(SocketWire):
         self._write(pack_header(len(frame), nbytes, page, emptied) + frame)
 
     def _fill_slot(self, eager_data: Sequence[Region]) -> tuple[int, int]:
-        nbytes = padded([region.nbytes for region in eager_data])
+        nbytes = eager_size(eager_data)
         pages = -(-nbytes // PAGE_BYTES)
         page = self._used.index(bytes(pages))  # the lowest is likeliest to be in cache
         self._used[page : page + pages], self._lengths[page] = b"\1" * pages, pages
@@ -179,11 +175,9 @@ class SharedWire(SocketWire):
             for page in frame[-second:]:
                 self._used[page : page + self._lengths[page]] = bytes(self._lengths[page])
             frame = frame[:-second]
+        eager = None
         if nbytes:
             slot = _Slot(self._slab, first, self._emptied)
-            self._deliver(
-                frame, EagerData(Region(self._inward + first * PAGE_BYTES, nbytes, slot), False)
-            )
-        else:
-            self._deliver(frame, None)
+            eager = EagerData(Region(self._inward + first * PAGE_BYTES, nbytes, slot), False)
+        self._deliver(frame, eager)
         return 0

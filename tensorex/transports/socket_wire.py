@@ -14,6 +14,7 @@ from functools import partial
 
 from tensorex.errors import ProtocolError
 from tensorex.limits import MAX_FRAME_BYTES
+from tensorex.memory.allocator import ALIGNMENT
 from tensorex.memory.regions import Region
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.wire import EagerData, Sink, Wire
@@ -169,6 +170,16 @@ class SocketWire(Wire):
     def _deliver(self, frame: bytes, eager_data: EagerData | None) -> None:
         if self._sink is not None:
             self._sink.on_frame(frame, eager_data)
+
+
+def eager_size(regions: Sequence[Region]) -> int:
+    """Their size as eager data, with padding. It is 0 if they are too large, or on a GPU."""
+    nbytes = 0
+    for region in regions:
+        if region.gpu is not None:
+            return 0
+        nbytes += region.nbytes + -region.nbytes % ALIGNMENT
+    return nbytes if nbytes <= MAX_EAGER_BYTES else 0
 
 
 def _check_size(size: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorex.keys import QueueId
@@ -35,12 +36,12 @@ class Footprint(NamedTuple):
 
 
 NO_BYTES = Footprint()
+_footprint = lru_cache(1024)(Footprint)  # spares most sends an object
 
 
 def footprint_of(descriptor: Descriptor, scalars: bytes, gpu_bytes: int = 0) -> Footprint:
     overhead = len(descriptor.manifest) + len(scalars) - FREE_MANIFEST_BYTES
-    memory = descriptor.nbytes - gpu_bytes + (overhead if overhead > 0 else 0)
-    return tuple.__new__(Footprint, (memory, gpu_bytes))  # spares every send a call
+    return _footprint(descriptor.nbytes - gpu_bytes + (overhead if overhead > 0 else 0), gpu_bytes)
 
 
 class Reservation:

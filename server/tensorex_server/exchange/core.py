@@ -57,7 +57,7 @@ class Exchange:
         self._chunks = ChunkReader(peers)
         self._cache = ChunkCache(endpoint, self._chunks, limits.memory)
         self._requests: dict[Request, None] = {}
-        self._steps: dict[Step, Waiters[None]] = {}
+        self._steps: dict[Step, Waiters[None]] = {}  # but for the requests of step None
         self._on_close = self._forget  # one bound method for all requests
 
     def _is_contended(self, queue: QueueId, is_piling_up: bool) -> bool:
@@ -108,7 +108,8 @@ class Exchange:
             request = self.wildcards.request(key, queue)
         else:
             request = self.peers[queue.source].request(key, queue, window, query)
-        self._join_step(queue.step, request)
+        if queue.step is not None:
+            self._join_step(queue.step, request)
         self._requests[request], request.on_close = None, self._on_close
         return request
 
@@ -127,7 +128,8 @@ class Exchange:
 
     def _forget(self, request: Request) -> None:
         del self._requests[request]
-        self._leave_step(request.queue.step, request)
+        if request.queue.step is not None:
+            self._leave_step(request.queue.step, request)
         self.outbox.budget.reconsider()  # it may have been the last rival
 
     async def read_chunk(self, key: Key, read: pb.Read, into: RegionDestination) -> None:
@@ -166,20 +168,22 @@ class Exchange:
     def _join_step(self, step: Step, waiter: Waiter) -> None:
         if step is not None:
             self.aborts.check(step)
-        if (waiters := self._steps.get(step)) is None:
-            waiters = self._steps[step] = Waiters()
-        waiters[waiter] = None
+        self._steps.setdefault(step, Waiters())[waiter] = None
 
     def _leave_step(self, step: Step, waiter: Waiter) -> None:
         waiters = self._steps[step]
         del waiters[waiter]
-        if not waiters and step is not None:
+        if not waiters:
             del self._steps[step]
 
     def cleanup(self, step: Step, asker: object = None) -> None:
         self.catch_up(list(self.on_credit), asker)
         self.aborts.forget(step)
-        self._end_step(step, AbortedError(f"step {step!r} was cleaned up on {self.name}"))
+        error = AbortedError(f"step {step!r} was cleaned up on {self.name}")
+        if step is None:
+            for request in reversed([each for each in self._requests if each.queue.step is None]):
+                request.fail(error)
+        self._end_step(step, error)
         if step is None:
             self._drop_versions()
 

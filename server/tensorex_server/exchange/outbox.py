@@ -113,11 +113,6 @@ class Outbox:
             self.expire_after(values, ttl)
         return values
 
-    def look_for_request(self, held: Held) -> None:
-        """In a quick exchange it has often come already, and the loop may not turn for a while."""
-        if peer := self._peers.other(held.home.receiver):
-            peer.poll()
-
     def expire_after(self, values: list[Held], ttl: float) -> None:
         for held in values:
             if not held.has_ended:
@@ -157,7 +152,7 @@ class Outbox:
             await delivery.future
         except BaseException:
             for held in values:
-                held.watchers = tuple(each for each in held.watchers if each is not delivery)
+                delivery.stop_watching(held)
             raise
         finally:
             if peer is not None:
@@ -202,6 +197,9 @@ class _Delivery:
             self.fail(ended.error.reworded(f"{ended.key.name!r} was dropped: {ended.error}"))
         elif not self._left:
             resolve(self.future, None)
+
+    def stop_watching(self, held: Held) -> None:
+        held.watchers = tuple(each for each in held.watchers if each is not self)
 
     def fail(self, error: TensorexError) -> None:
         reject(self.future, error)

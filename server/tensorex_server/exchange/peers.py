@@ -58,6 +58,15 @@ class Peers:
         if (peer := self._peers.get(name)) is not None:
             peer.check_call(step, is_plain=is_plain)
 
+    def poll(self, name: WorkerName) -> None:
+        """Handle what a peer has just sent, if an answer is expected."""
+        if (
+            self._endpoint.poller.is_polling
+            and (peer := self._peers.get(name))
+            and peer.connections
+        ):
+            peer.connections[0].session.writer.wire.poll()
+
     def in_job(self, job: str) -> list[Peer]:
         return [peer for name, peer in self._peers.items() if name.job == job]
 

@@ -9,7 +9,6 @@ from functools import partial
 from tensorex.concurrency import KeyedLock
 from tensorex.keys import Key, QueueId, Step, queue_of
 from tensorex.protocol.routes import Route
-from tensorex.protocol.states import QUEUED
 from tensorex.protocol.table import Epoch, HeldValue
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.budget import Footprint, footprint_of
@@ -48,6 +47,9 @@ class Producer:
         self, route: Route, payload: Payload, ttl: float | None, size: Footprint | None = None
     ) -> list[Held] | None:
         """Check a value and hold it, if that needs no wait."""
+        if not route.on_channel and self._polls and route.queues:
+            # In a quick exchange its request has often come, and the loop may not turn for a while.
+            self._exchange.peers.poll(route.queues[0].receiver)
         self.check(route)
         if (
             route.publication
@@ -57,12 +59,7 @@ class Producer:
             return None
         size = size or footprint_of(payload.descriptor, payload.scalars)
         reservation = self._outbox.budget.try_reserve(size, route.queues)
-        if reservation is None:
-            return None
-        values = self._outbox.hold(self, route, payload, reservation, ttl)
-        if values[0].state is QUEUED and self._polls:
-            self._outbox.look_for_request(values[0])
-        return values
+        return self._outbox.hold(self, route, payload, reservation, ttl) if reservation else None
 
     @asynccontextmanager
     async def turn(self, route: Route) -> AsyncIterator[None]:

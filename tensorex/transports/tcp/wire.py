@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import partial
 
 from tensorex.errors import ResourceExhaustedError
-from tensorex.memory.allocator import ALIGNMENT, padded
+from tensorex.memory.allocator import ALIGNMENT
 from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
-from tensorex.transports.socket_wire import MAX_EAGER_BYTES, READ_BYTES, SocketWire, pack_header
+from tensorex.transports.socket_wire import READ_BYTES, SocketWire, eager_size, pack_header
 from tensorex.transports.tcp.sockets import tune
 from tensorex.transports.wire import EagerData, Wire
 
@@ -45,20 +45,13 @@ class TcpWire(SocketWire):
             self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
 
     def takes(self, regions: Sequence[Region]) -> bool:
-        return (
-            len(regions) <= _MAX_REGIONS
-            and all(region.gpu is None for region in regions)
-            and padded([region.nbytes for region in regions]) <= MAX_EAGER_BYTES
-        )
+        return len(regions) <= _MAX_REGIONS and eager_size(regions) > 0
 
     def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
         buffers: list[bytes | memoryview] = []
-        nbytes = 0
         for region in eager_data:
-            padding = _PADDING[: -region.nbytes % ALIGNMENT]
-            buffers += region.view(), padding
-            nbytes += region.nbytes + len(padding)
-        self._write(pack_header(len(frame), nbytes, 0, 0) + frame, buffers)
+            buffers += region.view(), _PADDING[: -region.nbytes % ALIGNMENT]
+        self._write(pack_header(len(frame), eager_size(eager_data), 0, 0) + frame, buffers)
 
     def _receive(self, frame: bytes, nbytes: int, first: int, second: int, rest: memoryview) -> int:
         try:
