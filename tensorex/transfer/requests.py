@@ -30,6 +30,9 @@ RETURNS = pb.PARTING_RETURNS  # the same, but it may ask again
 ABANDONS = pb.PARTING_ABANDONS  # a daemon has lost its client, which may have used what it had
 ReleaseReason = pb.Parting
 
+_CLOSED = LeaseLostError("the request has ended")
+_RELEASED = LeaseLostError("the lease has ended")
+
 
 class Listener:
     """Follows a request, most often to pass its values on to another process."""
@@ -75,14 +78,17 @@ class Request(ABC):
         """Ask. Leases and errors may come before this returns."""
 
     @abstractmethod
-    def renew(self) -> None:
-        """Release every lease, and ask again."""
-
-    @abstractmethod
     def _acknowledge(self, lease: Lease, urgent: bool) -> None: ...
 
     @abstractmethod
     def _stop(self, reason: ReleaseReason) -> None: ...
+
+    def renew(self) -> None:
+        """Release every lease, and ask again."""
+        if not self.is_closed:
+            self._lose_all(_RELEASED)
+            self._stop(RETURNS)
+            self.start()
 
     def poll(self) -> None:  # noqa: B027
         """Give a value that is about to come a moment to do so, without a turn of the loop."""
@@ -273,6 +279,3 @@ class Request(ABC):
             if must_renew:
                 self.renew()
         return value
-
-
-_CLOSED = LeaseLostError("the request has ended")

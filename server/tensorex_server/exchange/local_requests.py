@@ -7,18 +7,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import TypeAlias
 
-from tensorex.errors import LeaseLostError, NotFoundError, TensorexError
+from tensorex.errors import NotFoundError, TensorexError
 from tensorex.keys import Key, QueueId
 from tensorex.names import ANY_TASK, DeviceName
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.table import HeldValue, Table
 from tensorex.transfer.leases import Lease
-from tensorex.transfer.requests import LEAVES, ONCE, RETURNS, ReleaseReason, Request
+from tensorex.transfer.requests import LEAVES, ONCE, ReleaseReason, Request
 from tensorex.values.payloads import Payload, tombstone
 
 # Makes the answer to a query. What it puts on the stack is kept until the lease ends.
 Answer: TypeAlias = Callable[[ExitStack], Awaitable[Payload]]
-_RELEASED = LeaseLostError("the lease has ended")
 
 
 class _TableLease(Lease):
@@ -61,12 +60,6 @@ class LocalRequest(Request):
         if held.sequence in self.leases:
             self._revoke(held.sequence, error)
 
-    def renew(self) -> None:
-        if not self.is_closed:
-            self._lose_all(_RELEASED)
-            self._stop(RETURNS)
-            self.start()
-
     @property
     def is_contested(self) -> bool:
         return self._table.requests(self.queue) > 1
@@ -103,12 +96,6 @@ class QueryRequest(Request):
         self._add(
             Lease(payload, 1, DeviceName.parse(own.name).worker, own.incarnation, own.allocator)
         )
-
-    def renew(self) -> None:
-        if not self.is_closed:
-            self._lose_all(_RELEASED)
-            self._stop(RETURNS)
-            self.start()
 
     def _acknowledge(self, lease: Lease, urgent: bool) -> None:
         pass
