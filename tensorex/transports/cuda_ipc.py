@@ -37,6 +37,10 @@ from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions, CudaIpcPlace
 
 MAX_HANDLES = 16_384
 MAX_IPC_EVENTS = 16
+CENSUS_SECONDS = 1.0
+_PROCESS = secrets.token_bytes(16)
+# A process cannot open its own handles, so two ends in one process meet here.
+_own_offers: dict[int, Sequence[Region]] = {}
 
 
 @dataclass(eq=False)
@@ -106,9 +110,6 @@ class Exporter:
         event = cuda().new_event(gpu, interprocess=True)
         self._events.append(_IpcEvent(cuda().new_stream(gpu), event, cuda().export_event(event)))
         return self._events[-1]
-
-
-CENSUS_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -207,11 +208,6 @@ class Importer:
         await self._tasks.close()
         self._mappings.clear()
         self._events.clear()
-
-
-_PROCESS = secrets.token_bytes(16)
-# A process cannot open its own handles, so two ends in one process meet here.
-_own_offers: dict[int, Sequence[Region]] = {}
 
 
 def _here() -> CudaIpcPlace:

@@ -32,6 +32,10 @@ from tensorex.values.specs import Spec
 from tensorex.values.strings import decode_strings, decode_text
 from tensorex.values.trees import Flat
 
+NOT_NOW: Any = object()  # stands for no result, since None is a value
+_MAX_WRAPPERS = 4096
+_wrappers: dict[tuple[Framework | None, Spec], Callable[[Any], Any]] = {}
+
 
 class Source(Protocol):
     """A leased value."""
@@ -46,9 +50,6 @@ class Source(Protocol):
     async def fill(self, targets: Sequence[Region | None]) -> list[Region]: ...
 
     async def claim(self) -> None: ...
-
-
-NOT_NOW: Any = object()  # stands for no result, since None is a value
 
 
 class Destination(ABC):
@@ -272,8 +273,6 @@ class NewTensors(Destination):
 
 _DEFAULT = NewTensors(None, None, None, False)  # for callers that have no CUDA streams
 _DEFAULT._streams = defaultdict(dict)
-_MAX_WRAPPERS = 4096
-_wrappers: dict[tuple[Framework | None, Spec], Callable[[Any], Any]] = {}
 
 
 async def _open(source: Source) -> tuple[Manifest, list[Any]]:

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import tensorex as tx
-from tensorex_client.cli.bench import Meeting, follow, lead, meet, require_this_host
+from tensorex_client.cli.bench import follow, lead
+from tensorex_client.cli.meeting import Meeting, meet, require_this_host
 from tensorex_server.cli import main as cli
 from tests.cli.test_cli import command, refusal
 from tests.harness import BULK, Daemon, assert_nothing_held, eventually, patience, workers

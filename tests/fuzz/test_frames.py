@@ -19,7 +19,7 @@ from tensorex.memory.pool import Pool
 from tensorex.memory.slabs import SharedSlab
 from tensorex.protocol import messages as records
 from tensorex.transports.base import pack
-from tensorex.transports.local import RING_BYTES, SharedWire
+from tensorex.transports.shared_wire import RING_BYTES, SharedWire
 from tensorex.transports.socket_wire import SocketWire
 from tensorex.transports.tcp.wire import TcpWire
 from tensorex.v1 import transport_pb2

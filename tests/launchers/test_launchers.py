@@ -10,8 +10,8 @@ import pytest
 
 import tensorex as tx
 from tensorex_server.launchers import find_launch
+from tensorex_server.launchers.roll_call import RollCall
 from tensorex_server.launchers.slurm import expand_nodes
-from tensorex_server.launchers.torchrun import RollCall
 from tests.api.test_channels import on_wires
 from tests.harness import BULK, assert_same, eventually, free_address, noise, workers
 

@@ -14,7 +14,7 @@ from tensorex.errors import TransportError
 from tensorex.net import managers
 from tensorex.transfer import reader
 from tensorex.transports.cma import CmaManager
-from tensorex.transports.local import SharedWire
+from tensorex.transports.shared_wire import SharedWire
 from tensorex.transports.shm import ShmManager
 from tensorex.transports.tcp.manager import TcpManager
 from tensorex.transports.tcp.wire import TcpWire

@@ -12,6 +12,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+T = TypeVar("T")
+
 
 def plain_console() -> Console:
     """One that prints names and errors as they are, whatever markup they resemble."""
@@ -24,9 +26,6 @@ def plain_table(*columns: Column) -> Table:
 
 def figures(*titles: str) -> list[Column]:
     return [Column(title, justify="right", no_wrap=True) for title in titles]
-
-
-T = TypeVar("T")
 
 
 def run_until_stopped(work: Callable[[], Awaitable[T]]) -> T:

@@ -22,6 +22,7 @@ from tensorex_client.cli.console import plain_console, plain_table
 from tensorex_client.client import Client
 
 Report = dict[str, Any]
+MOST_LIVE_ROWS = 20
 
 
 async def reports(
@@ -72,9 +73,6 @@ def _entry(each: ValueStats | WaiterStats) -> Report:
     key = each.key
     ends = {"name": key.name, "src": str(key.src.worker), "dst": str(key.dst.worker)}
     return ends | vars(each) | {"key": str(key)}
-
-
-MOST_LIVE_ROWS = 20
 
 
 async def show(reports: AsyncIterator[Report], *, as_json: bool, live: bool) -> None:

@@ -1,8 +1,4 @@
-"""The child processes of `demo` and `doctor`.
-
-Run as a module, this is the `tensorex` command in a process that ends when its standard input
-closes. The parent holds the other end of that pipe, so even a killed parent leaves no daemon.
-"""
+"""The child processes of `demo` and `doctor`."""
 
 from __future__ import annotations
 
@@ -11,7 +7,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 from contextlib import suppress
 from subprocess import PIPE
 from typing import Self
@@ -19,6 +14,7 @@ from typing import Self
 from tensorex.errors import FailedPreconditionError, UnavailableError
 
 START_SECONDS = 60.0
+_COMMAND = "tensorex_server.cli.child_main"
 _REFUSAL = "tensorex: "
 
 
@@ -63,7 +59,7 @@ class ChildDaemon(Child):
     """A `tensorex serve` that cannot outlive this process."""
 
     def __init__(self, name: str, *flags: str, token: str) -> None:
-        super().__init__(__name__, "serve", name, *flags, token=token, stdin=PIPE, stdout=PIPE)
+        super().__init__(_COMMAND, "serve", name, *flags, token=token, stdin=PIPE, stdout=PIPE)
 
     async def address(self) -> str:
         """Wait for it to listen. One that refuses to start raises FailedPreconditionError."""
@@ -78,15 +74,3 @@ class ChildDaemon(Child):
         if (said := self.last_line()).startswith(_REFUSAL):
             raise FailedPreconditionError(said.removeprefix(_REFUSAL))
         raise UnavailableError(f"a daemon died while starting: {said}")
-
-
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    from tensorex_server.cli.main import main
-
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    main()

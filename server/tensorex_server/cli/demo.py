@@ -31,6 +31,16 @@ from tensorex_client.client import Client
 from tensorex_server.cli.children import START_SECONDS, ChildDaemon
 
 _COMPARED_BYTES = MIB  # at a time, as a comparison allocates as much again
+BATCH_BYTES = GIB  # every hop holds a copy, so a large file goes as several values
+MAX_ROUNDS = 4
+ROUNDS_SECONDS = 3.0  # no third round starts after this long
+SLOW_ROUND_SECONDS = 8.0  # a first round this long is not repeated
+HOST_TRANSPORTS = [name for name in TRANSPORTS if name in preference(MEMORY_HOST, to_gpu=False)]
+LEGEND = """\
+A round runs from send to the end of recv: client > daemon > daemon > client,
+all three hops on that transport. The first touches fresh memory. Warm is the
+best later one, and gives the speed unless the first was too slow to repeat.
+The path is what stats() counted: a small value goes in a control message."""
 
 
 def load_tensors(path: Path) -> Tensors:
@@ -77,12 +87,6 @@ def _same(left: NDArray[Any], right: NDArray[Any]) -> bool:
     ours, theirs = (tensor.reshape(-1).view(np.uint8) for tensor in (left, right))
     spans = (slice(at, at + _COMPARED_BYTES) for at in range(0, left.nbytes, _COMPARED_BYTES))
     return all(np.array_equal(ours[span], theirs[span]) for span in spans)
-
-
-BATCH_BYTES = GIB  # every hop holds a copy, so a large file goes as several values
-MAX_ROUNDS = 4
-ROUNDS_SECONDS = 3.0  # no third round starts after this long
-SLOW_ROUND_SECONDS = 8.0  # a first round this long is not repeated
 
 
 @dataclass(frozen=True)
@@ -154,13 +158,6 @@ async def _move(sender: Client, receiver: Client, batch: Tensors) -> float:
     await sender.flush()
     return seconds
 
-
-HOST_TRANSPORTS = [name for name in TRANSPORTS if name in preference(MEMORY_HOST, to_gpu=False)]
-LEGEND = """\
-A round runs from send to the end of recv: client > daemon > daemon > client,
-all three hops on that transport. The first touches fresh memory. Warm is the
-best later one, and gives the speed unless the first was too slow to repeat.
-The path is what stats() counted: a small value goes in a control message."""
 
 Outcome = Trial | TensorexError
 

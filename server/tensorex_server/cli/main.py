@@ -20,6 +20,7 @@ from tensorex_server.monitoring.logs import configure_logging
 from tensorex_server.worker import Worker
 
 log = logging.getLogger("tensorex")
+MAX_SECONDS = 3600
 
 
 def run_daemon(worker: Worker) -> None:
@@ -77,9 +78,6 @@ def serve(name: str | None, **settings: Any) -> None:
     """
     settings["peers"] = settings["peers"] or None
     run_daemon(Worker(name, **settings))
-
-
-MAX_SECONDS = 3600
 
 
 @click.command()

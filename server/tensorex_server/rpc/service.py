@@ -1,14 +1,13 @@
-"""The gRPC server: its port, its token check and its methods."""
+"""The gRPC server: its port and its methods."""
 
 from __future__ import annotations
 
-import hmac
 import logging
 import resource
 import socket
 from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 import grpc
@@ -19,15 +18,13 @@ from tensorex.forks import guard_endpoint
 from tensorex.limits import MAX_CONNECTIONS
 from tensorex.net.addresses import Address
 from tensorex.net.dialing import SERVER_OPTIONS, SERVICE
-from tensorex.net.tokens import authorization
+from tensorex_server.rpc.admission import Admission, Context, abort_with
 from tensorex_server.rpc.sessions import Sessions
 from tensorex_server.rpc.tensorflow_handlers import TensorFlowHandlers
 from tensorex_server.rpc.unary import UnaryHandlers
 from tensorex_server.tensorflow import SERVICE as TENSORFLOW_SERVICE
 
 log = logging.getLogger("tensorex")
-Context = grpc.aio.ServicerContext[Any, Any]
-Request = TypeVar("Request", bound=Message)
 STOP_SECONDS = 0.2  # with no grace at all, gRPC logs an error in every connected process
 
 
@@ -50,7 +47,7 @@ async def listening_address(listen: Address) -> Address:
 class Service:
     def __init__(self, sessions: Sessions, address: Address, tensorflow: bool) -> None:
         endpoint = sessions.exchange.endpoint
-        self.sessions, self._token = sessions, endpoint.token
+        self._sessions, self._admission = sessions, Admission(sessions)
         methods = self._methods_of(UnaryHandlers(sessions.exchange))
         methods["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         handlers = [grpc.method_handlers_generic_handler(SERVICE, methods), *self._standard()]
@@ -76,7 +73,7 @@ class Service:
         except ModuleNotFoundError as error:  # a checkout that was not installed
             log.info("serving without gRPC's health and reflection: %s", error)
             return []
-        return [Health(self).handler, reflection_handler(self)]
+        return [Health(self._admission).handler, reflection_handler(self._admission)]
 
     async def start(self) -> None:
         await self._server.start()
@@ -84,43 +81,14 @@ class Service:
     async def stop(self) -> None:
         await self._server.stop(STOP_SECONDS)
 
-    def fault_in_token(self, context: Context) -> str | None:
-        if self._token is None:
-            return None
-        name, expected = authorization(self._token)
-        given = next((v for key, v in context.invocation_metadata() or () if key == name), "")
-        if hmac.compare_digest(str(given).encode(), expected.encode()):
-            return None
-        return "wrong" if given else "missing"
-
-    async def authenticate(self, context: Context) -> None:
-        if fault := self.fault_in_token(context):
-            await context.abort(
-                grpc.StatusCode.UNAUTHENTICATED,
-                f"the token is {fault}: both ends need the same `token`",
-            )
-
     async def _exchange(self, _: object, context: Context) -> None:
-        await self.authenticate(context)
+        await self._admission.authenticate(context)
         await context.send_initial_metadata(())
         caller_ip = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         try:
-            await self.sessions.accept(context, caller_ip)
+            await self._sessions.accept(context, caller_ip)
         except TensorexError as error:
-            await _abort(context, error)
-
-    async def read(
-        self,
-        context: Context,
-        kind: type[Request],
-        malformed: grpc.StatusCode = UnaryHandlers.malformed,
-    ) -> Request:
-        try:
-            return kind.FromString(await self.sessions.first_message(context))
-        except DecodeError:
-            await context.abort(malformed, "the request is malformed")
-        except TensorexError as error:
-            await _abort(context, error)
+            await abort_with(context, error)
 
     def _methods_of(self, handlers: UnaryHandlers) -> dict[str, Any]:
         return {
@@ -137,17 +105,13 @@ class Service:
         """Served as a stream of one, since gRPC would read a request before its token is seen."""
 
         async def handle(_: object, context: Context) -> bytes:
-            await self.authenticate(context)
-            request = await self.read(context, kind, malformed)
+            await self._admission.authenticate(context)
+            request = await self._admission.read(context, kind, malformed)
             try:
                 return (await method(request)).SerializeToString()
             except DecodeError:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
             except TensorexError as error:
-                await _abort(context, error)
+                await abort_with(context, error)
 
         return grpc.stream_unary_rpc_method_handler(handle)
-
-
-async def _abort(context: Context, error: TensorexError) -> NoReturn:
-    await context.abort(error.code, str(error)[:1000])

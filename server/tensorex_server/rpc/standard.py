@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor
@@ -15,9 +15,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tensorex.limits import MAX_HEALTH_WATCHES
 from tensorex.net.dialing import SERVICE
 from tensorex.v1 import cuda_ipc_pb2, rdma_pb2, tensorflow_pb2, transport_pb2, worker_pb2
-
-if TYPE_CHECKING:
-    from tensorex_server.rpc.service import Context, Service
+from tensorex_server.rpc.admission import Admission, Context
 
 HEALTH = DESCRIPTOR.services_by_name["Health"]
 REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -30,8 +28,8 @@ class Health:
     request is never read: whatever service it names, the answer is the worker's own state.
     """
 
-    def __init__(self, service: Service) -> None:
-        self._service, self._closing = service, service.sessions.closing
+    def __init__(self, admission: Admission) -> None:
+        self._admission, self._closing = admission, admission.sessions.closing
         self._watches = 0
         serialize = HealthCheckResponse.SerializeToString
         methods: dict[str, Any] = {
@@ -41,9 +39,12 @@ class Health:
         self.handler = grpc.method_handlers_generic_handler(HEALTH.full_name, methods)
 
     async def _names_another_service(self, context: Context) -> bool:
-        if self._service.fault_in_token(context):
+        if self._admission.fault_in_token(context):
             return False
-        return (await self._service.read(context, HealthCheckRequest)).service not in ("", SERVICE)
+        return (await self._admission.read(context, HealthCheckRequest)).service not in (
+            "",
+            SERVICE,
+        )
 
     def _state(self) -> HealthCheckResponse:
         return HealthCheckResponse(status="NOT_SERVING" if self._closing.is_set() else "SERVING")
@@ -55,7 +56,7 @@ class Health:
 
     async def _watch(self, _: object, context: Context) -> None:
         """It ends with the news of closing, which is final, so that nothing waits for it."""
-        if self._watches >= MAX_HEALTH_WATCHES and self._service.fault_in_token(context):
+        if self._watches >= MAX_HEALTH_WATCHES and self._admission.fault_in_token(context):
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_HEALTH_WATCHES} watches are already open"
             )
@@ -92,11 +93,11 @@ def _servicer() -> Any:
     return reflection.aio.ReflectionServicer([each.full_name for each in services], pool)
 
 
-def reflection_handler(service: Service) -> grpc.GenericRpcHandler:
+def reflection_handler(admission: Admission) -> grpc.GenericRpcHandler:
     """It needs the token, as it cannot answer without reading what the caller sends."""
 
     async def answer(requests: object, context: Context) -> AsyncIterator[object]:
-        await service.authenticate(context)
+        await admission.authenticate(context)
         async for response in _servicer().ServerReflectionInfo(requests, context):
             yield response
 

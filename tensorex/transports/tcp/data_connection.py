@@ -26,6 +26,12 @@ PIPE_BYTES = MIB
 _vmsplice = ctypes.CDLL(None, use_errno=True).vmsplice
 _vmsplice.restype = ctypes.c_ssize_t
 _vmsplice.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint)
+_REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
+_CALL_BYTES = 64 * MIB
+# The seconds of silence that break a connection. Linux also counts a peer that does not read as
+# silent. A reader's requests always fit in the holder's socket, so its timeout can be short.
+READER_TIMEOUT = 6
+HOLDER_TIMEOUT = 60  # a live reader that stops for longer has to ask again
 
 
 class Splicer:
@@ -70,14 +76,6 @@ class Splicer:
     def close(self) -> None:
         os.close(self._in)
         os.close(self._out)
-
-
-_REQUEST = struct.Struct("<3Q")  # ticket, first byte, end byte
-_CALL_BYTES = 64 * MIB
-# The seconds of silence that break a connection. Linux also counts a peer that does not read as
-# silent. A reader's requests always fit in the holder's socket, so its timeout can be short.
-READER_TIMEOUT = 6
-HOLDER_TIMEOUT = 60  # a live reader that stops for longer has to ask again
 
 
 class RegionChain:

@@ -23,6 +23,8 @@ from tensorex.threads import waiters
 from tensorex.tls import Tls
 
 _IDLE_SECONDS = 30
+SECRET_BYTES = 16
+PAUSE_SECONDS = 0.1  # when file descriptors have run out
 
 
 def tune(sock: socket.socket) -> None:
@@ -78,10 +80,6 @@ async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
                 loop.remove_reader(sock.fileno())
                 loop.remove_writer(sock.fileno())
     return data
-
-
-SECRET_BYTES = 16
-PAUSE_SECONDS = 0.1  # when file descriptors have run out
 
 
 def _family(ip: str) -> socket.AddressFamily:

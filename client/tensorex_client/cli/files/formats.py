@@ -31,6 +31,21 @@ from tensorex_client.cli.files.meter import Counted, Meter
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 _MEMBER_SUFFIX = ".npy"
 _MAX_MEMBER_NAME_BYTES = 2**16 - 1
+_HEADER_LENGTH_BYTES = 8
+_METADATA = "__metadata__"
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 def read_npy(path: Path, meter: Meter) -> NDArray[Any]:
@@ -106,23 +121,6 @@ def _begin_writing(meter: Meter, tensors: Tensors) -> None:
             raise ValueError(f"{quoted(key)} is {array.dtype}, which NumPy cannot save: {remedy}")
         npy.write_array_header_1_0(headers, npy.header_data_from_array_1_0(array))
     meter.begin("writing", headers.tell() + sum(array.nbytes for array in tensors.values()))
-
-
-_HEADER_LENGTH_BYTES = 8
-_METADATA = "__metadata__"
-_DTYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
 def read_safetensors(path: Path, meter: Meter) -> Tensors:

@@ -27,6 +27,8 @@ from tensorex_server.cli.children import START_SECONDS, Child
 from tensorex_server.cli.doctor.facts import Facts, machine_facts
 
 _MODULE = "tensorex_server.cli.doctor.end"
+_DEVICE = "{name} port {port}, {link}, GID {gid_index} ({gid}), MTU {mtu}"
+_GPU = "cuda:{index} is {name}, at {pci}"
 
 
 class WorkerProcess(Child):
@@ -143,10 +145,6 @@ def _transfer(
             move(on_gpu=True)
         except _RefusedError as refusal:
             raise _RefusedError(f"host tensors cross, but GPU tensors do not: {refusal}") from None
-
-
-_DEVICE = "{name} port {port}, {link}, GID {gid_index} ({gid}), MTU {mtu}"
-_GPU = "cuda:{index} is {name}, at {pci}"
 
 
 def print_report(findings: dict[str, Finding], *, is_well: bool, as_json: bool) -> None:

@@ -15,6 +15,13 @@ from tensorex.transports.rdma.device.verbs import Handle
 
 T = TypeVar("T")
 MTUS = (256, 512, 1024, 2048, 4096)
+_MAX_READ_DEPTH = 255  # the field is one byte
+_WIRE_REQUESTS = (
+    verbs.IBV_QP_EX_WITH_RDMA_WRITE
+    | verbs.IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+    | verbs.IBV_QP_EX_WITH_BIND_MW
+    | verbs.IBV_QP_EX_WITH_LOCAL_INV
+)
 
 
 class RdmaSettings:
@@ -157,15 +164,6 @@ class Counters:
     bindings: int = 0  # requests that open or shut a memory window
     regrows: int = 0  # times that a value outgrew this end's tensor buffers
     payload_copies: int = 0  # of eager data that this end could not write from where it lay
-
-
-_MAX_READ_DEPTH = 255  # the field is one byte
-_WIRE_REQUESTS = (
-    verbs.IBV_QP_EX_WITH_RDMA_WRITE
-    | verbs.IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
-    | verbs.IBV_QP_EX_WITH_BIND_MW
-    | verbs.IBV_QP_EX_WITH_LOCAL_INV
-)
 
 
 class Device:

@@ -16,6 +16,10 @@ from tensorex.transports.rdma.device.devices import MTUS, Device
 from tensorex.transports.rdma.device.verbs import Handle
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
+_HOP_LIMIT = 255
+_GID_BYTES, _SUBNET_BYTES = 16, 8
+_NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
+
 
 class CompletionQueue:
     def __init__(
@@ -51,11 +55,6 @@ class CompletionQueue:
         with verbs.attempting("poll for completions"):
             completions: list[Handle] = self.handle.poll(self._capacity)[1]
         return completions
-
-
-_HOP_LIMIT = 255
-_GID_BYTES, _SUBNET_BYTES = 16, 8
-_NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
 
 
 class QueuePair:

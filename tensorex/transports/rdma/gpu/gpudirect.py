@@ -39,6 +39,8 @@ from tensorex.transports.rdma.registration.quotas import Quotas
 from tensorex.transports.rdma.registration.registry import register_host
 
 log = logging.getLogger("tensorex")
+BUFFER_BYTES = 2 * MIB  # smaller allocations share their GPU pages
+PATTERN_BYTES = 4 * KIB  # fits under any locked-memory limit
 
 
 class GpuDirect:
@@ -108,10 +110,6 @@ class GpuDirect:
             quota = self._quotas.of_gpu(gpu, aperture or sys.maxsize)
             registry = GpuRegistry(device, gpu, method, quota, self._counters)
         self._registries[gpu, number] = registry
-
-
-BUFFER_BYTES = 2 * MIB  # smaller allocations share their GPU pages
-PATTERN_BYTES = 4 * KIB  # fits under any locked-memory limit
 
 
 async def working_method(device: Device, gpu: int, allocator: Allocator) -> Method | None:

@@ -39,6 +39,11 @@ from tensorex.transports.rdma.registration.registry import (
 )
 
 Register: TypeAlias = Callable[[Device, int], Registration]  # with these access flags
+# Not whole allocations: a framework's may be most of the GPU, and pyverbs holds the GIL.
+GRANULE_BYTES = 32 * MIB
+CENSUS_SECONDS = 1.0
+# Its allocation has CUDA's buffer id, since a new one may reuse the address.
+_Granule: TypeAlias = Granule[DeviceAllocation]
 
 
 class Method(NamedTuple):
@@ -85,13 +90,6 @@ METHODS = (
     ),
     Method("peer memory", "`modprobe nvidia-peermem`, on NVIDIA's OFED drivers", _peer_memory),
 )
-
-
-# Not whole allocations: a framework's may be most of the GPU, and pyverbs holds the GIL.
-GRANULE_BYTES = 32 * MIB
-CENSUS_SECONDS = 1.0
-# Its allocation has CUDA's buffer id, since a new one may reuse the address.
-_Granule: TypeAlias = Granule[DeviceAllocation]
 
 
 class GpuRegistry(BaseRegistry):

@@ -30,6 +30,10 @@ from tensorex.transports.rdma.device.verbs import Handle
 from tensorex.transports.rdma.registration.quotas import Pin, Quota, Quotas, lock, reuse
 
 A = TypeVar("A", Allocation, DeviceAllocation)
+# Registering less than this is taken to cost as much as copying this much.
+TINY_BYTES = 64 * KIB
+FEW_TINY = 8  # up to this many tiny allocations are never worth the round trips of staging
+MANY_TINY = 512  # more are always staged, though their large neighbours are not
 
 
 class Granule(NamedTuple, Generic[A]):
@@ -191,12 +195,6 @@ class Cache:
                 pin = next(iter(entry.pins.values()))
                 pin.quota.retire(pin)
                 self._loop.call_soon(self._drain, entry)
-
-
-# Registering less than this is taken to cost as much as copying this much.
-TINY_BYTES = 64 * KIB
-FEW_TINY = 8  # up to this many tiny allocations are never worth the round trips of staging
-MANY_TINY = 512  # more are always staged, though their large neighbours are not
 
 
 class Registry(BaseRegistry):

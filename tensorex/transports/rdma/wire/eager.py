@@ -33,6 +33,15 @@ from tensorex.transports.rdma.wire.writes import MemoryWindows, WriteAccess
 from tensorex.transports.wire import EagerData
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWant
 
+MAX_EAGER_BYTES = 16 * MIB  # beyond this, a READ's round trips are lost in the transfer
+POSTED_BYTES = 16 * MIB  # in all, as far as the number of buffers allows
+MIN_BUFFERS, MAX_BUFFERS = 2, 16
+OVERSIZE = 4  # a buffer of this many times its value's size is much too large
+SHRINK_AFTER = 16  # so many of those values in a row make the buffers shrink
+log = logging.getLogger("tensorex")
+BACKLOG_BYTES = 2 * MAX_EAGER_BYTES  # the most eager data that a frame waits behind
+PAUSE_SECONDS = 60.0  # without eager data, after either end could not register its pool
+
 
 class RdmaContext(NamedTuple):
     """What the wires of one transport share."""
@@ -44,13 +53,6 @@ class RdmaContext(NamedTuple):
     sources: Callable[[Sequence[Region]], AbstractAsyncContextManager[tuple[int, list[Span]]]]
     quota_bytes: int  # how much of both kinds can be registered at once
     serves_gpus: bool  # no other device can be nearer to a GPU
-
-
-MAX_EAGER_BYTES = 16 * MIB  # beyond this, a READ's round trips are lost in the transfer
-POSTED_BYTES = 16 * MIB  # in all, as far as the number of buffers allows
-MIN_BUFFERS, MAX_BUFFERS = 2, 16
-OVERSIZE = 4  # a buffer of this many times its value's size is much too large
-SHRINK_AFTER = 16  # so many of those values in a row make the buffers shrink
 
 
 class _Buffer(NamedTuple):
@@ -157,11 +159,6 @@ class TensorBuffers:
 
 def _how_many(size: int) -> int:
     return max(MIN_BUFFERS, min(MAX_BUFFERS, POSTED_BYTES // size))
-
-
-log = logging.getLogger("tensorex")
-BACKLOG_BYTES = 2 * MAX_EAGER_BYTES  # the most eager data that a frame waits behind
-PAUSE_SECONDS = 60.0  # without eager data, after either end could not register its pool
 
 
 class _QueuedFrame(NamedTuple):

@@ -38,6 +38,8 @@ from tensorex.transports.wire import EagerData, Sink, Wire
 from tensorex.v1.rdma_pb2 import RdmaNotice, RdmaWireEnd, RdmaWireTrial
 
 log = logging.getLogger("tensorex")
+RING_SIZES = (16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB)
+WIRES_IN_QUOTA = 8  # at least, with two rings each
 
 
 class Ring(NamedTuple):
@@ -178,10 +180,6 @@ class RdmaWire(Wire):
             if self._violation is not None:
                 sink.refuse(self._violation)
             sink.close()
-
-
-RING_SIZES = (16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB)
-WIRES_IN_QUOTA = 8  # at least, with two rings each
 
 
 class _WireEnd(NamedTuple):
