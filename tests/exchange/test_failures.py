@@ -180,10 +180,10 @@ async def test_a_ttl_frees_a_handover_whose_receiver_died_after_its_claim(receiv
         import socket
         from tests.raw import messages_on_wire
 
-        def send_then_die_if_it_claims(sock, pieces, *rest):
-            sent = sendmsg(sock, pieces, *rest)
+        def send_then_die_if_it_claims(sock, data, *rest):
+            sent = send(sock, data, *rest)
             wired.set()
-            if any(each.claim.adopted for each in messages_on_wire(b"".join(pieces))):
+            if any(each.claim.adopted for each in messages_on_wire(bytes(data))):
                 time.sleep(0.1)  # the holder grants it meanwhile
                 os.kill(os.getpid(), 9)
             return sent
@@ -198,7 +198,7 @@ async def test_a_ttl_frees_a_handover_whose_receiver_died_after_its_claim(receiv
                 print("ready")
                 await node.recv("x", src="a", step=1)
 
-        sendmsg, socket.socket.sendmsg = socket.socket.sendmsg, send_then_die_if_it_claims
+        send, socket.socket.send = socket.socket.send, send_then_die_if_it_claims
         wired = asyncio.Event()
         asyncio.run(main())
     """

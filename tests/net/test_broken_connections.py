@@ -84,14 +84,14 @@ async def test_a_lost_acknowledgement_repeats_nothing(through):
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 async def test_a_write_that_fails_loses_and_repeats_nothing(monkeypatch, transport):
-    def fail_once(sock, pieces, *rest):
-        if not failed and values[1].tobytes() in b"".join(pieces):
+    def fail_once(sock, data, *rest):
+        if not failed and values[1].tobytes() in data:
             failed.append(sock)
             raise OSError(errno.ENOBUFS, os.strerror(errno.ENOBUFS))
-        return sendmsg(sock, pieces, *rest)
+        return send(sock, data, *rest)
 
-    values, failed, sendmsg = [noise(64, seed) for seed in range(4)], [], socket.socket.sendmsg
-    monkeypatch.setattr(socket.socket, "sendmsg", fail_once)
+    values, failed, send = [noise(64, seed) for seed in range(4)], [], socket.socket.send
+    monkeypatch.setattr(socket.socket, "send", fail_once)
     async with workers("a", "b", transports=[transport]) as (a, b):
         async with b.receiver("c", src="a") as receiver:
             async with a.sender("c", to="b") as sender:
