@@ -249,13 +249,12 @@ class Session:
             while at < end and not self.closed:
                 kind, flags, number, size, extra, request, sequence = unpack_header(frame, at)
                 start = at + HEADER_BYTES
-                middle = start + size
-                at = middle + extra
-                if at > end:
+                if (at := start + size + extra) > end:
                     raise ProtocolError("a record is cut short")
                 if (handle := self._handlers.get(kind)) is None:
                     raise ProtocolError(f"a record is of kind {kind}, which is unknown here")
-                body, inline = frame[start:middle], frame[middle:at]
+                body = frame[start : start + size] if size else b""
+                inline = frame[at - extra : at] if extra else b""
                 handle(flags, number, request, sequence, body, inline, eager)
         except TensorexError as error:
             self.refuse(ProtocolError(str(error)))

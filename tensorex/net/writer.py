@@ -33,11 +33,11 @@ class Writer:
                 record = b"".join([*self._queue, record])
                 self._queue.clear()
             self.wire.send(record, eager)
-            self._flushed = now = monotonic()
-            if self.poller is not None:
-                self.poller.sent = now
-                if not self.poller.is_polling:
-                    self.poller.begin()
+            self._flushed = monotonic()
+            if (poller := self.poller) is not None:
+                poller.sent = self._flushed
+                if not poller.is_polling:
+                    poller.begin()
         else:
             self._queue.append(record)
             if not self._soon:

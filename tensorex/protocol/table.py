@@ -165,7 +165,7 @@ class Table(Generic[P]):
     def put(self, held: HeldValue[P]) -> None:
         sequence = held.sequence = next(self._sequences)
         name = held.home
-        queue = self._queue(name)
+        queue = self._queues.get(name) or self._queue(name)
         self._held[sequence] = held
         if name.step is not None:
             self._steps.setdefault(name.step, {})[sequence] = held
@@ -187,7 +187,7 @@ class Table(Generic[P]):
 
     def join(self, name: QueueId, request: Requester[P]) -> None:
         """Grant a request leases once it is first in line, which may be now."""
-        queue = self._queue(name)
+        queue = self._queues.get(name) or self._queue(name)
         queue.requests.append(request)
         for epoch in queue.epochs:
             epoch.is_deserted &= epoch.was_read
@@ -282,7 +282,7 @@ class Table(Generic[P]):
                 del self._observers[each]
 
     def _queue(self, name: QueueId) -> _Queue[P]:
-        return self._queues.get(name) or self._queues.setdefault(name, _Queue(name))
+        return self._queues.setdefault(name, _Queue(name))
 
     def _lease(self, queue: _Queue[P], held: HeldValue[P]) -> None:
         held.advance(LEASE)

@@ -65,6 +65,8 @@ class Description(NamedTuple):
 class RemoteLease(Lease):
     """Another process holds its value, whose bytes are here only if they were pushed."""
 
+    payload: Payload | None = None
+    scalars = b""
     _reply = _EMPTY_REPLY
 
     def __init__(
@@ -72,7 +74,7 @@ class RemoteLease(Lease):
     ) -> None:
         self._inbound, self._request_id, self.sequence = inbound, request_id, sequence
         self.descriptor, self.source, self.incarnation, self.destination_gpu = description
-        self.allocator, self.scalars, self.payload = inbound.allocator, b"", None
+        self.allocator = inbound.allocator
 
     def learn(self, reply: pb.RecvTensorResponse) -> None:
         self._reply, self.scalars = reply, reply.scalars
@@ -87,6 +89,14 @@ class RemoteLease(Lease):
             self.payload = parse_tombstone(self.scalars)
         else:
             self.payload = Payload(descriptor, self.scalars, inline)
+
+    def take_eager(self, eager: EagerData | None) -> None:
+        sizes = self.descriptor.sizes
+        if eager is None or eager.region.nbytes < padded(sizes):
+            raise _wrong_size(self.descriptor, eager.region.nbytes if eager else 0)
+        self.payload = Payload(self.descriptor, self.scalars, lay_out(eager.region, sizes))
+        if eager.keepable:
+            self.payload.ownership = Ownership.EXCLUSIVE
 
     @property
     def memories(self) -> Sequence[int]:
@@ -238,21 +248,15 @@ class Inbound:
         if (description := self._descriptions.get(number)) is None:
             raise ProtocolError(f"a value names description {number}, which never came")
         lease = RemoteLease(self, request_id, sequence, description)
-        descriptor = lease.descriptor
         if reply is not None:
             lease.learn(reply)
         if flags & INLINE:
             lease.take_inline(inline)
         elif flags & EAGER:
-            if eager is None or eager.region.nbytes < padded(descriptor.sizes):
-                raise _wrong_size(descriptor, eager.region.nbytes if eager else 0)
-            regions = lay_out(eager.region, descriptor.sizes)
-            lease.payload = Payload(descriptor, lease.scalars, regions)
-            if eager.keepable:
-                lease.payload.ownership = Ownership.EXCLUSIVE
+            lease.take_eager(eager)
         if flags & CLAIMED or (reply is not None and reply.claimed):
             if lease.payload is None:
-                raise _wrong_size(descriptor, 0)
+                raise _wrong_size(lease.descriptor, 0)
             lease.state = READY
         else:
             lease.state = DEFERRED if reply is None and lease.payload is None else OFFERED

@@ -51,21 +51,21 @@ class Outbound:
 
     def send_value(self, request_id: int, lease: Lease, is_awaited: bool) -> int:
         """Pass a leased value to the other end. Returns how many of its bytes were pushed."""
-        payload, descriptor, sequence = lease.payload, lease.descriptor, lease.sequence
+        payload, descriptor = lease.payload, lease.descriptor
         subject = descriptor, lease.incarnation, lease.destination_gpu
         number = self._numbers.get(subject) or self.describe(*subject, lease.source)
         if payload is not None and (inline := payload.inline) is not None and not payload.scalars:
-            flags = _PUSHED_INLINE  # the commonest value, which needs no protobuf
-            header = pack_header(VALUE, flags, number, 0, len(inline), request_id, sequence)
+            size = len(inline)  # the commonest value, which needs no protobuf
+            header = pack_header(VALUE, _PUSHED_INLINE, number, 0, size, request_id, lease.sequence)
             self._session.writer.post(header + inline)
-        else:
-            flags, reply = ON_FETCH, None
-            if payload is not None:
-                flags, reply = self.choose_way(
-                    LeaseId(request_id, sequence), payload, lease, is_awaited
-                )
-            body = b"" if reply is None else reply.SerializeToString()
-            self.post(VALUE, flags, number, request_id, sequence, body, payload)
+            lease.advance(FORWARD)
+            return size
+        flags, reply = ON_FETCH, None
+        if payload is not None:
+            lease_id = LeaseId(request_id, lease.sequence)
+            flags, reply = self.choose_way(lease_id, payload, lease, is_awaited)
+        body = b"" if reply is None else reply.SerializeToString()
+        self.post(VALUE, flags, number, request_id, lease.sequence, body, payload)
         if flags & CLAIMED:
             lease.advance(FORWARD)
         return descriptor.nbytes if flags & (INLINE | EAGER) else 0

@@ -57,13 +57,14 @@ class SharedWire(SocketWire):
         return nbytes > 0 and bytes(-(-nbytes // PAGE_BYTES)) in self._used
 
     def send(self, frame: bytes, eager_data: Sequence[Region] = ()) -> None:
-        nbytes = page = emptied = 0
-        if eager_data:
-            nbytes, page = self._fill_slot(eager_data)
-        if self._emptied:
-            emptied = len(self._emptied)
-            frame += bytes([self._emptied.popleft() for _ in range(emptied)])
-        self._write(pack_header(len(frame), nbytes, page, emptied) + frame)
+        if not (eager_data or self._emptied):
+            return self._write(pack_header(len(frame), 0, 0, 0) + frame)
+        nbytes, page = self._fill_slot(eager_data) if eager_data else (0, 0)
+        emptied = bytearray()
+        while self._emptied:
+            emptied.append(self._emptied.popleft())
+        frame += emptied
+        self._write(pack_header(len(frame), nbytes, page, len(emptied)) + frame)
 
     def _fill_slot(self, eager_data: Sequence[Region]) -> tuple[int, int]:
         nbytes = eager_size(eager_data)

@@ -48,16 +48,16 @@ class Reservation:
     """The budget that one send has taken. It is one copy, however many queues it waits in."""
 
     def __init__(self, budget: Budget, size: Footprint, queues: Collection[QueueId]) -> None:
-        self._budget, self.size = budget, size
-        self.queues = queues if len(queues) < 2 else dict.fromkeys(queues)
+        self._budget, self.size, self.queues = budget, size, queues
 
     def __call__(self, ended: HeldValue[Any]) -> None:
         """One receiver is done with the value."""
-        if isinstance(self.queues, dict) and len(self.queues) > 1:
-            del self.queues[ended.home]
-            self._budget.discharge(self.size, [ended.home])
-        else:
-            self._budget.release(self)
+        if len(self.queues) < 2:
+            return self._budget.release(self)
+        if not isinstance(self.queues, set):
+            self.queues = set(self.queues)
+        self.queues.remove(ended.home)
+        self._budget.discharge(self.size, [ended.home])
 
 
 class _Share:
@@ -97,7 +97,6 @@ class Budget:
         )
 
     def try_reserve(self, size: Footprint, queues: Collection[QueueId]) -> Reservation | None:
-        reservation = Reservation(self, size, queues)
         if (
             self._lines
             or size.device_memory
@@ -105,10 +104,9 @@ class Budget:
             or len(self._reservations) >= self._easy_values
         ):
             is_behind = self._is_short or _receivers(queues) in self._lines
-            if not (self._may_go(reservation, is_behind) and self._has_room(size)):
+            if not (self._may_go(size, queues, is_behind) and self._has_room(size)):
                 return None
-        self.charge(reservation)
-        return reservation
+        return self.charge(Reservation(self, size, queues))
 
     async def reserve(self, size: Footprint, queues: Collection[QueueId]) -> Reservation:
         """Wait in line, after `try_reserve` has failed."""
@@ -143,13 +141,14 @@ class Budget:
             self.reconsider()
             self.wake()
 
-    def charge(self, reservation: Reservation) -> None:
+    def charge(self, reservation: Reservation) -> Reservation:
         """Count a reservation, whether or not it fits."""
         self._reservations[reservation] = None
         self.memory += reservation.size.memory
         self.device_memory += reservation.size.device_memory
         if self._shares is not None:
             _count(self._shares, reservation.size, reservation.queues, 1)
+        return reservation
 
     def release(self, reservation: Reservation) -> None:
         del self._reservations[reservation]
@@ -193,7 +192,7 @@ class Budget:
             for reservation, granted in line.items():
                 if granted.cancelled():
                     continue
-                if self._may_go(reservation, self._is_short or passed > 0):
+                if self._may_go(reservation.size, reservation.queues, self._is_short or passed > 0):
                     if self._has_room(reservation.size):
                         self.charge(reservation)
                         served.append(reservation)
@@ -216,9 +215,8 @@ class Budget:
                 _count(self._shares, each.size, each.queues, 1)
         return self._shares.get(queue.receiver)
 
-    def _may_go(self, reservation: Reservation, is_behind: bool) -> bool:
+    def _may_go(self, size: Footprint, queues: Collection[QueueId], is_behind: bool) -> bool:
         """Whether a value may have what memory is free, if it `is_behind` others that wait."""
-        size, queues = reservation.size, reservation.queues
         if queues and all(self._is_urgent(size, queue) for queue in queues):
             return True
         may_pass = not is_behind or sum(size) <= SMALL_BYTES

@@ -43,18 +43,23 @@ class LocalRequest(Request):
             self.fail(NotFoundError("no value is there"))
 
     def grant(self, held: HeldValue[Payload]) -> None:
-        payload, source, key, endpoint = held.payload, self.source, held.key, self._endpoint
-        if payload is None:
-            expired = f"the value expired at {source}: its ttl ran out before this call"
-            payload = tombstone(NotFoundError(expired))
-        incarnation = key.incarnation or endpoint.incarnation
-        lease = _TableLease(payload, held.sequence, source, incarnation, endpoint.allocator)
+        key, endpoint = held.key, self._endpoint
+        lease = _TableLease(
+            held.payload or self._expiry(),
+            held.sequence,
+            self.source,
+            key.incarnation or endpoint.incarnation,
+            endpoint.allocator,
+        )
         lease.held = held
-        if key.dst.kind != "CPU":
-            lease.destination_gpu = key.dst.gpu
-        if key.dst.worker.task == ANY_TASK:
-            lease.is_for_any_task = True
+        worker, kind, _ = key.dst
+        if kind != "CPU" or worker.task == ANY_TASK:
+            lease.destination_gpu, lease.is_for_any_task = key.dst.gpu, worker.task == ANY_TASK
         self._add(lease)
+
+    def _expiry(self) -> Payload:
+        why = f"the value expired at {self.source}: its ttl ran out before this call"
+        return tombstone(NotFoundError(why))
 
     def revoke(self, held: HeldValue[Payload], error: TensorexError) -> None:
         if held.sequence in self.leases:

@@ -102,7 +102,7 @@ class VersionStore:
             extra = size.less(version.reservation.size for version in replaced)
             if replaced:  # in line it could wait for a receiver that waits for these versions
                 extra = Footprint(*(max(0, nbytes) for nbytes in extra))
-                budget.charge(reservation := Reservation(budget, extra, ()))
+                reservation = budget.charge(Reservation(budget, extra, ()))
             else:
                 reservation = await self._outbox.reserve(size, route)
             stack.callback(budget.release, reservation)
@@ -110,8 +110,7 @@ class VersionStore:
             while any(version.pins for version in replaced):
                 await self._change()
             self._check_order(name, number)  # another client may have been quicker
-        version = _Version(name, number, payload, Reservation(budget, size, ()))
-        budget.charge(version.reservation)
+        version = _Version(name, number, payload, budget.charge(Reservation(budget, size, ())))
         self._kept.setdefault(name, {})[number] = self._by_serial[version.serial] = version
         self._evict(self._surplus(name, keep), added=size)
 

@@ -199,7 +199,7 @@ class ClientState:
             used = min(size.memory, self._credit)
             self._credit -= used
             budget.put_back(used)
-            budget.charge(reservation := Reservation(budget, size, route.queues))
+            reservation = budget.charge(Reservation(budget, size, route.queues))
             self._outbox.hold(self.producer, route, payload, reservation, None)
             self._last_on_credit = request_id
             assert self.connection is not None
