@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -28,6 +29,12 @@ def pytest_collection_modifyitems(config, items):
             own = item.get_closest_marker("timeout")
             seconds = own.args[0] if own else float(config.getini("timeout"))
             item.add_marker(pytest.mark.timeout(seconds * harness.SLOW), append=False)
+
+
+def pytest_collection_finish():
+    """Scanning every imported framework would stop a test's nodes for longer than they redial."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ async def pending_calls(node):
     await until_stat(node, "waiters", 2)
 
     async def connected():
-        return (await node.stats()).peers[0].connected
+        return any(peer.name == "b" and peer.connected for peer in (await node.stats()).peers)
 
     await eventually(connected)
     return tasks
