@@ -162,6 +162,11 @@ class Table(Generic[P]):
         is_watched = name in self._observers or name in (self._takers or ())
         return is_watched or bool(queue and queue.requests)
 
+    def can_lease(self, name: QueueId) -> bool:
+        """Whether a request here has room for another lease."""
+        queue = self._queues.get(name)
+        return bool(queue and queue.requests and len(queue.leased) < queue.requests[0].capacity)
+
     def put(self, held: HeldValue[P]) -> None:
         sequence = held.sequence = next(self._sequences)
         name = held.home

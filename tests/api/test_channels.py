@@ -21,6 +21,7 @@ from tests.harness import (
     eventually,
     noise,
     until_stat,
+    until_wire,
     within,
     workers,
 )
@@ -380,3 +381,33 @@ async def test_a_sender_that_follows_a_failed_one_leaves_no_end_for_the_next_pai
                             await receiver.recv()
                     assert await receiver.recv() == number
                 await until_stat(both[0], "waiters", 0)
+
+
+@pytest.mark.parametrize("on_channel", [True, False])
+async def test_a_send_meets_a_request_that_came_while_its_caller_computed(on_channel):
+    receiver = """
+        async def main():
+            async with tx.Worker("b", peers={"a": argv[0]}, transports=["shm"]) as node:
+                async with node.receiver("warm", src="a") as warm:
+                    await warm.recv()
+                    await until_wire(node, "shm")
+                print("on a wire")
+                await asyncio.to_thread(input)
+                async with node.receiver("channel", src="a") as channel:
+                    call = channel.recv() if argv[1] == "True" else node.recv("name", src="a")
+                    receiving = asyncio.ensure_future(call)
+                    await asyncio.sleep(0.1)
+                    print("asked")
+                    print(await receiving)
+        asyncio.run(main())
+    """
+    async with tx.Worker("a", transports=["shm"], linger=0) as a:
+        with Program(receiver, a.address, on_channel) as b:
+            async with a.sender("warm", to="b") as warm, a.sender("channel", to="b") as channel:
+                await warm.send(0)
+                await b.line()
+                await until_wire(a, "shm")
+                b.tell()
+                assert b.read_line() == "asked"  # from here on, this loop does not turn
+                await (channel.send("x") if on_channel else a.send("name", "x", to="b"))
+                assert b.read_line() == "x"

@@ -130,7 +130,7 @@ class Exchange:
         del self._requests[request]
         if request.queue.step is not None:
             self._leave_step(request.queue.step, request)
-        self.outbox.budget.reconsider()  # it may have been the last rival
+        self.outbox.budget.reconsider()  # no other receiver may want the budget now
 
     async def read_chunk(self, key: Key, read: pb.Read, into: RegionDestination) -> None:
         """For this worker's own caller, straight into whose tensors the bytes go."""

@@ -59,12 +59,8 @@ class Peers:
             peer.check_call(step, is_plain=is_plain)
 
     def poll(self, name: WorkerName) -> None:
-        """Handle what a peer has just sent, if an answer is expected."""
-        if (
-            self._endpoint.poller.is_polling
-            and (peer := self._peers.get(name))
-            and peer.connections
-        ):
+        """Handle what a peer has just sent, before the loop has noticed it."""
+        if (peer := self._peers.get(name)) and peer.connections:
             peer.connections[0].session.writer.wire.poll()
 
     def in_job(self, job: str) -> list[Peer]:

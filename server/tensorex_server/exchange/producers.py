@@ -47,8 +47,8 @@ class Producer:
         self, route: Route, payload: Payload, ttl: float | None, size: Footprint | None = None
     ) -> list[Held] | None:
         """Check a value and hold it, if that needs no wait."""
-        if not route.on_channel and self._polls and route.queues:
-            # In a quick exchange its request has often come, and the loop may not turn for a while.
+        if self._polls and route.queues and not self._outbox.table.can_lease(route.queues[0]):
+            # A request or an ack may have come, and the loop may not turn for a while.
             self._exchange.peers.poll(route.queues[0].receiver)
         self.check(route)
         if (
