@@ -66,7 +66,9 @@ async def test_a_sole_receiver_may_ask_for_the_last_value_first():
         await a.cleanup(None)
 
 
-async def test_a_share_ends_with_its_last_rival_and_a_long_wait_is_logged(caplog, monkeypatch):
+async def test_a_share_ends_when_no_other_receiver_waits_and_a_long_wait_is_logged(
+    caplog, monkeypatch
+):
     monkeypatch.setattr(outbox, "WARN_SECONDS", 0.1)
     async with workers("a", "b", memory=16 * MIB) as (a, b):
         async with b.receiver("y", src="a"):
