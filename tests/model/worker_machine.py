@@ -24,6 +24,7 @@ TRAFFIC = {
 }
 KINDS = ["keyed", "channel", "versions", "keyed", "channel", "from any", "to any"]
 CALM_SECONDS = 1.6  # for every redial, grace and withdrawal to run its course
+ANY_TASK_SECONDS = 3.0  # the further grace of a value that was sent to "job:*"
 # How many turns and frames follow an action, before the next one cuts in.
 PACES = [math.inf, 0, 1, 2, 3, 5, 8, 12, 18, 27, 40]
 NAMES = [0, 0, 0, 1]  # most calls contend for one
@@ -66,6 +67,7 @@ class WorkerMachine(RuleBasedStateMachine):
         )
         kinds = {"x": setup.first, "y": setup.second}
         self.traffic = [TRAFFIC[kind](self.cluster, name) for name, kind in kinds.items()]
+        self.calm_seconds = CALM_SECONDS + (ANY_TASK_SECONDS if "to any" in kinds.values() else 0)
 
     @rule(it=SENDS)
     def send(self, it):
@@ -173,7 +175,7 @@ class WorkerMachine(RuleBasedStateMachine):
             if not all(each.is_up for each in cluster.processes.values()):
                 cluster.start_all()
                 self.world.wait(0.3)
-        self.world.wait(CALM_SECONDS if cluster.had_cut or cluster.ever_lost_peers else 0.2)
+        self.world.wait(self.calm_seconds if cluster.had_cut or cluster.ever_lost_peers else 0.2)
         assert all(each.is_up for each in cluster.processes.values())
         cluster.check_deadlines()
         for traffic in self.traffic:
