@@ -39,7 +39,12 @@ class Keyed(Traffic):
             await call.process.node.send(
                 self.name, array, to=self._to, step=self.step, mode=mode, ttl=ttl, timeout=timeout
             )
-            assert mode != "lend" or sent.was_received, "a lend returned before its receipt"
+            is_acked = sent.was_received or self._ended_after_its_claim(sent)
+            assert mode != "lend" or is_acked, "a lend returned before its receipt"
+
+    def _ended_after_its_claim(self, sent):
+        """The claim of a handover counts as its ack, so the step's end cannot drop the value."""
+        return self._is_ended and sent.array().tobytes() in self.cluster.world.handed_over
 
     async def _receive(self, call, out, timeout):
         with self._in_step():

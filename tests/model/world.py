@@ -12,6 +12,7 @@ import pytest
 
 import tensorex_server.worker  # noqa: F401 - loaded, so that they are patched
 from tensorex.threads import Threads
+from tensorex.transfer.offers import Offer
 from tensorex.transports import TRANSPORTS
 from tests.model.loops import Clock, SteppedLoop
 from tests.model.network import Network, Service
@@ -33,6 +34,7 @@ class World:
         self.loops = []
         self.crashes = []
         self.offers = []
+        self.handed_over = set()  # the bytes of each value whose handover was claimed
 
     def new_loop(self):
         self.loops.append(loop := SteppedLoop(self.clock, self.crashes))
@@ -101,6 +103,11 @@ def simulation():
     async def as_it_is(address):
         return address
 
+    def confirm_and_note(offer, *, adopted, confirm=Offer.confirm):
+        if adopted and offer._lease is not None:
+            World.current.handed_over.add(b"".join(each.view() for each in offer._payload.regions))
+        confirm(offer, adopted=adopted)
+
     World(0, False)
     replacements = THRESHOLDS | {
         "monotonic": monotonic,
@@ -115,6 +122,7 @@ def simulation():
             for name in replacements.keys() & vars(module).keys():
                 patch.setattr(module, name, replacements[name])
         patch.setitem(TRANSPORTS, "shm", lambda context: OneSided(context, World.current.offers))
+        patch.setattr(Offer, "confirm", confirm_and_note)
         patch.setattr(Threads, "post", lambda _, job: asyncio.get_running_loop().call_soon(job))
         patch.setattr(logging.getLogger("tensorex"), "handlers", [_Crashes()])
         patch.setattr(logging.getLogger("tensorex"), "propagate", False)
