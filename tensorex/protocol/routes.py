@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
 
 from tensorex.keys import Key, Step, queue_of
 from tensorex.names import ANY_TASK
 from tensorex.quoting import quoted
 
+T = TypeVar("T")
 NAMED_WORKERS = 16  # an error counts the rest
 CACHED_ROUTES = 16_384  # so that a program's names are parsed and encoded only once
 MAX_CACHED_LENGTH = 512  # of what such a cache is keyed by, which bounds it in bytes
+
+
+class RouteCache(dict[bytes, T]):
+    """Parses messages, and keeps those that hold only names.
+
+    One with a step, a version or an address seldom comes twice, and would only fill the cache.
+    """
+
+    def __init__(self, parse: Callable[[bytes], T], has_only_names: Callable[[T], bool]) -> None:
+        self._parse, self._has_only_names = parse, has_only_names
+
+    def __missing__(self, body: bytes) -> T:
+        parsed = self._parse(body)
+        if len(body) <= MAX_CACHED_LENGTH and self._has_only_names(parsed):
+            if len(self) >= CACHED_ROUTES:
+                self.clear()
+            self[body] = parsed
+        return parsed
 
 
 class Publication(NamedTuple):

@@ -215,8 +215,8 @@ class Inbound:
         """Send a request, and return its id."""
         request_id = next(self._endpoint.request_ids)
         self.requests[request_id] = request
-        is_short = len(key.name) + (len(step) if type(step) is str else 0) <= MAX_CACHED_LENGTH
-        body = (_cached_request if is_short else _encode_request)(
+        may_recur = step is None and len(key.name) <= MAX_CACHED_LENGTH
+        body = (_cached_request if may_recur else _encode_request)(
             key.src, key.incarnation, key.dst, key.name, key.frame, key.iteration,
             step, window, self.reader.proven,
         )  # fmt: skip

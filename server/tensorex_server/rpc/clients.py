@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from contextlib import ExitStack
-from functools import lru_cache
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -23,7 +22,7 @@ from tensorex.keys import Key, step_from_wire
 from tensorex.limits import MAX_WORKERS_PER_CALL
 from tensorex.net.session import Reply
 from tensorex.protocol.messages import CREDIT_BYTES, CREDIT_SECONDS
-from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH, Publication, Route
+from tensorex.protocol.routes import Publication, Route, RouteCache
 from tensorex.protocol.states import BORROWED
 from tensorex.quantities import check_seconds
 from tensorex.transfer.connection import Connection
@@ -68,11 +67,12 @@ def _parse_send(body: bytes) -> AskedSend:
     return AskedSend(route, ttl, send.lend, send.value if send.HasField("value") else None)
 
 
-_cached_send = lru_cache(CACHED_ROUTES)(_parse_send)
+def _has_only_names(asked: AskedSend) -> bool:
+    others = asked.route.step, asked.route.publication, asked.ttl, asked.reply
+    return all(each is None for each in others)
 
 
-def parse_send(body: bytes) -> AskedSend:
-    return (_cached_send if len(body) <= MAX_CACHED_LENGTH else _parse_send)(body)
+SENDS = RouteCache(_parse_send, _has_only_names)
 
 
 class _Send:

@@ -13,14 +13,14 @@ from tensorex.names import DeviceName
 from tensorex.net.addresses import parse_peer
 from tensorex.net.session import Reply
 from tensorex.protocol.messages import ON_CREDIT
-from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH
+from tensorex.protocol.routes import MAX_CACHED_LENGTH, RouteCache
 from tensorex.transfer.connection import Connection
 from tensorex.transports.wire import EagerData
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
 from tensorex_server.exchange.core import Exchange
 from tensorex_server.exchange.near_misses import near_misses
-from tensorex_server.rpc.clients import ClientState, parse_send
+from tensorex_server.rpc.clients import SENDS, ClientState
 from tensorex_server.rpc.served_requests import Origin, ServedRequest, ServedRequests, refuse
 
 MAX_WINDOW = 1024
@@ -47,7 +47,7 @@ def _parse_request(body: bytes) -> _Asked:
     return _Asked(key, queue_of(key, step), min(request.window, MAX_WINDOW), query, transports)
 
 
-_cached_request = lru_cache(CACHED_ROUTES)(_parse_request)
+_REQUESTS = RouteCache(_parse_request, lambda it: it.queue.step is None and it.query is None)
 _accepted = lru_cache(64)(lambda accepts: frozenset(Accepts.FromString(accepts).transports))
 
 
@@ -68,8 +68,7 @@ class WorkerHandlers:
         if name in self._served.open:
             raise ProtocolError(f"request {request_id} is already open")
         try:
-            parse = _cached_request if len(body) <= MAX_CACHED_LENGTH else _parse_request
-            key, queue, window, query, transports = parse(body)
+            key, queue, window, query, transports = _REQUESTS[body]
             request = self._exchange.request(key, queue, window, query)
         except TensorexError as error:
             return refuse(connection.session, request_id, error)
@@ -131,7 +130,7 @@ class DaemonHandlers(WorkerHandlers):
         eager: EagerData | None,
     ) -> None:
         def send(_: None) -> asyncio.Task[None] | None:
-            asked = parse_send(body)
+            asked = SENDS[body]
             inbound = self._connection.inbound
             lease = inbound.lease_in(flags, number, request_id, 0, asked.reply, inline, eager)
             if flags & ON_CREDIT:
