@@ -38,7 +38,8 @@ class Traffic:
             try:
                 await self._receive(call, out, timeout)
             except tx.InvalidArgumentError:
-                assert out is not None and not out.any(), "an `out` that did not fit was written to"
+                assert out is not None
+                assert set(out) <= self._leftovers(out), "an `out` that did not fit was written to"
                 assert any(each.nbytes != out_bytes for each in self.sent.values())
             finally:
                 self._receiving.remove(call)
@@ -46,6 +47,11 @@ class Traffic:
                     self._kept.append((out, out.tobytes()))
 
         return self.cluster.call(self._receiver_to_call(), f"receive {self.name}", work)
+
+    def _leftovers(self, out):
+        """What a value that did fit may have left in `out`, if it was dropped in mid-transfer."""
+        fitting = [each for each in self.sent.values() if each.nbytes == out.nbytes]
+        return {0}.union(*([SCRIBBLE, *each.array()] for each in fitting))
 
     def _receiver_to_call(self):
         return self.cluster.world.random.choice(self.cluster.receivers)
