@@ -130,6 +130,28 @@ async def test_a_call_made_after_the_news_of_a_loss_waits_for_the_next_server(mo
             await b.recv("x", src="a", step=1, timeout=0.3)
 
 
+async def test_a_status_that_comes_late_does_not_revive_a_lost_server(monkeypatch):
+    async def delay_one_status(peer, method, *rest):
+        reply = await call(peer, method, *rest)
+        if method == "GetStatus" and peer.is_connected and not is_delayed.is_set():
+            is_delayed.set()
+            await may_come.wait()
+        return reply
+
+    call, is_delayed, may_come = server.TensorFlowServer._call, asyncio.Event(), asyncio.Event()
+    async with pair() as (a, b):
+        lost = asyncio.create_task(b.recv("x", src="a", step=1))
+        await until_stat(a, "waiters", 1)
+        monkeypatch.setattr(server.TensorFlowServer, "_call", delay_one_status)
+        await is_delayed.wait()
+        await a.close()
+        with pytest.raises(tx.UnavailableError):
+            await lost
+        may_come.set()
+        await asyncio.sleep(0)
+        assert not (await b.stats()).peers[0].connected
+
+
 async def test_a_value_that_tensorflow_cannot_take_stays():
     unfit = {"tree": [noise(3)], "no dtype": np.zeros(1, "m8[s]"), "Python int": 1}
     async with pair() as (a, b):

@@ -155,6 +155,7 @@ class TensorFlowServer(Peer):
 
     async def _probe(self) -> TensorexError | None:
         """Ask for its status. Calls that it has never answered go on waiting, unless it refuses."""
+        problem = self.problem
         try:
             status = await self._call("GetStatus", pb.Nothing(), GetStatusResponse, ANSWER_SECONDS)
             if not status.device_attributes:
@@ -166,6 +167,8 @@ class TensorFlowServer(Peer):
             if not isinstance(error, UnavailableError | errors.DeadlineExceededError):
                 self._waiters.fail_all(error)
             return error
+        if self.problem not in (None, problem):
+            return self.problem  # another probe has failed meanwhile, which may be the later news
         self._devices = {each.name: each.incarnation for each in status.device_attributes}
         self._on_connected(status.device_attributes[0].incarnation, born=math.inf)
         asks, self.when_up = self.when_up, {}
