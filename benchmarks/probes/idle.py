@@ -50,7 +50,8 @@ async def _watch(placement: str) -> list[Finding]:
         await _traffic(sender, receiver)
         await asyncio.sleep(SETTLE_SECONDS)
 
-        start, before = time.monotonic(), {d.pid: _cpu_seconds(d.pid) for d in daemons}
+        pids = [daemon.process.pid for daemon in daemons]
+        start, before = time.monotonic(), {pid: _cpu_seconds(pid) for pid in pids}
         await asyncio.sleep(WATCH_SECONDS)
         took = time.monotonic() - start
         percents = [100 * (_cpu_seconds(pid) - used) / took for pid, used in before.items()]
