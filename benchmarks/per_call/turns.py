@@ -51,8 +51,7 @@ class Rank:
         if rank == 1:
             mine, theirs = theirs, mine
         source, target = _arena_for(mine), _arena_for(theirs)
-        options = entry.options | {"root": str(root)}
-        context = Context(rank, "same-host", options, scratch, pipe, source, target, 0.0)
+        context = Context(rank, "same-host", entry.options, scratch, pipe, source, target, 0.0)
         self.peer: Peer = importlib.import_module(f"adapters.{entry.module}").Adapter(context)
         self.peer.prepare(carve(source, mine), carve(target, theirs))
 

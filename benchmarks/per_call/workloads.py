@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cases import KIB
+from cases import KIB, MIB
 from entries import ENTRIES, Entry
 
 ARRAY = [KIB]
@@ -62,4 +62,12 @@ WORKLOADS = {
         target=0.35,
         rounds=24,
     ),
+}
+# Bulk transfers may take no longer than they did.
+WORKLOADS |= {
+    f"{mib}MiB{suffix}": Workload(
+        f"{mib} MiB {how}", ENTRIES[f"tensorex{suffix}"], [mib * MIB], ACK, target=1.0, rounds=30
+    )
+    for suffix, how in (("", "between embedded workers"), ("-daemons", "through two daemons"))
+    for mib in (1, 16, 256)
 }
