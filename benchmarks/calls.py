@@ -1,4 +1,4 @@
-"""Time small calls on this checkout and on the first release, by turns. See README.md."""
+"""Time calls on this checkout and on the first release, by turns. See README.md."""
 
 from __future__ import annotations
 
