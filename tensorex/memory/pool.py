@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from tensorex.memory.slabs import Block, BlockUsage, Slab
 from tensorex.threads import waiters
@@ -22,20 +23,26 @@ def round_up(nbytes: int, multiple: int) -> int:
     return -(-nbytes // multiple) * multiple
 
 
+class _Extent(NamedTuple):
+    offset: int
+    size: int
+
+
 @dataclass(eq=False)
 class _Arena:
     """The pool's book-keeping for one slab."""
 
     slab: Slab
-    free: list[tuple[int, int]]  # (offset, size), in order and never adjacent
+    free: list[_Extent]  # in order and never adjacent
     blocks: int = 0
     retired: bool = False
     idle_since: float = field(default_factory=time.monotonic)
 
-    def cut(self, extent: tuple[int, int], nbytes: int) -> int:
+    def cut(self, extent: _Extent, nbytes: int) -> int:
         offset, size = extent
         place = self.free.index(extent)
-        self.free[place : place + 1] = [(offset + nbytes, size - nbytes)] if size > nbytes else []
+        rest = _Extent(offset + nbytes, size - nbytes)
+        self.free[place : place + 1] = [rest] if rest.size else []
         self.blocks += 1
         return offset
 
@@ -44,11 +51,11 @@ class _Arena:
         end = offset + nbytes
         if first and sum(self.free[first - 1]) == offset:
             first -= 1
-            offset = self.free[first][0]
-        if last < len(self.free) and self.free[last][0] == end:
-            end += self.free[last][1]
+            offset = self.free[first].offset
+        if last < len(self.free) and self.free[last].offset == end:
+            end += self.free[last].size
             last += 1
-        self.free[first:last] = [(offset, end - offset)]
+        self.free[first:last] = [_Extent(offset, end - offset)]
 
     def discard_free(self) -> None:
         while self.free:
@@ -79,7 +86,7 @@ class Pool:
         fit = self._best_fit(nbytes) or self._add(self._new_slab(max(nbytes, self._slab_bytes)))
         return self._cut(*fit, nbytes)
 
-    def _cut(self, arena: _Arena, extent: tuple[int, int], nbytes: int) -> Block:
+    def _cut(self, arena: _Arena, extent: _Extent, nbytes: int) -> Block:
         offset = arena.cut(extent, nbytes)
         returned = self._returned
         return Block(
@@ -89,16 +96,17 @@ class Pool:
             lambda usage: returned.append((arena, offset, nbytes, usage)),
         )
 
-    async def _grow(self, nbytes: int) -> tuple[_Arena, tuple[int, int]]:
+    async def _grow(self, nbytes: int) -> tuple[_Arena, _Extent]:
         async with self._growing:  # many that miss at once need one slab, not one each
             if found := self._best_fit(nbytes):
                 return found
             make = partial(self._new_slab, max(nbytes, self._slab_bytes))
             return self._add(await waiters.run(make))
 
-    def _add(self, slab: Slab) -> tuple[_Arena, tuple[int, int]]:
-        self._arenas.append(_Arena(slab, [(0, slab.nbytes)]))
-        return self._arenas[-1], (0, slab.nbytes)
+    def _add(self, slab: Slab) -> tuple[_Arena, _Extent]:
+        whole = _Extent(0, slab.nbytes)
+        self._arenas.append(_Arena(slab, [whole]))
+        return self._arenas[-1], whole
 
     def trim(self, *, everything: bool = False) -> None:
         """Give idle slabs back to the system: those whose time is up, or all of them."""
@@ -117,7 +125,7 @@ class Pool:
         self._returned.clear()
         self._returned = deque()
 
-    def _best_fit(self, nbytes: int) -> tuple[_Arena, tuple[int, int]] | None:
+    def _best_fit(self, nbytes: int) -> tuple[_Arena, _Extent] | None:
         self._collect()
         # A small block must not pin a slab that was made for one huge tensor.
         largest = max(self._slab_bytes, 4 * nbytes)
@@ -126,9 +134,9 @@ class Pool:
             for arena in self._arenas
             if arena.slab.nbytes <= largest
             for extent in arena.free
-            if extent[1] >= nbytes
+            if extent.size >= nbytes
         )
-        return min(fits, key=lambda fit: fit[1][1], default=None)
+        return min(fits, key=lambda fit: fit[1].size, default=None)
 
     def _collect(self) -> None:
         while self._returned:

@@ -132,15 +132,16 @@ class Managers:
 
     def _note_break(self, path: _Path, opened: float) -> None:
         """Whether the wire or the stream broke first cannot be told, so every early end counts."""
-        breaks, now = _breaks.pop(path, (0, 0.0))[0] + 1, time.monotonic()
+        earlier, _ = _breaks.pop(path, (0, 0.0))
+        breaks, now = earlier + 1, time.monotonic()
         if now - opened > SOUND_SECONDS:
             return
         _breaks[path] = breaks, now
         if len(_breaks) > MAX_FLAPPING:
             _breaks.popitem(last=False)
         if breaks == BREAKS:
-            peer = self.session.label
-            log.warning("the %s wire to %s keeps breaking, so it is passed over", path[2], peer)
+            name, peer = path.transport, self.session.label
+            log.warning("the %s wire to %s keeps breaking, so it is passed over", name, peer)
 
     def _on_close(self) -> None:
         async def stop() -> None:

@@ -8,7 +8,7 @@ import logging
 import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from google.protobuf.message import DecodeError
 
@@ -44,6 +44,12 @@ LAST_READS = 256
 class Stream(Protocol):
     async def read(self) -> Any: ...
     def write(self, message: bytes, /) -> Coroutine[Any, Any, None]: ...
+
+
+class _AcceptedWire(NamedTuple):
+    transport: str
+    wire: Wire
+    poller: Poller
 
 
 async def read_from(stream: Stream) -> bytes | None:
@@ -98,7 +104,7 @@ class Session:
         self.writes_by = self.reads_by = CONTROL_TRANSPORT
         self.grpc_frames = 0  # read so far
         self._stream = stream
-        self._wire: tuple[str, Wire, Poller] | None = None
+        self._accepted: _AcceptedWire | None = None
         self._reading = Scope()
         self._ids = itertools.count(1)
         self._calls: dict[int, OnReply] = {}
@@ -134,7 +140,7 @@ class Session:
     def read_pending(self) -> None:
         """Handle what has come on the wire, before the loop has noticed it."""
         for _ in range(LAST_READS):
-            if self._wire is None or not self._wire[1].poll():
+            if self._accepted is None or not self._accepted.wire.poll():
                 break
 
     def close(self) -> None:
@@ -142,9 +148,9 @@ class Session:
             return
         self.closed = True
         self.grpc.close()
-        if self._wire is not None:
-            self._wire[1].close()
-        self.writer.wire, self._wire = self.grpc, None
+        if self._accepted is not None:
+            self._accepted.wire.close()
+        self.writer.wire, self._accepted = self.grpc, None
         asyncio.get_running_loop().call_soon(self._reading.fail, SessionLostError())
         for callback in self.on_close:
             try:
@@ -167,22 +173,22 @@ class Session:
         """Keep a wire for when the end that dialled switches to it."""
         if self.closed or self.writer.wire is not self.grpc:
             return wire.close()
-        if self._wire is not None:
-            self._wire[1].close()
-        self._wire = name, wire, poller
+        if self._accepted is not None:
+            self._accepted.wire.close()
+        self._accepted = _AcceptedWire(name, wire, poller)
 
     def switch(self) -> None:
         """Write on the accepted wire from now on. The other end reads it after this message."""
-        if self._wire is not None and self.writer.wire is self.grpc:
+        if self._accepted is not None and self.writer.wire is self.grpc:
             self.writer.post(message_record(switch=pb.Nothing()), True)
-            self.writes_by, self.writer.wire, self.writer.poller = self._wire
+            self.writes_by, self.writer.wire, self.writer.poller = self._accepted
 
     def on_switch(self, _: pb.Nothing) -> None:
-        if self._wire is None or self.reads_by != CONTROL_TRANSPORT:
+        if self._accepted is None or self.reads_by != CONTROL_TRANSPORT:
             return self.refuse(ProtocolError("a switch came with no wire to switch to"))
         self.switch()
         self.reads_by = self.writes_by
-        self._wire[1].start(self)
+        self._accepted.wire.start(self)
 
     async def drain(self) -> None:
         await self.writer.drain()

@@ -51,7 +51,8 @@ class Reader:
         self._endpoint = managers.endpoint
         self.proven: tuple[str, ...] = ()  # the transports that have passed their trial
         self.refused: dict[str, str] = {}  # and the reasons of those that have not
-        self._trials: dict[str, tuple[asyncio.Task[None], float]] = {}
+        self._trials: dict[str, asyncio.Task[None]] = {}
+        self._tried_at: dict[str, float] = {}
         self._window_numbers = itertools.count(1)
 
     async def works(self, name: str) -> bool:
@@ -61,12 +62,12 @@ class Reader:
         if name not in self._endpoint.transports:
             return False
         self._session.check_open()
-        trial, began = self._trials.get(name, (None, 0.0))
+        trial, began = self._trials.get(name), self._tried_at.get(name, 0.0)
         if trial is None:
             self.refused.pop(name, None)
         if trial is None or (trial.done() and time.monotonic() > began + RETRY_REFUSED_SECONDS):
-            trial = self._session.tasks.spawn(self._try(name))
-            self._trials[name] = trial, time.monotonic()
+            trial = self._trials[name] = self._session.tasks.spawn(self._try(name))
+            self._tried_at[name] = time.monotonic()
         if name not in self.refused:  # else it is tried again in the background
             await asyncio.wait([trial])
             self._session.check_open()
@@ -131,8 +132,7 @@ class Reader:
             log.log(level, "cannot read from %s by %s: %s", self._session.label, name, reason)
         self.refused[name] = reason
         self.proven = tuple(each for each in self.proven if each != name)
-        if name in self._trials:
-            self._trials[name] = self._trials[name][0], time.monotonic()
+        self._tried_at[name] = time.monotonic()
 
     async def _note_failure(self, name: str, error: Exception) -> None:
         """Blame the transport only if the holder is still there."""
@@ -146,7 +146,7 @@ class Reader:
         known = self._endpoint.unavailable | self.refused
         reasons = {name: known[name] for name in names if name in known and name in wanted}
         for name in names:  # the next call tries them again, and until then the reasons show
-            if name in self.refused and name in self._trials and self._trials[name][0].done():
+            if name in self.refused and name in self._trials and self._trials[name].done():
                 del self._trials[name]
         detail = "; ".join(f"{name}: {why}" for name, why in (reasons | failures).items())
         return (UnavailableError if failures else FailedPreconditionError)(

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from tensorex.concurrency import CapacityLimiter
 from tensorex.errors import NotFoundError, RedirectError, TensorexError, UnavailableError
 from tensorex.keys import Key, queue_of
-from tensorex.names import DeviceName
+from tensorex.names import DeviceName, WorkerName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
 from tensorex.sharding.boxes import chunk_sizes, decode_boxes
@@ -76,7 +76,9 @@ async def _take(
 
 @dataclass(eq=False)
 class _Cached:
-    version: tuple[Hashable, int]  # its source and name, and its serial
+    publisher: WorkerName
+    name: str
+    serial: int  # of its version
     loading: asyncio.Task[Payload] = field(init=False, repr=False)
     nbytes: int = 0  # taken before its publisher hears of it
     users: int = 0
@@ -104,7 +106,7 @@ class ChunkCache:
         if not may_load and (cached is None or not cached.nbytes):
             raise NotFoundError("the relay does not have this chunk")
         if cached is None:
-            cached = self._chunks[name] = _Cached(((key.src.worker, key.name), read.serial))
+            cached = self._chunks[name] = _Cached(key.src.worker, key.name, read.serial)
             cached.loading = self._endpoint.tasks.spawn(self._load(key, read, cached))
         elif self._idle.pop(name, None) and cached.expiry is not None:
             cached.expiry.cancel()
@@ -119,9 +121,9 @@ class ChunkCache:
     async def _load(self, key: Key, read: pb.Read, cached: _Cached) -> Payload:
         sizes = chunk_sizes([box.nbytes for box in decode_boxes(read.boxes)])
         nbytes = min(sum(sizes), self._limiter.limit)
-        oldest = next(iter(self._idle.items()), None)
-        if oldest is not None and oldest[1].version != cached.version:
-            self._drop_other_versions(cached.version)
+        oldest = next(iter(self._idle.values()), None)
+        if oldest is not None and oldest.serial != cached.serial:
+            self._drop_other_versions(cached)
         self._wanted += nbytes
         try:
             self._make_way()
@@ -134,9 +136,10 @@ class ChunkCache:
         await self._reader.read(key, own, RegionDestination(regions))
         return chunk_payload(regions)
 
-    def _drop_other_versions(self, version: tuple[Hashable, int]) -> None:
+    def _drop_other_versions(self, wanted: _Cached) -> None:
         for name, cached in list(self._idle.items()):
-            if cached.version[0] == version[0] and cached.version != version:
+            is_same_name = (cached.publisher, cached.name) == (wanted.publisher, wanted.name)
+            if is_same_name and cached.serial != wanted.serial:
                 self._drop(name)
 
     def _make_way(self) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
+from typing import NamedTuple
 
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.names import DeviceName, WorkerName
@@ -59,11 +60,16 @@ def check_job(what: str, job: object) -> str:
     raise InvalidArgumentError(f"{what} must be a job's name, such as 'trainer', not {quoted(job)}")
 
 
-def variable(*names: str) -> tuple[str, str]:
-    """The first of these variables that is set, and its value."""
+class Variable(NamedTuple):
+    name: str
+    value: str
+
+
+def variable(*names: str) -> Variable:
+    """The first of these variables that is set."""
     for name in names:
         if value := os.environ.get(name):
-            return name, value
+            return Variable(name, value)
     raise InvalidArgumentError(f"`from_env` needs {' or '.join(names)}, which is not set")
 
 

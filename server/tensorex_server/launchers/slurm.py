@@ -26,17 +26,17 @@ def from_slurm(job: str, base_port: int | None) -> Roster:
     hosts, counts = expand_nodes(*nodes), expand_counts(*shares)
     if len(hosts) != len(counts):
         raise InvalidArgumentError(
-            f"{nodes[0]} has {len(hosts)} nodes, but {shares[0]} has counts for {len(counts)}"
+            f"{nodes.name} has {len(hosts)} nodes, but {shares.name} has counts for {len(counts)}"
         )
     seats = _seats(counts)
     rank = number(
-        f"SLURM_PROCID, given {shares[0]},", os.environ["SLURM_PROCID"], 0, len(seats) - 1
+        f"SLURM_PROCID, given {shares.name},", os.environ["SLURM_PROCID"], 0, len(seats) - 1
     )
     for name, expected in zip(("SLURM_NODEID", "SLURM_LOCALID"), seats[rank], strict=True):
         if (found := os.environ.get(name)) and found != str(expected):
             raise InvalidArgumentError(
-                f"{name} is {quoted(found)}, but SLURM_PROCID, {shares[0]} and SLURM_DISTRIBUTION "
-                f"make it {expected}: use `srun --distribution=block`"
+                f"{name} is {quoted(found)}, but SLURM_PROCID, {shares.name} and "
+                f"SLURM_DISTRIBUTION make it {expected}: use `srun --distribution=block`"
             )
     base = number(*_base_port(base_port), 1, 65536 - max(counts))
     tasks = {

@@ -34,9 +34,9 @@ _meeting: dict[tuple[Address, int], Torchrun] = {}  # a rank answers one roll ca
 class Torchrun(Launch):
     def __init__(self, job: str) -> None:
         self._size = number(*variable("WORLD_SIZE"), 1)
-        self._rank = number("RANK, given WORLD_SIZE,", variable("RANK")[1], 0, self._size - 1)
+        self._rank = number("RANK, given WORLD_SIZE,", variable("RANK").value, 0, self._size - 1)
         self.name = WorkerName(job, 0, str(self._rank))
-        host, port = variable("MASTER_ADDR")[1].strip("[]"), variable("MASTER_PORT")[1]
+        host, port = variable("MASTER_ADDR").value.strip("[]"), variable("MASTER_PORT").value
         store = Address(host, number("MASTER_PORT", port, 1, 65535))
         self._master = Address.parse("MASTER_ADDR with MASTER_PORT", str(store))
         local = number("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_WORLD_SIZE") or 1, 1)

@@ -184,7 +184,9 @@ class ClientState:
         if self._credit_timer is timer:
             self._outbox.budget.put_back(self._credit)
             self._credit, self._credit_timer = 0, None
-            for queue in [each for each, its in on_credit.items() if its[0] is self.producer]:
+            for queue in [
+                each for each, (holder, _) in on_credit.items() if holder is self.producer
+            ]:
                 del on_credit[queue]
 
     def send_on_credit(self, request_id: int, asked: AskedSend, lease: RemoteLease) -> None:
