@@ -62,6 +62,22 @@ async def test_blocking_nodes_on_many_threads_share_one_loop():
         assert program.stderr == ""
 
 
+async def test_no_task_of_a_served_call_outlives_the_worker():
+    before = asyncio.all_tasks()
+    async with (
+        tx.Worker("a", insecure=True) as worker,
+        grpc.aio.insecure_channel(worker.address) as channel,
+    ):
+        calls = [channel.stream_stream(f"/{SERVICE}/Exchange")() for _ in range(200)]
+        for call in calls:
+            await call.initial_metadata()
+        await worker.close()
+        left = {task.get_coro().__qualname__ for task in asyncio.all_tasks() - before}
+        for call in calls:
+            await call.code()
+    assert left <= {"_AioCall._handle_status_once_received"}  # the calling end's, not the worker's
+
+
 @pytest.mark.parametrize(("ticket", "beyond"), [(1, 0), (0, 1)], ids=["ticket", "range"])
 async def test_a_reader_gets_no_byte_outside_its_lease(ticket, beyond):
     async with (

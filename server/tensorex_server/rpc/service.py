@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import resource
 import socket
 from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
 import grpc
@@ -18,6 +19,7 @@ from tensorex.forks import guard_endpoint
 from tensorex.limits import MAX_CONNECTIONS
 from tensorex.net.addresses import Address
 from tensorex.net.dialing import SERVER_OPTIONS, SERVICE
+from tensorex.net.endpoint import Endpoint
 from tensorex_server.rpc.admission import Admission, Context, abort_with
 from tensorex_server.rpc.sessions import Sessions
 from tensorex_server.rpc.tensorflow_handlers import TensorFlowHandlers
@@ -44,6 +46,17 @@ async def listening_address(listen: Address) -> Address:
     return address
 
 
+class StragglerInterceptor(grpc.aio.ServerInterceptor):
+    """Has the endpoint wait for each call's task, which stopping the server does not do."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._stragglers = endpoint.stragglers
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        self._stragglers.add(cast(asyncio.Task[Any], asyncio.current_task()))
+        return await continuation(handler_call_details)
+
+
 class Service:
     def __init__(self, sessions: Sessions, address: Address, tensorflow: bool) -> None:
         endpoint = sessions.exchange.endpoint
@@ -57,7 +70,9 @@ class Service:
         # So that callers with no token cannot take the descriptors that established sessions need.
         connections = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
-        self._server = grpc.aio.server(handlers=handlers, options=options)
+        self._server = grpc.aio.server(
+            handlers=handlers, interceptors=[StragglerInterceptor(endpoint)], options=options
+        )
         try:
             if endpoint.tls is None:
                 self.port = self._server.add_insecure_port(str(address))
