@@ -7,9 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
-from tensorex.names import WorkerName
 from tensorex.net.session import OnReply, Session
 from tensorex.protocol.messages import ACK, message_record, pack_header
 from tensorex.transfer.connection import Connection
@@ -18,19 +16,15 @@ from tensorex.v1 import worker_pb2 as pb
 MAX_UNCONFIRMED = 1 << 17
 CONFIRM_SECONDS = 0.02
 
+# The arguments of `ack_record`. The garbage collector stops tracking a plain tuple of numbers and
+# text. As named tuples, the acks of a busy channel would set off full collections.
+Ack = tuple[int, str, int, int]
 
-class Ack(NamedTuple):
+
+def ack_record(request_id: int, source: str, incarnation: int, sequence: int) -> pb.Settle:
     """It identifies the value, so it stays valid after a reconnect."""
-
-    request_id: int
-    source: WorkerName
-    incarnation: int
-    sequence: int
-
-    def to_wire(self) -> pb.Settle:
-        source, incarnation = str(self.source), self.incarnation
-        receipt = pb.Receipt(source=source, incarnation=incarnation, sequence=self.sequence)
-        return pb.Settle(request_id=self.request_id, done=True, receipt=receipt)
+    receipt = pb.Receipt(source=source, incarnation=incarnation, sequence=sequence)
+    return pb.Settle(request_id=request_id, done=True, receipt=receipt)
 
 
 class Acks:
@@ -50,8 +44,9 @@ class Acks:
     def acknowledge(self, ack: Ack, session: Session | None, urgent: bool) -> None:
         """`session` is the one that the value came on, if that lasts, where a header is enough."""
         if session is None:
-            return self.settle(ack.to_wire())
-        header = pack_header(ACK, 0, 0, 0, 0, ack.request_id, ack.sequence)
+            return self.settle(ack_record(*ack))
+        request_id, _, _, sequence = ack
+        header = pack_header(ACK, 0, 0, 0, 0, request_id, sequence)
         (session.send_now if urgent else session.writer.post)(header)
         self._note(ack)
 
@@ -68,7 +63,7 @@ class Acks:
 
     def resend(self) -> None:
         for each in self._unconfirmed:
-            settle = each.to_wire() if isinstance(each, Ack) else each
+            settle = ack_record(*each) if isinstance(each, tuple) else each
             self._connections[0].session.tell(settle=settle)
         self._confirm()
 

@@ -26,7 +26,7 @@ from tensorex.net.dialing import open_session
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
 from tensorex.protocol.states import SOLE_COPY
-from tensorex.transfer.acks import Ack, Acks
+from tensorex.transfer.acks import Acks, ack_record
 from tensorex.transfer.connection import Connection
 from tensorex.transfer.inbound import RemoteLease
 from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
@@ -59,7 +59,7 @@ class WorkerPeer(Peer):
         return RemoteRequest(self, key, queue, window, query)
 
     def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
-        self.acks.settle(Ack(0, source, incarnation, sequence).to_wire())
+        self.acks.settle(ack_record(0, str(source), incarnation, sequence))
 
     async def near_misses(self, key: Key, step: Step) -> str:
         request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
@@ -253,7 +253,7 @@ class RemoteRequest(Request):
 
     def _acknowledge(self, lease: Lease, urgent: bool) -> None:
         connection, self._last_consumed = self._connection, lease.sequence
-        ack = tuple.__new__(Ack, (self._id, lease.source, lease.incarnation, lease.sequence))
+        ack = (self._id, str(lease.source), lease.incarnation, lease.sequence)
         self._peer.acks.acknowledge(ack, connection.session if connection else None, urgent)
         if connection is not None:
             connection.inbound.count(lease)
