@@ -1,6 +1,7 @@
 """A channel's life: opening, closing, crashes, and what its values cost."""
 
 import asyncio
+import gc
 import random
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -411,3 +412,20 @@ async def test_a_send_meets_a_request_that_came_while_its_caller_computed(on_cha
                 assert b.read_line() == "asked"  # from here on, this loop does not turn
                 await (channel.send("x") if on_channel else a.send("name", "x", to="b"))
                 assert b.read_line() == "x"
+
+
+async def test_unconfirmed_acks_give_the_garbage_collector_no_work(monkeypatch):
+    monkeypatch.setattr("tensorex.transfer.acks.CONFIRM_SECONDS", 60)
+    async with (
+        workers("a", "b") as (a, b),
+        a.sender("x", to="b") as sender,
+        b.receiver("x", src="a") as receiver,
+    ):
+        tracked = []
+        for _ in range(2):
+            for _ in range(1000):
+                await sender.send(np.zeros(1))
+                await receiver.recv()
+            gc.collect()
+            tracked.append(len(gc.get_objects()))
+    assert tracked[1] - tracked[0] < 500
