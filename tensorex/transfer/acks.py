@@ -16,12 +16,12 @@ from tensorex.v1 import worker_pb2 as pb
 MAX_UNCONFIRMED = 1 << 17
 CONFIRM_SECONDS = 0.02
 
-# The arguments of `ack_record`. The garbage collector stops tracking a plain tuple of numbers and
+# The arguments of `ack_to_wire`. The garbage collector stops tracking a plain tuple of numbers and
 # text. As named tuples, the acks of a busy channel would set off full collections.
 Ack = tuple[int, str, int, int]
 
 
-def ack_record(request_id: int, source: str, incarnation: int, sequence: int) -> pb.Settle:
+def ack_to_wire(request_id: int, source: str, incarnation: int, sequence: int) -> pb.Settle:
     """It identifies the value, so it stays valid after a reconnect."""
     receipt = pb.Receipt(source=source, incarnation=incarnation, sequence=sequence)
     return pb.Settle(request_id=request_id, done=True, receipt=receipt)
@@ -44,7 +44,7 @@ class Acks:
     def acknowledge(self, ack: Ack, session: Session | None, urgent: bool) -> None:
         """`session` is the one that the value came on, if that lasts, where a header is enough."""
         if session is None:
-            return self.settle(ack_record(*ack))
+            return self.settle(ack_to_wire(*ack))
         request_id, _, _, sequence = ack
         header = pack_header(ACK, 0, 0, 0, 0, request_id, sequence)
         (session.send_now if urgent else session.writer.post)(header)
@@ -63,7 +63,7 @@ class Acks:
 
     def resend(self) -> None:
         for each in self._unconfirmed:
-            settle = ack_record(*each) if isinstance(each, tuple) else each
+            settle = ack_to_wire(*each) if isinstance(each, tuple) else each
             self._connections[0].session.tell(settle=settle)
         self._confirm()
 

@@ -26,7 +26,7 @@ from tensorex.net.dialing import open_session
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.session import Session
 from tensorex.protocol.states import SOLE_COPY
-from tensorex.transfer.acks import Acks, ack_record
+from tensorex.transfer.acks import Acks, ack_to_wire
 from tensorex.transfer.connection import Connection
 from tensorex.transfer.inbound import RemoteLease
 from tensorex.transfer.leases import Doubt, Lease, lasting_doubt
@@ -59,7 +59,7 @@ class WorkerPeer(Peer):
         return RemoteRequest(self, key, queue, window, query)
 
     def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
-        self.acks.settle(ack_record(0, str(source), incarnation, sequence))
+        self.acks.settle(ack_to_wire(0, str(source), incarnation, sequence))
 
     async def near_misses(self, key: Key, step: Step) -> str:
         request = pb.RecvTensorRequest(rendezvous_key=str(key), step=step_to_wire(step))
