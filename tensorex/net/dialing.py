@@ -22,6 +22,7 @@ from tensorex.tls import Tls
 from tensorex.v1 import worker_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
+GREETING_ATTEMPTS = 5
 
 # gRPC's own threads answer pings, so these tell a frozen peer (seen within 7 s) from one whose
 # event loop is busy. Heartbeats written in Python cannot. Each option is needed for that.
@@ -75,21 +76,41 @@ async def open_session(
     """Call a worker at an IP address, which is that of `host`, and exchange hellos."""
     name = (endpoint.tls and endpoint.tls.name) or host
     async with open_channel(address, endpoint.tls, name) as channel:
-        exchange: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
-        exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
-        others = asyncio.all_tasks()
-        call = exchange(metadata=[authorization(endpoint.token)] if endpoint.token else [])
+        for attempt in range(1, GREETING_ATTEMPTS + 1):
+            async with _exchange_on(channel, endpoint) as call:
+                greeted = time.monotonic()  # as late as can be, since a restart is dated by it
+                try:
+                    hello = await _greet(call, endpoint, expects)
+                except UnavailableError:
+                    # If a write meets a refusal, gRPC puts INTERNAL in place of the reason.
+                    if (
+                        attempt < GREETING_ATTEMPTS
+                        and await call.code() == grpc.StatusCode.INTERNAL
+                    ):
+                        continue
+                    raise
+                yield Session(call, hello, greeted, address.host, name)
+                return
+
+
+@asynccontextmanager
+async def _exchange_on(
+    channel: grpc.aio.Channel, endpoint: Endpoint
+) -> AsyncIterator[grpc.aio.StreamStreamCall[bytes, bytes]]:
+    exchange: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
+    exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
+    others = asyncio.all_tasks()
+    call = exchange(metadata=[authorization(endpoint.token)] if endpoint.token else [])
+    try:
         try:
-            try:
-                await asyncio.sleep(0)  # in which gRPC starts its own tasks
-            finally:
-                endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
-            with suppress(Exception):  # the greeting says why
-                await call.wait_for_connection()
-            greeted = time.monotonic()  # as late as can be, since a restart is dated by it
-            yield Session(call, await _greet(call, endpoint, expects), greeted, address.host, name)
+            await asyncio.sleep(0)  # in which gRPC starts its own tasks
         finally:
-            call.cancel()
+            endpoint.stragglers.update(filter(_is_grpcs, asyncio.all_tasks() - others))
+        with suppress(Exception):  # the greeting says why
+            await call.wait_for_connection()
+        yield call
+    finally:
+        call.cancel()
 
 
 def _is_grpcs(task: asyncio.Task[Any]) -> bool:

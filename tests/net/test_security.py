@@ -8,10 +8,13 @@ import socket
 import ssl
 import time
 
+import grpc
 import numpy as np
 import pytest
 
 import tensorex as tx
+from tensorex.net.addresses import Address
+from tensorex.net.dialing import open_session
 from tensorex.transports import local
 from tensorex.transports.tcp import sockets as listener_module
 from tensorex.v1.transport_pb2 import LocalDial
@@ -174,6 +177,22 @@ async def test_tls_files_are_found_beside_the_settings_file(authority):
     config.write_text("".join(f"{name} = '{path.name}'\n" for name, path in files.items()))
     async with tx.Worker("a", config=config) as a, tx.connect(a.address, **files) as client:
         assert client.name == "a"
+
+
+async def test_a_refusal_is_reported_although_the_hello_was_being_written(monkeypatch):
+    async def write_too_late(call, message):
+        monkeypatch.undo()
+        await call.code()
+        call._cython_call.set_internal_error("")  # as `write` does when gRPC's core refuses it
+        raise asyncio.InvalidStateError
+
+    async with tx.Worker("a", token="right") as a:
+        monkeypatch.setattr(grpc.aio._call.StreamStreamCall, "write", write_too_late)
+        async with tx.Worker("b", token="wrong") as b:
+            address = Address.parse("a", a.address)
+            with pytest.raises(tx.UnauthenticatedError, match="token is wrong"):
+                async with open_session(address, b._backend.endpoint, "a", address.host):
+                    pass
 
 
 async def test_no_token_reaches_a_log_an_error_or_the_stats(caplog, capfd):
