@@ -23,6 +23,19 @@ COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
 TURN_SECONDS = 3e-3
 
 
+def start_thread(
+    target: Callable[[], object], name: str, *, daemon: bool = True
+) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=daemon)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise ResourceExhaustedError(
+            f"cannot start a thread ({error}): raise `ulimit -u`, or the container's limit on pids"
+        ) from None
+    return thread
+
+
 class Threads:
     """A pool of daemon threads.
 
@@ -48,7 +61,7 @@ class Threads:
         """Run a job that raises nothing, and that nobody waits for."""
         with self._lock:
             if self._threads < min(self._unfinished + 1, self._limit):
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                start_thread(self._work, self._name)
                 self._threads += 1
             self._unfinished += 1
         self._jobs.put(job)
@@ -127,8 +140,8 @@ class _JobGroup(Generic[T]):
             self.running += 1
         try:
             self._threads.post(partial(self._work, job))
-        except RuntimeError as error:  # `join` raises it, once the other jobs have ended
-            self._errors.append(ResourceExhaustedError(f"cannot start a thread: {error}"))
+        except ResourceExhaustedError as error:  # `join` raises it, once the other jobs have ended
+            self._errors.append(error.reworded())
             with self._lock:
                 self.running -= 1
 

@@ -123,5 +123,5 @@ def _read(path: Path) -> dict[str, Any]:
         raise InvalidArgumentError(f"cannot read the settings in {str(path)!r}: {error}") from error
     for name in ("token_file", "tls_cert", "tls_key", "tls_ca"):
         if isinstance(file := stored.get(name), str):
-            stored[name] = path.parent / Path(file).expanduser()
+            stored[name] = path.parent / os.path.expanduser(file)
     return stored

@@ -7,7 +7,7 @@ import concurrent.futures
 import signal
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -16,9 +16,10 @@ from typing import Any, Generic, TypeVar
 
 import uvloop
 
-from tensorex.errors import FailedPreconditionError
+from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.forks import claim_process
 from tensorex.net.polling import MISSES, RARELY
+from tensorex.threads import start_thread
 
 T = TypeVar("T")
 SIGNAL_SECONDS = 0.1  # a signal that comes just before a thread sleeps does not wake it
@@ -37,9 +38,10 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     claim_process()
     with _lock:
         if _loop is None:
-            _loop = uvloop.new_event_loop()
-            _thread = threading.Thread(target=_loop.run_forever, name="tensorex", daemon=True)
-            _thread.start()
+            with ExitStack() as stack:
+                loop = stack.enter_context(closing(uvloop.new_event_loop()))
+                _loop, _thread = loop, start_thread(loop.run_forever, "tensorex")
+                stack.pop_all()
         return _loop
 
 
@@ -116,7 +118,7 @@ class _Job(Generic[T]):
     def __init__(self, call: Coroutine[Any, Any, T]) -> None:
         try:
             self._loop = _background_loop()
-        except FailedPreconditionError:
+        except TensorexError:
             call.close()
             raise
         self._call = call

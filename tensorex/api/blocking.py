@@ -11,9 +11,10 @@ from typing import Any, Self
 from tensorex.api.background import CallFuture, deliver_interrupt, run
 from tensorex.api.channels import Receiver, Sender
 from tensorex.api.node import Node, Rendezvous
-from tensorex.errors import ChannelClosedError
+from tensorex.errors import ChannelClosedError, ResourceExhaustedError
 from tensorex.forks import is_forked
 from tensorex.keys import Step
+from tensorex.threads import start_thread
 
 _open: set[BlockingNode] = set()
 _exit_watcher = threading.Lock()  # held for good once the thread exists
@@ -22,7 +23,11 @@ _exit_watcher = threading.Lock()  # held for good once the thread exists
 def _watch_for_exit() -> None:
     # Not `atexit`: a flush starts threads, which Python 3.12 forbids by then.
     if _exit_watcher.acquire(blocking=False):
-        threading.Thread(target=_close_at_exit, name="tensorex-exit", daemon=False).start()
+        try:
+            start_thread(_close_at_exit, "tensorex-exit", daemon=False)
+        except ResourceExhaustedError:
+            _exit_watcher.release()
+            raise
 
 
 def _close_at_exit() -> None:
@@ -54,7 +59,11 @@ class BlockingNode:
         self._inner = node
         run(node.start())
         _open.add(self)
-        _watch_for_exit()
+        try:
+            _watch_for_exit()
+        except ResourceExhaustedError:
+            self.close()
+            raise
 
     send = _blocking(Node.send)
     recv = _blocking(Node.recv)

@@ -10,21 +10,22 @@ import numpy as np
 from tensorex.memory.copies import copy_on_host, rearrange_on_host
 from tensorex.memory.gpu.devices import Devices
 from tensorex.memory.layouts import Layout, region_of
-from tensorex.memory.pool import Pool
+from tensorex.memory.pool import Pool, round_up
 from tensorex.memory.regions import Region, carve
-from tensorex.memory.slabs import SharedSlab
+from tensorex.memory.slabs import SharedSlab, trim_orphans
 from tensorex.memory.staging import Staging
 from tensorex.quantities import KIB, MIB
 
 SMALL_BYTES = 64 * KIB  # values up to this size travel inline, in the control message
 ALIGNMENT = 64  # JAX copies what is aligned to less
 SLAB_BYTES = 128 * MIB
-SHARED_BLOCK_BYTES = 4 * MIB  # the most that keeping one small leaf of a tree can pin
+SMALL_LEAF_BYTES = 32 * KIB  # a smaller leaf is bundled, and copied out when it becomes a result
+BUNDLE_BYTES = 4 * MIB
 
 
 class Allocator:
     def __init__(self, idle_limit: int) -> None:
-        self.pool = Pool(SharedSlab.create, SLAB_BYTES, idle_limit)
+        self.pool = Pool(_new_slab, SLAB_BYTES, idle_limit)
         self.devices = Devices()
         # One set for each direction, so that two ends that send to each other cannot deadlock.
         self.outbound, self.inbound = Staging(), Staging()
@@ -62,8 +63,9 @@ class Allocator:
             return lay_out(raw.slice(skip, raw.nbytes - skip), sizes)
         regions: list[Region] = []
         for group in _neighbours(sizes):
-            block = await self.pool.allocate(padded(group))
-            regions += lay_out(block.region(), group)
+            blocks = await self.pool.allocate_many([padded(sharers) for sharers in group])
+            for block, sharers in zip(blocks, group, strict=True):
+                regions += lay_out(block.region(), sharers)
         return regions
 
     async def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
@@ -94,10 +96,16 @@ class Allocator:
     def trim(self) -> None:
         self.pool.trim()
         self.devices.trim()
+        trim_orphans()
 
     def close(self) -> None:
         for part in (self.pool, self.devices, self.outbound, self.inbound):
             part.close()
+
+
+def _new_slab(nbytes: int) -> SharedSlab:
+    """Up to an eighth larger, which costs nothing until it is touched, for a value that grows."""
+    return SharedSlab.create(round_up(nbytes, 1 << (nbytes.bit_length() - 4)))
 
 
 def padded(sizes: Sequence[int]) -> int:
@@ -112,14 +120,19 @@ def lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:
     return carve(region, sizes, ALIGNMENT)
 
 
-def _neighbours(sizes: Sequence[int]) -> list[list[int]]:
-    """Group consecutive parts that may share a block."""
-    groups: list[list[int]] = []
-    bytes_left = -1
+def _neighbours(sizes: Sequence[int]) -> list[list[list[int]]]:
+    """Group consecutive parts by search of the pool, and then by block.
+
+    A part that a user may keep has a block of its own, so that it pins no other.
+    """
+    groups: list[list[list[int]]] = []
+    bytes_left, was_small = -1, False
     for size in sizes:
         if size > bytes_left:
             groups.append([])
-            bytes_left = SHARED_BLOCK_BYTES
-        groups[-1].append(size)
-        bytes_left -= size
+            bytes_left, was_small = BUNDLE_BYTES, False
+        if not (was_small and size < SMALL_LEAF_BYTES):
+            groups[-1].append([])
+        groups[-1][-1].append(size)
+        bytes_left, was_small = bytes_left - size, size < SMALL_LEAF_BYTES
     return groups

@@ -7,7 +7,7 @@ import mmap
 import time
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from tensorex.threads import waiters
 
 IDLE_SECONDS = 5.0  # before idle memory above the limit goes back to the system
 LONG_IDLE_SECONDS = 60.0  # before the rest does
+RECLAIM_SECONDS = 0.1  # between the looks that allocations take at withheld ranges
 
 
 def round_up(nbytes: int, multiple: int) -> int:
@@ -35,18 +36,42 @@ class _Arena:
     slab: Slab
     free: list[_Extent]  # in order and never adjacent
     blocks: int = 0
-    retired: bool = False
+    withheld: list[_Extent] = field(default_factory=list)  # another process may still see these
+    is_retired: bool = False
     idle_since: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether the pool has no reason to keep the slab but to use it again."""
+        return not (self.blocks or (self.withheld and self.slab.can_be_reclaimed()))
+
+    @property
+    def idle_bytes(self) -> int:
+        """What retiring it would free. A GPU's slab can only be freed whole."""
+        if self.slab.gpu is not None:
+            return 0 if self.blocks else self.slab.nbytes
+        touched = self.slab.used_up_to
+        return sum(min(size, touched - offset) for offset, size in self.free if offset < touched)
 
     def cut(self, extent: _Extent, nbytes: int) -> int:
         offset, size = extent
-        place = self.free.index(extent)
+        place = bisect(self.free, extent) - 1
         rest = _Extent(offset + nbytes, size - nbytes)
         self.free[place : place + 1] = [rest] if rest.size else []
-        self.blocks += 1
         return offset
 
+    def reclaim(self) -> None:
+        """Free the withheld ranges that no process sees any more."""
+        withheld, self.withheld = self.withheld, []
+        for extent in withheld:
+            if self.slab.is_in_use_elsewhere(*extent):
+                self.withheld.append(extent)
+            else:
+                self.merge_free(*extent)
+
     def merge_free(self, offset: int, nbytes: int) -> None:
+        if self.is_retired:
+            return self.slab.discard(offset, nbytes)
         first = last = bisect(self.free, (offset, nbytes))
         end = offset + nbytes
         if first and sum(self.free[first - 1]) == offset:
@@ -57,7 +82,12 @@ class _Arena:
             last += 1
         self.free[first:last] = [_Extent(offset, end - offset)]
 
-    def discard_free(self) -> None:
+    def retire(self) -> None:
+        """Free every range as soon as it is unused.
+
+        None is used again, since a NIC or a GPU, here or at a borrower, may know its old pages.
+        """
+        self.is_retired = True
         while self.free:
             self.slab.discard(*self.free.pop())
 
@@ -66,35 +96,55 @@ class Pool:
     """Hands out blocks on one event loop, and takes each back when its last view has died."""
 
     def __init__(self, new_slab: Callable[[int], Slab], slab_bytes: int, idle_limit: int) -> None:
-        self._new_slab, self._slab_bytes, self._idle_limit = new_slab, slab_bytes, idle_limit
+        self._new_slab, self._slab_bytes = new_slab, slab_bytes
+        self.idle_limit: Callable[[], int] = lambda: idle_limit
         self._arenas: list[_Arena] = []
+        self._retired: set[_Arena] = set()
         self._growing = asyncio.Lock()
+        self._within_limit_at = self._reclaimed_at = time.monotonic()
+        self._is_closed = False
         # Finalisers run on any thread and inside any statement, so all they do is append here.
         self._returned: deque[tuple[_Arena, int, int, BlockUsage]] = deque()
 
     @property
     def nbytes(self) -> int:
-        return sum(arena.slab.nbytes for arena in self._arenas)
+        return sum(arena.slab.nbytes for arena in (*self._arenas, *self._retired))
+
+    @property
+    def idle_bytes(self) -> int:
+        self._collect()
+        return sum(arena.idle_bytes for arena in self._arenas)
 
     async def allocate(self, nbytes: int) -> Block:
-        nbytes = round_up(max(nbytes, 1), mmap.PAGESIZE)
-        return self._cut(*self._best_fit(nbytes) or await self._grow(nbytes), nbytes)
+        return (await self.allocate_many([nbytes]))[0]
+
+    async def allocate_many(self, sizes: Sequence[int]) -> list[Block]:
+        """Adjacent blocks, for the cost of one search."""
+        sizes = [round_up(size or 1, mmap.PAGESIZE) for size in sizes]
+        return self._cut(*self._best_fit(sum(sizes)) or await self._grow(sum(sizes)), sizes)
 
     def allocate_now(self, nbytes: int) -> Block:
         """For a pool whose slabs are quick to make."""
-        nbytes = round_up(max(nbytes, 1), mmap.PAGESIZE)
+        nbytes = round_up(nbytes or 1, mmap.PAGESIZE)
         fit = self._best_fit(nbytes) or self._add(self._new_slab(max(nbytes, self._slab_bytes)))
-        return self._cut(*fit, nbytes)
+        return self._cut(*fit, [nbytes])[0]
 
-    def _cut(self, arena: _Arena, extent: _Extent, nbytes: int) -> Block:
-        offset = arena.cut(extent, nbytes)
-        returned = self._returned
-        return Block(
-            arena.slab,
-            offset,
-            nbytes,
-            lambda usage: returned.append((arena, offset, nbytes, usage)),
-        )
+    def _cut(self, arena: _Arena, extent: _Extent, sizes: list[int]) -> list[Block]:
+        slab, blocks = arena.slab, []
+        offset, touched = arena.cut(extent, sum(sizes)), slab.used_up_to
+        for nbytes in sizes:
+            blocks.append(Block(slab, offset, nbytes, partial(self._return, arena, offset, nbytes)))
+            offset += nbytes
+        arena.blocks += len(blocks)
+        if offset > touched and slab.gpu is None:  # resident memory is about to grow
+            self._shed()
+        return blocks
+
+    def _return(self, arena: _Arena, offset: int, nbytes: int, usage: BlockUsage) -> None:
+        if not self._is_closed:
+            self._returned.append((arena, offset, nbytes, usage))
+        elif not (usage.may_be_seen and arena.slab.is_in_use_elsewhere(offset, nbytes)):
+            arena.slab.discard(offset, nbytes)
 
     async def _grow(self, nbytes: int) -> tuple[_Arena, _Extent]:
         async with self._growing:  # many that miss at once need one slab, not one each
@@ -109,24 +159,49 @@ class Pool:
         return self._arenas[-1], whole
 
     def trim(self, *, everything: bool = False) -> None:
-        """Give idle slabs back to the system: those whose time is up, or all of them."""
+        """Give idle memory back to the system: what has had its time, or every unused slab."""
         self._collect()
-        idle = sorted((a for a in self._arenas if not a.blocks), key=lambda a: -a.idle_since)
-        kept, now = 0, time.monotonic()
-        for arena in idle:
-            kept += arena.slab.nbytes
-            timeout = IDLE_SECONDS if kept > self._idle_limit else LONG_IDLE_SECONDS
-            if everything or now - arena.idle_since > timeout:
-                self._arenas.remove(arena)
+        for arena in (*self._arenas, *self._retired):
+            arena.reclaim()
+        self._retired = {arena for arena in self._retired if not arena.is_unused}
+        now = time.monotonic()
+        if self.idle_bytes <= self.idle_limit():
+            self._within_limit_at = now
+        elif now - self._within_limit_at > IDLE_SECONDS:
+            self._shed()
+            self._within_limit_at = now
+        for arena in [each for each in self._arenas if each.is_unused]:
+            if everything or now - arena.idle_since > LONG_IDLE_SECONDS:
+                self._retire(arena)
+
+    def _shed(self) -> None:
+        """Retire slabs until the idle memory is within its limit."""
+        excess = sum(arena.idle_bytes for arena in self._arenas) - self.idle_limit()
+        if excess <= 0:
+            return
+        for arena in sorted(self._arenas, key=lambda each: (each.blocks > 0, -each.idle_bytes)):
+            # A slab that is retired while in use costs a file descriptor, so those get some slack.
+            if arena.idle_bytes and excess > (self._slab_bytes if arena.blocks else 0):
+                excess -= arena.idle_bytes
+                self._retire(arena)
 
     def close(self) -> None:
-        """Forget every slab. Each lives on for as long as its blocks do."""
+        """Each slab lives on for as long as its blocks do."""
+        self._is_closed, self.idle_limit = True, int
+        self._collect()
+        for arena in (*self._arenas, *self._retired):
+            arena.reclaim()
+            arena.retire()
         self._arenas.clear()
-        self._returned.clear()
-        self._returned = deque()
+        self._retired.clear()
 
     def _best_fit(self, nbytes: int) -> tuple[_Arena, _Extent] | None:
         self._collect()
+        if (now := time.monotonic()) > self._reclaimed_at + RECLAIM_SECONDS:
+            self._reclaimed_at = now
+            for arena in (*self._arenas, *self._retired):
+                if arena.withheld:
+                    arena.reclaim()
         # A small block must not pin a slab that was made for one huge tensor.
         largest = max(self._slab_bytes, 4 * nbytes)
         fits = (
@@ -139,22 +214,23 @@ class Pool:
         return min(fits, key=lambda fit: fit[1].size, default=None)
 
     def _collect(self) -> None:
+        for arena in [each for each in self._arenas if each.slab.is_private]:
+            self._retire(arena)
         while self._returned:
             arena, offset, nbytes, usage = self._returned.popleft()
             arena.blocks -= 1
             arena.idle_since = time.monotonic()
-            if usage.retired:
-                self._retire(arena)
+            if usage.may_be_seen and arena.slab.is_in_use_elsewhere(offset, nbytes):
+                arena.withheld.append(_Extent(offset, nbytes))
+                if not (arena.is_retired or arena.slab.can_be_reclaimed()):
+                    self._retire(arena)  # the kernel frees it when the last process lets go
             else:
                 arena.merge_free(offset, nbytes)
-            if arena.retired:
-                arena.discard_free()
-        for arena in [each for each in self._arenas if each.slab.is_private]:
-            self._retire(arena)
+            if arena.is_retired and arena.is_unused:
+                self._retired.discard(arena)
 
     def _retire(self, arena: _Arena) -> None:
-        """The kernel frees the slab when the last process lets go of it."""
-        if not arena.retired:
-            arena.retired = True
-            self._arenas.remove(arena)
-            arena.discard_free()
+        arena.retire()
+        self._arenas.remove(arena)
+        if not arena.is_unused:
+            self._retired.add(arena)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import errno
+import fcntl
 import mmap
 import os
 import secrets
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import cast
 
 from tensorex.errors import ResourceExhaustedError
+from tensorex.memory.range_locks import EVERYTHING, RangeLocks, guard, lock, others_lock, reopen
 from tensorex.memory.regions import Allocation, Region
 from tensorex.quantities import format_size
 
@@ -23,10 +26,12 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-_MAP_FIXED, _MFD_CLOEXEC, _PUNCH_HOLE = 0x10, 1, 3
+_MAP_FIXED, _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _PUNCH_HOLE = 0x10, 1, 2, 3
+_ADD_SEALS, _GET_SEALS, _SEAL_SHRINK = 1033, 1034, 2
 
 _mapped: weakref.WeakValueDictionary[int, SharedSlab] = weakref.WeakValueDictionary()
-_mapping = threading.RLock()  # nodes on other loops map the same slabs
+_slabs: weakref.WeakValueDictionary[int, SharedSlab] = weakref.WeakValueDictionary()  # by address
+_pages_for_child: list[int] = []  # during a fork
 
 
 def _last_error() -> OSError:
@@ -35,11 +40,41 @@ def _last_error() -> OSError:
 
 def new_memfd(nbytes: int) -> int:
     # Not `os.memfd_create`, which Pythons built against an old libc, such as conda's, lack.
-    fd: int = _libc.memfd_create(b"tensorex", _MFD_CLOEXEC)
+    fd: int = _libc.memfd_create(b"tensorex", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if fd == -1:
         raise _last_error()
     os.ftruncate(fd, nbytes)
     return fd
+
+
+def _map(fd: int, nbytes: int) -> int:
+    address: int = _libc.mmap(None, nbytes, _READ_WRITE, mmap.MAP_SHARED, fd, 0)
+    if address == -1:
+        raise _last_error()
+    return address
+
+
+def _lock_by_mapping(fd: int, ranges: Iterable[tuple[int, int]]) -> int:
+    """Map a page that keeps some ranges locked, even in a child that closes every descriptor."""
+    with open(reopen(fd), "rb", buffering=0) as other:
+        for each in ranges:
+            lock(other.fileno(), *each)
+        return _map(other.fileno(), mmap.PAGESIZE)
+
+
+@cache
+def _locks_work() -> bool:
+    """A sandbox that lost such a lock would corrupt results. Without locks, no range is freed."""
+    with open(new_memfd(mmap.PAGESIZE), "rb", buffering=0) as trial:
+        try:
+            page = _lock_by_mapping(trial.fileno(), [EVERYTHING])
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise
+            return False
+        is_locked = others_lock(trial.fileno(), *EVERYTHING) is not None
+        _libc.munmap(page, mmap.PAGESIZE)
+        return is_locked
 
 
 class Slab:
@@ -55,24 +90,41 @@ class Slab:
     def discard(self, offset: int, nbytes: int) -> None:
         """Say that a range will never be used again."""
 
+    def is_in_use_elsewhere(self, offset: int, nbytes: int) -> bool:
+        """Whether some process may still see a range whose block has died here."""
+        return True
+
+    def can_be_reclaimed(self) -> bool:
+        """Whether the answer of `is_in_use_elsewhere` can change while this slab lives."""
+        return False
+
     def live_blocks(self) -> list[Block]:
         return [block for reference in self.blocks.valuerefs() if (block := reference())]
 
 
 class SharedSlab(Slab):
-    """A mapped memfd. Its id is the same in every process that maps it."""
+    """A mapped memfd. Its id is the same in every process that maps it.
+
+    Its maker seals it and locks the byte after its end, so others can tell when the maker has gone.
+    The first release takes no locks, so a descriptor that is passed on comes with a lock on
+    everything. A receiver that locks what it keeps exchanges it for a descriptor of its own.
+    """
+
+    is_own = False  # this process made it
 
     def __init__(self, slab_id: int, fd: int) -> None:
         """Map a file descriptor, which the slab then owns."""
         nbytes = os.fstat(fd).st_size
-        address = _libc.mmap(None, nbytes, _READ_WRITE, mmap.MAP_SHARED, fd, 0)
-        if address == -1:
+        try:
+            self.locks = RangeLocks(fd) if _locks_work() else None
+            address = _map(fd, nbytes)
+        except OSError:
             os.close(fd)
-            raise _last_error()
+            raise
         super().__init__(address, nbytes)
         self.id, self.fd = slab_id, fd
         on_death(self, _unmap, address, nbytes, fd)
-        _mapped[slab_id] = self
+        _mapped[slab_id] = _slabs[address] = self
 
     @classmethod
     def create(cls, nbytes: int) -> SharedSlab:
@@ -80,11 +132,16 @@ class SharedSlab(Slab):
             # A memfd is not charged until it is touched. Asking for private memory first turns
             # a hopeless size into an error here, and not into a kill later.
             mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()
-            return cls(secrets.randbits(64), new_memfd(nbytes))
+            slab = cls(secrets.randbits(64), new_memfd(nbytes))
+            slab.is_own = True
+            if slab.locks is not None:
+                lock(slab.fd, nbytes, 1)
+                fcntl.fcntl(slab.fd, _ADD_SEALS, _SEAL_SHRINK)
         except (OSError, OverflowError) as error:
             raise ResourceExhaustedError(
                 f"cannot allocate {format_size(nbytes)} of host memory: {error}"
             ) from error
+        return slab
 
     @staticmethod
     def find(slab_id: int) -> SharedSlab | None:
@@ -92,11 +149,48 @@ class SharedSlab(Slab):
 
     @classmethod
     def map(cls, slab_id: int, fd: int) -> SharedSlab:
-        """This process's one shared mapping of a peer's slab. It takes over the file descriptor."""
-        with _mapping:
-            if slab := cls.find(slab_id):
-                os.close(fd)
-            return slab or cls(slab_id, fd)
+        """This process's one shared mapping of a peer's slab. It closes the file descriptor."""
+        with guard, open(fd, "rb", buffering=0):
+            return cls.find(slab_id) or cls(slab_id, reopen(fd) if _locks_work() else os.dup(fd))
+
+    def descriptor_to_pass(self) -> int:
+        """The caller closes it."""
+        if self.locks is None:
+            return os.dup(self.fd)
+        lock(fd := reopen(self.fd), *EVERYTHING)
+        return fd
+
+    def hold(self, offset: int, nbytes: int) -> None:
+        """Keep the maker from reusing a range, even if it loses touch with this process."""
+        if self.locks is not None:
+            self.locks.hold(offset, nbytes)
+
+    def release(self, offset: int, nbytes: int) -> None:
+        if self.locks is not None:
+            with guard:
+                for start, size in self.locks.release(offset, nbytes):
+                    if self.is_private and not self.is_own:  # free what was copied on write
+                        _libc.madvise(self.address + start, size, mmap.MADV_DONTNEED)
+
+    def is_in_use_elsewhere(self, offset: int, nbytes: int) -> bool:
+        return self.locks is None or self.locks.unlocked(offset, nbytes) != [(offset, nbytes)]
+
+    def can_be_reclaimed(self) -> bool:
+        return self.locks is not None and others_lock(self.fd, self.nbytes + 1, 1) is None
+
+    @property
+    def is_orphan(self) -> bool:
+        """Whether its maker has gone, and everyone who is left locks what it keeps."""
+        return (
+            not self.is_own
+            and self.locks is not None
+            and bool(fcntl.fcntl(self.fd, _GET_SEALS) & _SEAL_SHRINK)
+            and others_lock(self.fd, self.nbytes, 1) is None
+        )
+
+    @property
+    def allocated_bytes(self) -> int:
+        return os.fstat(self.fd).st_blocks * 512
 
     def make_private(self) -> None:
         """Keep the contents and the address, and copy each page when it is first written."""
@@ -118,8 +212,8 @@ class BlockUsage:
     was_inherited: bool = False  # by a forked child, of this process or of a borrower
 
     @property
-    def retired(self) -> bool:
-        """Whether some process may still see the block, so that it must never be reused."""
+    def may_be_seen(self) -> bool:
+        """Whether some process may still see the block, so that only its locks can tell."""
         return self.was_inherited or self.loans > 0
 
 
@@ -153,17 +247,17 @@ def borrowed_block(
     slab: Slab, offset: int, nbytes: int, release: Callable[[BlockUsage], None]
 ) -> Block:
     """The block for a confirmed loan. If the range already has one, the new loan is returned."""
-    with _mapping:
+    with guard:
         if block := slab.blocks.get(offset):
             release(BlockUsage())
         return block or Block(slab, offset, nbytes, release)
 
 
 def mark_as_users(regions: Iterable[Region]) -> None:
-    for region in regions:
-        if isinstance(block := region.owner, Block):
-            block.is_users = True
-            block.usage.was_inherited |= block.slab.is_private  # later forks skip a private slab
+    with guard:  # so that no result appears between `_before_fork` and the fork
+        for region in regions:
+            if isinstance(block := region.owner, Block):
+                block.is_users = True
 
 
 def shared_block(region: Region) -> Block | None:
@@ -198,7 +292,22 @@ def on_death(
 
 
 def _live_slabs() -> list[SharedSlab]:
-    return [slab for reference in _mapped.valuerefs() if (slab := reference())]
+    return [slab for reference in _slabs.valuerefs() if (slab := reference())]
+
+
+def shared_bytes() -> int:
+    """What the kernel has allocated for the slabs that this process made or was left with."""
+    slabs = {slab.id: slab for slab in _live_slabs() if slab.is_own or slab.is_orphan}
+    return sum(slab.allocated_bytes for slab in slabs.values())
+
+
+def trim_orphans() -> None:
+    """Free what nobody keeps of slabs whose makers have gone, or one result would pin them all."""
+    for slab in _live_slabs():
+        if slab.locks and 0 < slab.locks.nbytes < slab.allocated_bytes and slab.is_orphan:
+            with guard:
+                for each in slab.locks.unlocked(0, slab.nbytes):
+                    slab.discard(*each)
 
 
 def _unmap(address: int, nbytes: int, fd: int) -> None:
@@ -209,19 +318,35 @@ def _unmap(address: int, nbytes: int, fd: int) -> None:
 def _before_fork() -> None:
     """Make each slab that holds a user's tensors ordinary memory, which a fork copies on write.
 
-    Parent and child both still read the memfd's pages, so nobody may reuse those tensors' blocks.
+    Parent and child both still read the memfd's pages, so the child gets locks on those tensors.
     """
+    guard.acquire()
     for slab in _live_slabs():
         if blocks := [block for block in slab.live_blocks() if block.is_users]:
             for block in blocks:
                 block.usage.was_inherited = True
-            slab.make_private()
+            if not slab.is_private:
+                slab.make_private()
+            ranges = sorted((block.offset, block.nbytes) for block in blocks)
+            try:
+                _pages_for_child.append(_lock_by_mapping(slab.fd, ranges))
+            except OSError:  # the child then shares this process's locks, which must stay
+                for each in ranges:
+                    slab.hold(*each)
+
+
+def _in_parent() -> None:
+    while _pages_for_child:
+        _libc.munmap(_pages_for_child.pop(), mmap.PAGESIZE)
+    guard.release()
 
 
 def _in_child() -> None:
-    """The loop's thread may have made a result since `_before_fork`."""
+    _pages_for_child.clear()
+    guard.release()
     for slab in _live_slabs():
-        slab.make_private()
+        if not slab.is_private:
+            slab.make_private()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -39,7 +39,7 @@ def parse_flag(what: str, value: Any) -> bool:
 def parse_path(what: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise InvalidArgumentError(f"{what} must be a path, not {value!r}")
-    return Path(value).expanduser()
+    return Path(os.path.expanduser(value))
 
 
 class ClientOptions(TypedDict, total=False):

@@ -15,7 +15,13 @@ _TOKEN = re.compile(r"[!-~]{1,1024}")  # what gRPC metadata can carry
 
 
 def default_token_file() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "tensorex" / "token"
+    try:
+        folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    except RuntimeError:
+        raise FailedPreconditionError(
+            "this user has no home directory to keep a token in: set `token` or `token_file`"
+        ) from None
+    return Path(folder) / "tensorex" / "token"
 
 
 def find_token(token_file: Path | None) -> str:

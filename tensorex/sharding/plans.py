@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from tensorex.errors import InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES
+from tensorex.memory.allocator import SMALL_LEAF_BYTES
 from tensorex.sharding.geometry import Move, Stored, Tile
 from tensorex.values.checks import check_value_size
 from tensorex.values.descriptors import Descriptor, Manifest, arrange
-from tensorex.values.leaves import SMALL_LEAF_BYTES
 from tensorex.values.outs import Out
 from tensorex.values.scalars import encode_scalars
 from tensorex.values.shards import Placement

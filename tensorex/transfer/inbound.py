@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from tensorex.errors import ProtocolError, TensorexError, error_named
 from tensorex.keys import Key, Step, step_to_wire
-from tensorex.memory.allocator import lay_out, padded
+from tensorex.memory.allocator import SMALL_LEAF_BYTES, lay_out, padded
 from tensorex.memory.regions import Region, Segment, batches, select
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.managers import Managers
@@ -95,7 +95,8 @@ class RemoteLease(Lease):
         if eager is None or eager.region.nbytes < padded(sizes):
             raise _wrong_size(self.descriptor, eager.region.nbytes if eager else 0)
         self.payload = Payload(self.descriptor, self.scalars, lay_out(eager.region, sizes))
-        if eager.keepable:
+        # The parts share one block, so a part that is kept pins all the others.
+        if eager.keepable and sum(sizes) - max(sizes, default=0) < SMALL_LEAF_BYTES:
             self.payload.ownership = Ownership.EXCLUSIVE
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Hashable
 
+from tensorex.caches import BoundedCache
 from tensorex.errors import LeaseLostError, SessionLostError
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.memory.layouts import region_of
@@ -31,7 +32,7 @@ from tensorex.values.descriptors import Descriptor
 from tensorex.values.payloads import Ownership, Payload, chunk_payload
 
 MAX_UNACKED_BYTES = 32 * MIB  # of eager data, which bounds what the other end holds
-MAX_KEPT_MANIFEST_BYTES = MIB  # larger ones take turns with one number
+DESCRIBED_BYTES = 2 * MIB  # that both ends remember, unless one description is larger
 _PUSHED_INLINE = INLINE | CLAIMED
 
 
@@ -42,7 +43,7 @@ class Outbound:
         self.proven: set[str] = set()  # the transports by which the other end is known to read
         self._eager: dict[LeaseId, int] = {}  # each with its size
         self._eager_bytes = 0
-        self._numbers: dict[Hashable, int] = {}
+        self._numbers: BoundedCache[Hashable, int] = BoundedCache(DESCRIBED_BYTES, self._erase)
         self._described: dict[int, Hashable] = {}
         self._last_number = 0
         self.offer(PROBE, chunk_payload([region_of(PROBE_BYTES)]), None)
@@ -113,10 +114,11 @@ class Outbound:
         number = self._numbers.get(subject)
         if number is None:
             number = self._last_number = self._last_number % (DESCRIPTIONS - 1) + 1
-            if len(descriptor.manifest) > MAX_KEPT_MANIFEST_BYTES:
-                number = 0
-            self._numbers.pop(self._described.get(number), None)
-            self._numbers[subject], self._described[number] = number, subject
+            self._numbers.discard(self._described.get(number))
+            self._described[number] = subject
+            self._numbers.add(
+                subject, number, len(descriptor.manifest) + 48 * len(descriptor.sizes)
+            )
             description = pb.Description(
                 number=number,
                 manifest=descriptor.manifest,
@@ -127,6 +129,11 @@ class Outbound:
             )
             self._session.tell(lazy=True, description=description)
         return number
+
+    def _erase(self, _: Hashable, number: int) -> None:
+        """The other end forgets a description only when its number is given to another."""
+        del self._described[number]
+        self._session.tell(lazy=True, description=pb.Description(number=number))
 
     def post(
         self,

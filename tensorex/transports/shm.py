@@ -122,7 +122,11 @@ class ShmManager(PromptManager):
     def _pass_fd(self, wanted: ShmMap) -> None:
         slab = {s.id: s for s in map(_slab_of, self._offered(wanted.ticket))}[wanted.slab]
         assert self._fds_out is not None
-        socket.send_fds(self._fds_out, [slab.id.to_bytes(8)], [slab.fd])
+        fd = slab.descriptor_to_pass()
+        try:
+            socket.send_fds(self._fds_out, [slab.id.to_bytes(8)], [fd])
+        finally:
+            os.close(fd)
         if slab.id not in self._watches:
             self._watches[slab.id] = on_death(slab, call_on, self._loop, self._forget, slab.id)
 
@@ -152,25 +156,37 @@ class ShmManager(PromptManager):
             for index, (slab, place) in enumerate(places)
             if (block := slab.blocks.get(place.offset))
         }
+        if any(not 0 < place.size <= slab.nbytes - place.offset for slab, place in places):
+            raise TransportError("an offered block lies outside its slab")
         loans = {i: next(self._numbers) for i in range(len(places)) if i not in blocks}
-        if loans:
-            await self._borrow(offer.ticket, loans)
-        for index, loan in loans.items():
+        returns = {i: self._begin_loan(loan, *places[i]) for i, loan in loans.items()}
+        try:
+            if loans:  # the reply says that the holder has recorded them
+                borrow = ShmBorrow(ticket=offer.ticket, blocks=loans, loans=loans.values())
+                await self.control.ask(borrow)
+        except BaseException:
+            for give_back in returns.values():
+                give_back(BlockUsage())
+            raise
+        for index, give_back in returns.items():
             slab, place = places[index]
-            release = partial(_return_loan, self._loop, self.control, loan)
-            blocks[index] = borrowed_block(slab, place.offset, place.size, release)
+            blocks[index] = borrowed_block(slab, place.offset, place.size, give_back)
         if any(blocks[index].nbytes != place.size for index, (_, place) in enumerate(places)):
             raise LeaseLostError("the offer was withdrawn")  # and its memory has been reused
         return _segments(offer, [blocks[i].region() for i in range(len(places))], sizes)
 
-    async def _borrow(self, ticket: int, loans: dict[int, int]) -> None:
-        """Return once the holder has recorded the loans, each of the block at its index."""
-        try:
-            await self.control.ask(ShmBorrow(ticket=ticket, blocks=loans, loans=loans.values()))
-        except asyncio.CancelledError:
-            for loan in loans.values():
-                self.control.tell(ShmReturn(loan=loan))
-            raise
+    def _begin_loan(
+        self, loan: int, slab: SharedSlab, place: ShmOptions.Block
+    ) -> Callable[[BlockUsage], None]:
+        """Lock a block before the holder hears of the loan. Returns what ends the loan."""
+        loop, control, offset, nbytes = self._loop, self.control, place.offset, place.size
+        slab.hold(offset, nbytes)
+
+        def give_back(usage: BlockUsage) -> None:
+            slab.release(offset, nbytes)
+            call_on(loop, control.tell, ShmReturn(loan=loan, retired=usage.may_be_seen))
+
+        return give_back
 
     async def _map(self, offer: ShmOptions) -> list[SharedSlab]:
         slabs = []
@@ -191,7 +207,6 @@ class ShmManager(PromptManager):
                 if int.from_bytes(label) == slab_id:
                     break
                 os.close(fds[0])  # left by a question that was cancelled
-            os.set_inheritable(fds[0], False)
             slab = self._mapped[slab_id] = SharedSlab.map(slab_id, fds[0])
             return slab
 
@@ -203,9 +218,3 @@ def _slab_of(block: Block) -> SharedSlab:
 def _segments(offer: ShmOptions, blocks: Sequence[Region], sizes: Sequence[int]) -> list[Region]:
     places = zip(offer.piece_blocks, offer.piece_offsets, sizes, strict=True)
     return [blocks[block].slice(offset, size) for block, offset, size in places]
-
-
-def _return_loan(
-    loop: asyncio.AbstractEventLoop, control: ControlChannel, loan: int, usage: BlockUsage
-) -> None:
-    call_on(loop, control.tell, ShmReturn(loan=loan, retired=usage.retired))

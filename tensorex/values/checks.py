@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorex.errors import InvalidArgumentError
+from tensorex.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorex.limits import (
     MAX_DEPTH,
     MAX_DESCRIPTION_BYTES,
@@ -21,9 +23,11 @@ from tensorex.quoting import quoted
 from tensorex.values.scalars import description_too_large
 from tensorex.values.shards import Placement
 from tensorex.values.specs import Spec, check_shape
+from tensorex.values.strings import encode_strings
 from tensorex.values.trees import TENSOR, Branch, Node, check_counts, too_deep
 
 _BYTES_PER_SIZE = 8  # the most that a part's size takes on the wire
+_BYTES_PER_STRING = 128  # of Python objects, while an array is being encoded
 _WHOLE_PART = -1  # the size of an encoded tensor
 
 
@@ -37,6 +41,24 @@ def check_value_size(nbytes: int) -> None:
         raise InvalidArgumentError(
             f"the value takes {format_size(nbytes)}, "
             f"over the limit of {format_size(MAX_VALUE_BYTES)}"
+        )
+
+
+def check_encodable(strings: NDArray[Any]) -> None:
+    """A view can stand for far more strings than it holds, and encoding would make every one."""
+    if strings.flags.forc:
+        return
+    needed = strings.nbytes + _BYTES_PER_STRING * strings.size
+    if 0 in strings.strides:
+        distinct = strings[tuple(slice(None) if step else slice(1) for step in strings.strides)]
+        check_encodable(distinct.squeeze())
+        text = len(encode_strings(distinct)) * (strings.size // distinct.size)
+        check_value_size(text)
+        needed += 3 * text
+    if needed > (ram := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise ResourceExhaustedError(
+            f"encoding strings of shape {quoted(strings.shape)} would take {format_size(needed)}, "
+            f"and this machine has {format_size(ram)}"
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,10 +14,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from tensorex.caches import BoundedCache
 from tensorex.dtypes import dtype_named
 from tensorex.errors import InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_CONTAINERS, MAX_LEAVES, MAX_RANK
-from tensorex.memory.allocator import ALIGNMENT, SHARED_BLOCK_BYTES
+from tensorex.memory.allocator import ALIGNMENT, BUNDLE_BYTES, SMALL_LEAF_BYTES
+from tensorex.quantities import KIB, MIB
 from tensorex.quoting import quoted
 from tensorex.v1 import tensor_pb2 as pb
 from tensorex.values.checks import (
@@ -47,6 +50,7 @@ from tensorex.values.trees import (
 )
 
 T = TypeVar("T")
+PARSED_BYTES = 32 * MIB  # of opened manifests, in the whole process
 _BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.Node.TUPLE: tuple}
 _KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
 
@@ -80,6 +84,11 @@ class Manifest:
     @cached_property
     def bundled(self) -> list[int]:
         return list(np.flatnonzero(self._sharers > 1).tolist())
+
+    @cached_property
+    def large(self) -> list[int]:
+        """The tensors that become results where they lie."""
+        return [i for i, s in enumerate(self.specs) if s.is_raw and s.nbytes >= SMALL_LEAF_BYTES]
 
     @cached_property
     def order(self) -> list[int]:
@@ -139,14 +148,33 @@ class Descriptor:
         try:
             check_description_size(self.manifest, self.sizes, b"")
             check_value_size(self.nbytes)
-            return _parse(pb.Manifest.FromString(self.manifest), self.sizes)
+            return self.keep(_parse(pb.Manifest.FromString(self.manifest), self.sizes))
         except (DecodeError, InvalidArgumentError) as error:
             raise ProtocolError(f"the value's manifest is malformed: {error}") from None
+
+    def keep(self, parsed: Manifest) -> Manifest:
+        """Remember the opened manifest for a while. It takes many times the bytes that travel."""
+        self.parsed = parsed
+        _opened.add(weakref.ref(self), None, self.parsed_bytes(parsed))
+        return parsed
+
+    def parsed_bytes(self, parsed: Manifest) -> int:
+        """An estimate, which errs on the high side."""
+        objects = len(parsed.specs) + len(parsed.nodes) + len(parsed.ties) + len(parsed.placements)
+        return 2 * KIB + 160 * objects + 8 * len(self.manifest)
 
     def read_scalars(self, scalars: bytes) -> list[Any]:
         """Raises ProtocolError unless they are sound, and as many as the tree has."""
         count = self.parsed.scalar_count
         return decode_scalars(scalars, count) if scalars or count else []
+
+
+def _close(descriptor: weakref.ref[Descriptor], _: None) -> None:
+    if (alive := descriptor()) is not None:
+        vars(alive).pop("parsed", None)
+
+
+_opened = BoundedCache(PARSED_BYTES, _close)
 
 
 def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Manifest:
@@ -201,7 +229,7 @@ def arrange(
     ends = np.cumsum(nbytes[rest])
     first, base = 0, 0
     while first < len(rest):
-        last = int(np.searchsorted(ends, base + SHARED_BLOCK_BYTES, side="right"))
+        last = int(np.searchsorted(ends, base + BUNDLE_BYTES, side="right"))
         members = rest[first:last]
         parts[members], offsets[members] = (
             len(part_sizes),

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorex.concurrency import paced
 from tensorex.errors import InvalidArgumentError, ProtocolError, ResourceExhaustedError
-from tensorex.memory.allocator import SMALL_BYTES, Allocator
+from tensorex.memory.allocator import SMALL_BYTES, SMALL_LEAF_BYTES, Allocator
 from tensorex.memory.copies import LOOP_COPY_BYTES
 from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout
@@ -239,7 +239,7 @@ class NewTensors(Destination):
                 await source.allocator.devices.make_room()
                 targets = await waiters.run(allocate)
         regions = await _read(source, manifest, targets, keep=True)
-        mark_as_users(regions)
+        mark_as_users(regions[manifest.parts[index]] for index in manifest.large)
         parts = [None if each.gpu is not None else np.asarray(each) for each in regions]
         tensors: list[Any] = []
         async for some in paced(len(specs), LEAVES_PER_TURN):
@@ -249,6 +249,8 @@ class NewTensors(Destination):
                     tensors.append(targets[index][0].tensor)
                 elif spec.is_raw:
                     array = np.ndarray(spec.shape, spec.dtype, parts[part], manifest.offsets[index])
+                    if spec.nbytes < SMALL_LEAF_BYTES:  # or it would pin its neighbours
+                        array = array.copy()
                     tensors.append(frameworks[spec].from_numpy(array))
                 else:
                     tensors.append(_decode(spec, regions[part]))

@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.memory.allocator import SMALL_LEAF_BYTES
 from tensorex.memory.layouts import Layout, ObjectOwner, address_of
 from tensorex.memory.regions import Owner, Region
 from tensorex.memory.slabs import block_at
-from tensorex.quantities import KIB
 from tensorex.values.frameworks import framework_of
 from tensorex.values.frameworks.base import Framework
 from tensorex.values.specs import Spec, spec_of
 from tensorex.values.trees import Flat
 
-SMALL_LEAF_BYTES = 32 * KIB
 LEAVES_PER_TURN = 256  # to work on before the loop serves others
 NO_TENSOR = spec_of("", None, ())
 

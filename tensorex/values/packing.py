@@ -12,26 +12,27 @@ from typing import Any, Self
 
 import numpy as np
 
+from tensorex.caches import BoundedCache
 from tensorex.concurrency import paced
 from tensorex.dtypes import DType
 from tensorex.errors import InvalidArgumentError
-from tensorex.memory.allocator import SMALL_BYTES, Allocator
+from tensorex.memory.allocator import SMALL_BYTES, SMALL_LEAF_BYTES, Allocator
 from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout, region_of
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import MEMORY, Region, carve
 from tensorex.values.checks import (
     check_description_size,
+    check_encodable,
     check_placements,
     check_strings,
     check_value_size,
 )
-from tensorex.values.descriptors import Descriptor, Manifest, arrange
+from tensorex.values.descriptors import PARSED_BYTES, Descriptor, Manifest, arrange
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.leaves import (
     LEAVES_PER_TURN,
     NO_TENSOR,
-    SMALL_LEAF_BYTES,
     Leaves,
     host_region,
     locate,
@@ -44,9 +45,10 @@ from tensorex.values.specs import Spec, spec_of
 from tensorex.values.strings import encode_strings, encode_text
 from tensorex.values.trees import SINGLE, Flat, with_plain_keys
 
-MAX_CACHED_LEAVES = 1 << 18
 _FEW_LEAVES = 64
 _CONTAINERS = {tuple, list, dict}
+# The descriptors of recent trees, by all that goes into one.
+_descriptors: BoundedCache[Hashable, Descriptor] = BoundedCache(PARSED_BYTES)
 
 
 class Unpacked(ABC):
@@ -194,7 +196,8 @@ class _Tree(Unpacked):
     def _encode(self, index: int) -> tuple[Spec, Layout]:
         leaf, spec = self._leaves.tree.tensors[index], self._leaves.specs[index]
         if spec is not NO_TENSOR:
-            data = encode_strings(np.asarray(leaf))
+            check_encodable(array := np.asarray(leaf))
+            data = encode_strings(array)
         elif isinstance(leaf, str | bytes):
             spec = spec_of("str" if isinstance(leaf, str) else "bytes", None, ())
             data = encode_text(leaf) if isinstance(leaf, str) else leaf
@@ -228,9 +231,9 @@ class _Tree(Unpacked):
             manifest = Manifest(nodes, specs, self._ties, parts, offsets, self._placements)
             yield
             descriptor = Descriptor(manifest.serialise(), part_sizes)
-            descriptor.parsed = manifest
+            descriptor.keep(manifest)
             check_description_size(descriptor.manifest, part_sizes, b"")
-            _descriptors.add(signature, descriptor)
+            _descriptors.add(signature, descriptor, descriptor.parsed_bytes(manifest))
             yield
         check_description_size(descriptor.manifest, descriptor.sizes, self.scalars)
         self.descriptor = descriptor
@@ -294,23 +297,3 @@ class _Tree(Unpacked):
             if part >= first:
                 target, size = starts[part] + offset, spec.nbytes
                 MEMORY[target : target + size] = MEMORY[source : source + size]
-
-
-class _Descriptors:
-    """The descriptors of recent trees, by all that goes into one."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Descriptor] = {}
-        self._leaves = 0
-
-    def get(self, signature: Hashable) -> Descriptor | None:
-        return self._known.get(signature)
-
-    def add(self, signature: Hashable, descriptor: Descriptor) -> None:
-        self._leaves += 64 + len(descriptor.manifest) // 4
-        if self._leaves > MAX_CACHED_LEAVES:
-            self._known, self._leaves = {}, 0
-        self._known[signature] = descriptor
-
-
-_descriptors = _Descriptors()

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorex.errors import LeaseLostError, NeedsStagingError, TensorexError, TransportError
-from tensorex.memory.allocator import SHARED_BLOCK_BYTES, Allocator, lay_out, padded
+from tensorex.memory.allocator import Allocator, lay_out, padded
 from tensorex.memory.fences import check_open
 from tensorex.memory.pool import round_up
 from tensorex.memory.ready_events import pending
@@ -96,7 +96,7 @@ class TensorBuffers:
                 self._resize(max(self._much_smaller))
         self._replenish()
         # Whoever keeps the value keeps the whole block.
-        keepable = buffer.nbytes <= max(SHARED_BLOCK_BYTES, nbytes * OVERSIZE)
+        keepable = buffer.nbytes <= nbytes * OVERSIZE
         return EagerData(buffer.slice(0, nbytes), keepable)
 
     def close(self) -> None:
