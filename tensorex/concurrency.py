@@ -153,7 +153,12 @@ class CapacityLimiter:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.on_wait: Callable[[], None] = lambda: None
         self._queue: OrderedDict[asyncio.Future[None], int] = OrderedDict()
+
+    @property
+    def is_contended(self) -> bool:
+        return bool(self._queue)
 
     def try_take(self, amount: int) -> bool:
         if amount and (self.used + amount > self.limit or self._queue):
@@ -167,6 +172,7 @@ class CapacityLimiter:
             return
         granted = asyncio.get_running_loop().create_future()
         self._queue[granted] = amount
+        self.on_wait()
         try:
             await granted
         except asyncio.CancelledError:

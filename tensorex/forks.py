@@ -7,6 +7,7 @@ them down under the parent. So the child gets /dev/null in their place.
 from __future__ import annotations
 
 import os
+import resource
 import socket
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
@@ -15,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from tensorex.errors import FailedPreconditionError
 
 _claimed = _forked = False
+_spare_fd: int | None = None  # so that a child can do its work when descriptors have run out
 _sockets: WeakSet[socket.socket] = WeakSet()
 # gRPC hides its file descriptors, so they are recognised by the address that they serve or call.
 _endpoints: WeakKeyDictionary[object, tuple[str, int, bool]] = WeakKeyDictionary()
@@ -27,7 +29,10 @@ def is_forked() -> bool:
 
 def claim_process() -> None:
     """Note that tensorex runs in this process, unless it ran in one that forked it."""
-    global _claimed
+    global _claimed, _spare_fd
+    if not _claimed:
+        with suppress(OSError):
+            _spare_fd = os.open(os.devnull, os.O_RDONLY)
     _claimed = True
     if _forked:
         raise FailedPreconditionError(
@@ -64,10 +69,22 @@ def _is_guarded(sock: socket.socket) -> bool:
 
 
 def _disown() -> None:
-    global _forked
+    global _forked, _spare_fd
     _forked = _claimed
     if not _sockets and not _endpoints:
         return
+    if _spare_fd is not None:
+        os.close(_spare_fd)
+        _spare_fd = None
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    try:
+        _replace_sockets()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def _replace_sockets() -> None:
     fds = {sock.fileno() for sock in _sockets} - {-1}
     socket_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)  # else wrapping a file descriptor would make it non-blocking

@@ -66,6 +66,9 @@ class Stats:
     values: tuple[ValueStats, ...]
     waiting: tuple[WaiterStats, ...]
     versions: tuple[VersionStats, ...]
+    headroom_bytes: int = 0  # relayed values, cached chunks, and what overflows `memory`
+    idle_bytes: int = 0  # of the pool: touched, and kept for the next value
+    shared_bytes: int = 0  # what the kernel has allocated for this process's slabs
 
 
 def add_waiters(wire: pb.Stats, waiters: Iterable[tuple[Key, Step, float]]) -> None:
@@ -89,6 +92,9 @@ def stats_from_wire(wire: pb.Stats) -> Stats:
             VersionStats(v.name, v.version, v.nbytes, v.pins > 0) for v in wire.versions
         ),
         pool_bytes=wire.pool_bytes,
+        headroom_bytes=wire.headroom_bytes,
+        idle_bytes=wire.idle_bytes,
+        shared_bytes=wire.shared_bytes,
         peers=tuple(
             PeerStats(
                 peer.name,

@@ -20,6 +20,7 @@ from tensorex.protocol.routes import Route
 from tensorex.transfer.peer import Peer
 from tensorex.transfer.requests import Request
 from tensorex.transfer.worker_peer import WorkerPeer
+from tensorex.transports.open_files import check_files_for
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload
@@ -90,7 +91,7 @@ class WorkerBackend(Backend):
         self.sessions = Sessions(self.exchange)
         self._producer = Producer(self.exchange, polls=True)
         self.send_now = self._producer.send_now
-        self._inbox_limits = InboxLimits(settings.memory)
+        self._inbox_limits = InboxLimits(self.exchange.outbox.budget)
 
     def _new_peer(self, name: WorkerName, address: Address | None) -> Peer:
         if isinstance(address, TensorFlowAddress):
@@ -120,7 +121,8 @@ class WorkerBackend(Backend):
         if settings.metrics is not None:
             await self._serve_metrics(settings.metrics)
         found = await self.launch.meet(settings, endpoint.address) if self.launch else ()
-        for name, peer_address in dict(found + settings.peers).items():
+        check_files_for(len(known := dict(found + settings.peers)))
+        for name, peer_address in known.items():
             peers.add(name, peer_address)
         # Peers that are up answer at once, so a taken name is found here.
         with suppress(TimeoutError):

@@ -116,12 +116,17 @@ class Pool:
         return sum(arena.idle_bytes for arena in self._arenas)
 
     async def allocate(self, nbytes: int) -> Block:
-        return (await self.allocate_many([nbytes]))[0]
+        nbytes = round_up(nbytes or 1, mmap.PAGESIZE)
+        return self._cut(*self._best_fit(nbytes) or await self._grow(nbytes), [nbytes])[0]
 
     async def allocate_many(self, sizes: Sequence[int]) -> list[Block]:
-        """Adjacent blocks, for the cost of one search."""
-        sizes = [round_up(size or 1, mmap.PAGESIZE) for size in sizes]
-        return self._cut(*self._best_fit(sum(sizes)) or await self._grow(sum(sizes)), sizes)
+        """With one search, unless that would touch new pages while smaller ranges lie free."""
+        if len(sizes) > 1:
+            sizes = [round_up(size or 1, mmap.PAGESIZE) for size in sizes]
+            fit = self._best_fit(total := sum(sizes))
+            if fit and fit[1].offset + total <= fit[0].slab.used_up_to:
+                return self._cut(*fit, sizes)
+        return [await self.allocate(size) for size in sizes]
 
     def allocate_now(self, nbytes: int) -> Block:
         """For a pool whose slabs are quick to make."""

@@ -23,12 +23,12 @@ class Staging:
     """Each buffer is a slab of its own, so that it is shared and registered just once."""
 
     def __init__(self) -> None:
-        self._budget = CapacityLimiter(BUFFERS)
+        self.limiter = CapacityLimiter(BUFFERS)
         self._idle: list[Block] = []
 
     @asynccontextmanager
     async def buffer(self) -> AsyncIterator[Region]:
-        await self._budget.take(1)
+        await self.limiter.take(1)
         try:
             block = self._idle.pop() if self._idle else self._new_block()
             try:
@@ -36,7 +36,7 @@ class Staging:
             finally:
                 self._idle.append(block)
         finally:
-            self._budget.give(1)
+            self.limiter.give(1)
 
     def close(self) -> None:
         self._idle.clear()

@@ -18,11 +18,14 @@ from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint, check_protocol
 from tensorex.net.session import Session, raise_if_error
 from tensorex.net.tokens import authorization
+from tensorex.threads import start_thread
 from tensorex.tls import Tls
+from tensorex.transports.open_files import check_free_files
 from tensorex.v1 import worker_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 GREETING_ATTEMPTS = 5
+GRPC_FILES = 8
 
 # gRPC's own threads answer pings, so these tell a frozen peer (seen within 7 s) from one whose
 # event loop is busy. Heartbeats written in Python cannot. Each option is needed for that.
@@ -59,6 +62,12 @@ _TLS_FAILURES = {
 }
 
 
+def check_grpc_can_start() -> None:
+    """If gRPC fails to start, it crashes the process at its next use."""
+    check_free_files(GRPC_FILES)
+    start_thread(int, "tensorex-trial").join()
+
+
 def open_channel(address: Address, tls: Tls | None, name: str) -> grpc.aio.Channel:
     if tls is None:
         channel = grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS)
@@ -75,6 +84,10 @@ async def open_session(
 ) -> AsyncIterator[Session]:
     """Call a worker at an IP address, which is that of `host`, and exchange hellos."""
     name = (endpoint.tls and endpoint.tls.name) or host
+    if endpoint.name:  # a worker's server keeps gRPC running
+        check_free_files(1)
+    else:
+        check_grpc_can_start()
     async with open_channel(address, endpoint.tls, name) as channel:
         for attempt in range(1, GREETING_ATTEMPTS + 1):
             async with _exchange_on(channel, endpoint) as call:

@@ -16,12 +16,13 @@ from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
 
 from tensorex.concurrency import outlast
-from tensorex.errors import TensorexError, TransportError
+from tensorex.errors import ResourceExhaustedError, TensorexError, TransportError
 from tensorex.net.endpoint import Endpoint
 from tensorex.net.polling import Poller
 from tensorex.net.session import Reply, Session
+from tensorex.protocol.messages import message_record
 from tensorex.transports import WIRES
-from tensorex.transports.base import RemoteMemoryManager, pack
+from tensorex.transports.base import RemoteMemoryManager, as_transport_error, pack
 from tensorex.transports.wire import Wire
 from tensorex.v1 import worker_pb2 as pb
 
@@ -64,6 +65,12 @@ class _ControlChannel:
     def tell(self, message: Message) -> None:
         self.session.tell(lazy=True, transport=self._wrap(message))
 
+    def tell_by_grpc(self, message: Message) -> None:
+        self.session.grpc.send(message_record(transport=self._wrap(message)))
+
+    async def ping(self) -> None:
+        await self.session.call(ping=pb.Nothing())
+
     def accept_wire(self, wire: Wire) -> None:
         self.session.accept_wire(self.transport, wire, self.poller)
 
@@ -99,10 +106,8 @@ class Managers:
     async def _answer(self, message: pb.TransportMessage) -> Reply:
         try:
             answer = await self[message.transport].answer(message.body)
-        except OSError as error:
-            raise (
-                error if isinstance(error, TensorexError) else TransportError(str(error))
-            ) from None
+        except (OSError, ResourceExhaustedError) as error:
+            raise as_transport_error(error) from None
         return {"transport": pb.TransportMessage(body=pack(answer))}
 
     def seek_wire(self) -> None:

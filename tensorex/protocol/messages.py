@@ -57,6 +57,7 @@ HANDLERS: dict[int | str, str] = {
     ACK: "WorkerHandlers.on_ack",
     "settle": "WorkerHandlers.on_settle",
     "await_value": "WorkerHandlers.on_await_value",
+    "steps": "WorkerHandlers.on_steps",
     "near_misses": "WorkerHandlers.on_near_misses",
     "abort": "WorkerHandlers.on_abort",
     # To a daemon, from a client.

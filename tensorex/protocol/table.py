@@ -156,11 +156,23 @@ class Table(Generic[P]):
 
     def is_wanted(self, name: QueueId) -> bool:
         """Whether a receiver waits here, with no value to go on with."""
+        self._expect(name)
         queue = self._queues.get(name)
         if queue is not None and (queue.waiting or queue.leased):
             return False
         is_watched = name in self._observers or name in (self._takers or ())
         return is_watched or bool(queue and queue.requests)
+
+    def has_waiting(self, name: QueueId) -> bool:
+        """Whether a new request would get a value."""
+        own, shared = self._queues.get(name), self._queues.get(shared_queue(name))
+        return not (own and own.requests) and any(each and each.waiting for each in (own, shared))
+
+    def oldest_queues(self, count: int) -> set[QueueId]:
+        """Those of the oldest values."""
+        return {
+            each.home for each in itertools.islice(self._held.values(), count) if not each.tombstone
+        }
 
     def can_lease(self, name: QueueId) -> bool:
         """Whether a request here has room for another lease."""
@@ -183,12 +195,16 @@ class Table(Generic[P]):
         queue.append(held)
         if held.tombstone:
             self._tombstones[sequence] = None
+        self._expect(name)
+        self._match(queue)
+        self._bound_tombstones()
+
+    def _expect(self, name: QueueId) -> None:
+        """Takers are listed only once there is a shared value, since most programs have none."""
         if self._takers is None and name.receiver.task == ANY_TASK:
             self._takers = {}
             for other in [each for each in self._queues.values() if each.requests]:
                 self._match(other)
-        self._match(queue)
-        self._bound_tombstones()
 
     def join(self, name: QueueId, request: Requester[P]) -> None:
         """Grant a request leases once it is first in line, which may be now."""
@@ -276,8 +292,7 @@ class Table(Generic[P]):
 
     def _tell_observers(self, changed: QueueId) -> None:
         for hear, name in list(self._observers[changed].items()):
-            own, shared = self._queues.get(name), self._queues.get(shared_queue(name))
-            if not (own and own.requests) and any(each and each.waiting for each in (own, shared)):
+            if self.has_waiting(name):
                 self._stop_observing(name, hear)
                 hear()
 

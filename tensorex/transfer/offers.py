@@ -26,7 +26,7 @@ from tensorex.net.managers import Managers
 from tensorex.protocol.states import UNCLAIMED
 from tensorex.transfer.leases import Lease, memory_of
 from tensorex.transports import CONTROL_TRANSPORT, preference
-from tensorex.transports.base import PromptManager, RemoteMemoryManager, pack
+from tensorex.transports.base import PromptManager, RemoteMemoryManager, as_transport_error, pack
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import GrpcOptions
 from tensorex.values.payloads import Ownership, Payload
@@ -63,6 +63,8 @@ def embed(reply: pb.RecvTensorResponse, joined: bytes) -> None:
 
 class Offer:
     """Lets the other end read a payload, whole or in windows, until it is revoked."""
+
+    staged_windows = 0
 
     def __init__(self, managers: Managers, payload: Payload, lease: Lease | None) -> None:
         """This end holds `lease` on the other's behalf. A client's send has none."""
@@ -122,6 +124,8 @@ class Offer:
                 async with self._options(manager, regions, window.may_stage) as options:
                     resolve(ready, options)
                     await asyncio.Future()  # until `close` cancels this task
+            except (OSError, ResourceExhaustedError) as error:
+                reject(ready, as_transport_error(error))
             except Exception as error:
                 reject(ready, error)
 
@@ -177,12 +181,17 @@ class Offer:
                 if not may_stage:
                     raise
                 await wait_until_ready(regions)  # a slow kernel must not hold a shared buffer
+                self.staged_windows += 1
+                stack.callback(self._end_staging)
                 gpu = regions[0].gpu if manager.gpu_only else None
                 buffer = await self._staging_buffer(stack, gpu, total_size(regions))
                 staged = carve(buffer, (region.nbytes for region in regions))
                 await self._allocator.copy(regions, staged)
                 options = await enter(manager.transport_options_from_tensor(staged))
             yield pack(options)
+
+    def _end_staging(self) -> None:
+        self.staged_windows -= 1
 
     async def _staging_buffer(self, stack: AsyncExitStack, gpu: int | None, nbytes: int) -> Region:
         if gpu is None:

@@ -17,6 +17,8 @@ from tensorex.concurrency import run_all
 from tensorex.errors import (
     FailedPreconditionError,
     NeedsStagingError,
+    ResourceExhaustedError,
+    SessionLostError,
     TensorexError,
     TransportError,
     UnavailableError,
@@ -51,6 +53,7 @@ class Reader:
         self._endpoint = managers.endpoint
         self.proven: tuple[str, ...] = ()  # the transports that have passed their trial
         self.refused: dict[str, str] = {}  # and the reasons of those that have not
+        self._exhausted: set[str] = set()  # those for which this end lacked something
         self._trials: dict[str, asyncio.Task[None]] = {}
         self._tried_at: dict[str, float] = {}
         self._window_numbers = itertools.count(1)
@@ -108,6 +111,7 @@ class Reader:
 
     async def _try(self, name: str) -> None:
         peer = self._session.peer
+        self._exhausted.discard(name)
         try:
             manager = self._managers[name]
             if name not in peer.transports:
@@ -119,8 +123,15 @@ class Reader:
                 await self._read_by(name, read, [region_of(arrived)], False)
                 if not np.array_equal(arrived, PROBE_BYTES):
                     raise TransportError("a trial transfer brought the wrong bytes")
-        except (TransportError, OSError) as error:
+        except Exception as error:
+            if not isinstance(error, TensorexError | OSError):
+                log.exception("the trial of %s failed", name)
+            # A peer that has just died fails every trial, and its calls must hear of its death.
+            with suppress(SessionLostError):
+                await self._session.call(ping=pb.Nothing())
             self._session.check_open()
+            if isinstance(error, ResourceExhaustedError):
+                self._exhausted.add(name)
             self._refuse(name, str(error), self._endpoint.fallback_level)
         else:
             self.refused.pop(name, None)
@@ -149,7 +160,10 @@ class Reader:
             if name in self.refused and name in self._trials and self._trials[name].done():
                 del self._trials[name]
         detail = "; ".join(f"{name}: {why}" for name, why in (reasons | failures).items())
-        return (UnavailableError if failures else FailedPreconditionError)(
+        kind: type[TensorexError] = UnavailableError if failures else FailedPreconditionError
+        if not self._exhausted.isdisjoint(names):
+            kind = ResourceExhaustedError
+        return kind(
             f"no transport can read from {self._session.label} "
             f"({detail or 'none suits this memory'})"
         )

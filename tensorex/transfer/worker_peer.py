@@ -16,6 +16,7 @@ from tensorex.errors import (
     LeaseLostError,
     PeerRestartedError,
     RecalledError,
+    ResourceExhaustedError,
     SessionLostError,
     TensorexError,
     UnavailableError,
@@ -140,6 +141,10 @@ class WorkerPeer(Peer):
                     self.problem = error
         except (OSError, UnicodeError) as error:
             self.problem = UnavailableError(str(error))
+        except ResourceExhaustedError as error:
+            self.problem = error.reworded(f"cannot dial {self}: {error}")
+            if not (self.name or self.connections):  # a peer may still call in, but no daemon
+                self._waiters.fail_all(self.problem)
         except TensorexError as error:
             refusal = error.reworded(f"{self} refused the connection: {error}")
             # Another worker at an address that a peer once gave is no reason to give up on it.

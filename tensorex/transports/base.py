@@ -11,7 +11,13 @@ from typing import ClassVar, Protocol, TypeVar
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import DecodeError, Message
 
-from tensorex.errors import NeedsStagingError, TransportError
+from tensorex.errors import (
+    NeedsStagingError,
+    ResourceExhaustedError,
+    TensorexError,
+    TransportError,
+    UnavailableError,
+)
 from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import Region
 from tensorex.memory.staging import BUFFER_BYTES
@@ -48,6 +54,12 @@ class ControlChannel(Protocol):
 
     def tell(self, message: Message) -> None:
         """Have the peer `answer`, in order with questions, and do not wait."""
+
+    def tell_by_grpc(self, message: Message) -> None:
+        """The same, but never on the wire, and so in no order with other messages."""
+
+    async def ping(self) -> None:
+        """Wait for a turn of the peer's loop."""
 
     def accept_wire(self, wire: Wire) -> None:
         """Hand over this end of the wire that the peer is opening. The session closes it."""
@@ -170,6 +182,13 @@ def unpack(packed: Packed, kind: type[M]) -> M:
     if not is_right:
         raise TransportError(f"expected {kind.__name__}, but got {quoted(packed.type_url)}")
     return message
+
+
+def as_transport_error(error: OSError | ResourceExhaustedError) -> TensorexError:
+    """What this end lacks, another transport may not need, so the other end is to try the next."""
+    if isinstance(error, UnavailableError):
+        return error
+    return TransportError(f"at the other end, {error}")
 
 
 def require_host(regions: Sequence[Region]) -> None:

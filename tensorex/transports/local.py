@@ -17,6 +17,7 @@ from tensorex.errors import TransportError
 from tensorex.forks import guard_socket
 from tensorex.memory.slabs import SharedSlab
 from tensorex.transports.base import ControlChannel
+from tensorex.transports.open_files import check_spare_files
 from tensorex.transports.shared_wire import RING_BYTES, SharedWire
 from tensorex.transports.socket_wire import SocketWire
 from tensorex.transports.wire import Wire
@@ -35,6 +36,7 @@ def pid_of_peer(sock: socket.socket) -> int:
 
 
 def _new_socket() -> socket.socket:
+    check_spare_files()
     sock = guard_socket(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     sock.setblocking(False)
     return sock

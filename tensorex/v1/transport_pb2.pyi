@@ -28,6 +28,12 @@ class TcpDial(_message.Message):
     wire: bool
     def __init__(self, secret: _Optional[bytes] = ..., port: _Optional[int] = ..., wire: bool = ...) -> None: ...
 
+class TcpProgress(_message.Message):
+    __slots__ = ("bytes_acked",)
+    BYTES_ACKED_FIELD_NUMBER: _ClassVar[int]
+    bytes_acked: int
+    def __init__(self, bytes_acked: _Optional[int] = ...) -> None: ...
+
 class TcpOptions(_message.Message):
     __slots__ = ("ticket",)
     TICKET_FIELD_NUMBER: _ClassVar[int]

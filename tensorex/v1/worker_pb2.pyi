@@ -220,7 +220,7 @@ class Frame(_message.Message):
     def __init__(self, greeting: _Optional[_Union[Message, _Mapping]] = ..., records: _Optional[bytes] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "await_value", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "near_misses", "hint", "open_channel", "unpublish", "flush", "cleanup", "add_peer", "get_stats", "stats", "credit")
+    __slots__ = ("id", "is_reply", "hello", "error", "ping", "cancel", "switch", "description", "fetch", "await_value", "steps", "value", "window", "close_window", "transport", "claim", "settle", "abort", "revoked", "near_misses", "hint", "open_channel", "unpublish", "flush", "cleanup", "add_peer", "get_stats", "stats", "credit")
     ID_FIELD_NUMBER: _ClassVar[int]
     IS_REPLY_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +231,7 @@ class Message(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
     AWAIT_VALUE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     CLOSE_WINDOW_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +260,7 @@ class Message(_message.Message):
     description: Description
     fetch: Fetch
     await_value: RecvTensorRequest
+    steps: Steps
     value: RecvTensorResponse
     window: Window
     close_window: Window
@@ -277,11 +279,21 @@ class Message(_message.Message):
     get_stats: Nothing
     stats: Stats
     credit: Credit
-    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., await_value: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., near_misses: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., hint: _Optional[str] = ..., open_channel: _Optional[str] = ..., unpublish: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., is_reply: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., error: _Optional[_Union[Status, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., cancel: _Optional[int] = ..., switch: _Optional[_Union[Nothing, _Mapping]] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., await_value: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., value: _Optional[_Union[RecvTensorResponse, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., close_window: _Optional[_Union[Window, _Mapping]] = ..., transport: _Optional[_Union[TransportMessage, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., near_misses: _Optional[_Union[RecvTensorRequest, _Mapping]] = ..., hint: _Optional[str] = ..., open_channel: _Optional[str] = ..., unpublish: _Optional[str] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., cleanup: _Optional[_Union[Step, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., get_stats: _Optional[_Union[Nothing, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Steps(_message.Message):
+    __slots__ = ("key", "from_start", "hashes")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FROM_START_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    from_start: bool
+    hashes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, key: _Optional[str] = ..., from_start: bool = ..., hashes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "incarnation", "address", "transports", "uptime", "expects", "unavailable", "protocol")
@@ -443,7 +455,7 @@ class AddPeer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes", "versions", "cached_bytes", "bytes_sent", "memory")
+    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes", "versions", "cached_bytes", "bytes_sent", "memory", "headroom_bytes", "idle_bytes", "shared_bytes")
     class Peer(_message.Message):
         __slots__ = ("name", "address", "connected", "incarnation", "transports", "refused", "transport", "wire", "problem")
         class RefusedEntry(_message.Message):
@@ -533,6 +545,9 @@ class Stats(_message.Message):
     CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    HEADROOM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IDLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
     buffered_bytes: int
     leases: int
     bytes_received: _containers.ScalarMap[str, int]
@@ -547,4 +562,7 @@ class Stats(_message.Message):
     cached_bytes: int
     bytes_sent: int
     memory: int
-    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Stats.Version, _Mapping]]] = ..., cached_bytes: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., memory: _Optional[int] = ...) -> None: ...
+    headroom_bytes: int
+    idle_bytes: int
+    shared_bytes: int
+    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Stats.Version, _Mapping]]] = ..., cached_bytes: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., memory: _Optional[int] = ..., headroom_bytes: _Optional[int] = ..., idle_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ...) -> None: ...

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
@@ -66,17 +66,49 @@ async def test_a_sole_receiver_may_ask_for_the_last_value_first():
         await a.cleanup(None)
 
 
-async def test_a_share_ends_when_no_other_receiver_waits_and_a_long_wait_is_logged(
-    caplog, monkeypatch
-):
+async def test_a_long_wait_for_a_share_is_logged(caplog, monkeypatch):
     monkeypatch.setattr(outbox, "WARN_SECONDS", 0.1)
-    async with workers("a", "b", memory=16 * MIB) as (a, b):
-        async with b.receiver("y", src="a"):
-            await until_stat(a, "waiters", 1)
-            call, sent = await clog(a, "b", MIB, itertools.repeat("x"))
-        await call
+    async with workers("a", "b", "c", memory=16 * MIB) as (a, b, _):
+        clogged = await clog(a, "b", MIB, itertools.repeat("x"))
         assert "send 'x' to b waits, since its receiver has its share" in caplog.text
-        await unclog(b, MIB, call, sent)
+        await unclog(b, MIB, *clogged)
+
+
+@pytest.mark.parametrize(("src", "to"), [("a", "b"), ("a:*", "b"), ("a", "b:*")])
+async def test_a_consumer_that_appears_after_a_sole_peer_has_filled_memory_is_served(src, to):
+    async with workers("a", "stalled", memory=16 * MIB) as (a, stalled):
+        clogged = await clog(a, "stalled", MIB, itertools.repeat("x"))
+        assert (await a.stats()).buffered_bytes == 16 * MIB
+        async with tx.Worker("b", peers={"a": a.address}) as b:
+            for step in range(3):
+                sending = asyncio.create_task(a.send("y", noise(9 * MIB, step), to=to, step=step))
+                assert not (await asyncio.wait([sending], timeout=0.05))[0]
+                assert_same(await b.recv("y", src=src, step=step), noise(9 * MIB, step))
+                await sending
+        await unclog(stalled, MIB, *clogged)
+
+
+async def test_an_awaited_value_passes_any_number_of_waiting_sends():
+    async with workers("a", "b", memory=MIB) as (a, b):
+        sends = [a.send(f"x{i}", noise(MIB // 4, i), to="b") for i in range(60)]
+        sending = asyncio.gather(*sends)
+        await until_stat(a, "buffered_bytes", MIB)
+        for index in reversed(range(60)):
+            assert_same(await b.recv(f"x{index}", src="a"), noise(MIB // 4, index))
+        await sending
+
+
+async def test_a_receiver_that_asks_and_then_stalls_cannot_fill_the_headroom():
+    async with workers("a", "stalled", "b", memory=16 * MIB) as (a, stalled, b):
+        async with AsyncExitStack() as stack:
+            for index in range(40):
+                await stack.enter_async_context(stalled.receiver(f"x{index}", src="a"))
+            await until_stat(a, "waiters", 40)
+            call, sent = await clog(a, "stalled", MIB, map("x{}".format, range(40)))
+            assert len(sent) == 25
+            assert (await a.stats()).headroom_bytes == 8 * MIB
+            await asyncio.gather(a.send("y", noise(4 * MIB), to="b"), b.recv("y", src="a"))
+        await unclog(stalled, MIB, call, sent)
 
 
 async def test_a_stalled_channel_leaves_room_for_another_to_the_same_worker(through):

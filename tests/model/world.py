@@ -111,7 +111,7 @@ def simulation():
     World(0, False)
     replacements = THRESHOLDS | {
         "monotonic": monotonic,
-        "time": SimpleNamespace(monotonic=monotonic),
+        "time": SimpleNamespace(thread_time=float, monotonic=monotonic),
         "secrets": SimpleNamespace(randbits=lambda bits: World.current.secrets.getrandbits(bits)),
         "open_session": lambda *arguments: World.current.network.open_session(*arguments),
         "Service": lambda *arguments: Service(World.current.network, *arguments),

@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorex.keys import QueueId
+from tensorex.keys import QueueId, shared_queue
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.names import WorkerName
 from tensorex.protocol.table import HeldValue
 from tensorex.quantities import KIB
 from tensorex.values.descriptors import Descriptor
+from tensorex_server.exchange.headroom import Headroom
 
 MAX_VALUES = 65_536
 SHARE = 3  # a receiver may hold this many times what stays free: three quarters, if it is first
@@ -73,10 +74,16 @@ class Budget:
         self,
         limits: Footprint,
         is_wanted: Callable[[QueueId], bool],
-        is_contended: Callable[[QueueId, bool], bool],
+        has_rival: Callable[[WorkerName], bool],
     ) -> None:
-        self.limits, self._is_wanted, self._is_contended = limits, is_wanted, is_contended
+        self.limits, self._is_wanted, self._has_rival = limits, is_wanted, has_rival
         self.memory = self.device_memory = 0  # in use
+        self.headroom = Headroom(
+            limits.memory, lambda: self.memory - limits.memory, self.reconsider
+        )
+        self.device_headroom = Headroom(
+            limits.device_memory, lambda: self.device_memory - limits.device_memory, self.reconsider
+        )
         self.set_aside = 0  # the part of `memory` that clients' credit has yet to use
         self._reservations: dict[Reservation, None] = {}
         # Below these no receiver can be over its share, so shares are not even counted.
@@ -86,6 +93,8 @@ class Budget:
         # The sends that wait, in a line for each set of receivers.
         self._lines: dict[tuple[WorkerName, ...], OrderedDict[Reservation, asyncio.Future[None]]]
         self._lines = {}
+        self.waiting: dict[QueueId, set[Reservation]] = {}  # the same sends, by queue
+        self._awaited: dict[Reservation, None] = {}  # those that a `recv` may be waiting for
         self._is_short = False  # a send waits for memory, and not just for its own receiver
         self._will_grant = False
         self._freed: asyncio.Event | None = None
@@ -96,6 +105,11 @@ class Budget:
             and self.device_memory + size.device_memory <= self.limits.device_memory
         )
 
+    def spare(self) -> int:
+        """How much of the whole budget the pool may fill with idle memory."""
+        free = 2 * self.limits.memory - self.memory - sum(self.headroom.taken.values())
+        return max(0, min(self.limits.memory, free))
+
     def try_reserve(self, size: Footprint, queues: Collection[QueueId]) -> Reservation | None:
         if (
             self._lines
@@ -104,26 +118,41 @@ class Budget:
             or len(self._reservations) >= self._easy_values
         ):
             is_behind = self._is_short or _receivers(queues) in self._lines
-            if not (self._may_go(size, queues, is_behind) and self._has_room(size)):
+            may_go = self._may_go(size, queues, is_behind) and self._has_room(size)
+            if not (may_go or (self._is_awaited(queues) and self._has_headroom(size, queues))):
                 return None
         return self.charge(Reservation(self, size, queues))
 
     async def reserve(self, size: Footprint, queues: Collection[QueueId]) -> Reservation:
         """Wait in line, after `try_reserve` has failed."""
         reservation = Reservation(self, size, queues)
-        line = self._lines.setdefault(receivers := _receivers(queues), OrderedDict())
+        line = self._lines.setdefault(_receivers(queues), OrderedDict())
         granted = line[reservation] = asyncio.get_running_loop().create_future()
+        for queue in queues:
+            self.waiting.setdefault(queue, set()).add(reservation)
+        self._awaited[reservation] = None
         self.reconsider()
         try:
             await granted
         except asyncio.CancelledError:
-            if line.pop(reservation, None) is None:
+            if reservation in line:
+                self._leave_line(reservation)
+            else:
                 self.release(reservation)
-            elif not line:
-                del self._lines[receivers]
             self.reconsider()
             raise
         return reservation
+
+    def _leave_line(self, reservation: Reservation) -> asyncio.Future[None]:
+        line = self._lines[receivers := _receivers(reservation.queues)]
+        if len(line) == 1:
+            del self._lines[receivers]
+        for queue in reservation.queues:
+            self.waiting[queue].discard(reservation)
+            if not self.waiting[queue]:
+                del self.waiting[queue]
+        self._awaited.pop(reservation, None)
+        return line.pop(reservation)
 
     def try_set_aside(self, nbytes: int) -> bool:
         """Only while memory is plentiful, when no send need wait and shares do not matter."""
@@ -148,10 +177,14 @@ class Budget:
         self.device_memory += reservation.size.device_memory
         if self._shares is not None:
             _count(self._shares, reservation.size, reservation.queues, 1)
+        if self.memory > self.limits.memory:
+            self.headroom.make_room(0)
         return reservation
 
     def release(self, reservation: Reservation) -> None:
         del self._reservations[reservation]
+        if self.headroom.is_contended:
+            self.headroom.wake()
         self.memory -= reservation.size.memory
         self.device_memory -= reservation.size.device_memory
         if self._shares is not None or self._lines:
@@ -165,7 +198,7 @@ class Budget:
             self._shares = None
         elif self._shares is not None:
             _count(self._shares, size, queues, -1)
-        self.reconsider()
+        self.reconsider(queues)
 
     async def until_freed(self) -> None:
         """Wait for a release, or for `wake`."""
@@ -177,16 +210,21 @@ class Budget:
         if freed is not None:
             freed.set()
 
-    def reconsider(self) -> None:
-        """Something has changed that may let a waiting send go."""
+    def reconsider(self, queues: Iterable[QueueId] = ()) -> None:
+        """Something has changed that may let a waiting send go, perhaps on certain queues."""
         if not self._lines:
             self._is_short = False
-        elif not self._will_grant:
+            return
+        for queue in queues:
+            for each in (queue, shared_queue(queue)):
+                self._awaited |= dict.fromkeys(self.waiting.get(each, ()))
+        if not self._will_grant:
             self._will_grant = True
             asyncio.get_running_loop().call_soon(self._grant)
 
     def _grant(self) -> None:
         self._will_grant = self._is_short = False
+        self._grant_awaited()
         for receivers, line in list(self._lines.items()):
             served, passed = [], 0
             for reservation, granted in line.items():
@@ -194,16 +232,50 @@ class Budget:
                     continue
                 if self._may_go(reservation.size, reservation.queues, self._is_short or passed > 0):
                     if self._has_room(reservation.size):
-                        self.charge(reservation)
-                        served.append(reservation)
+                        served.append(self.charge(reservation))
                         continue
                     self._is_short = True
                 if (passed := passed + 1) == LOOK_AHEAD:
                     break
             for reservation in served:
-                line.pop(reservation).set_result(None)
-            if served and self._lines.pop(receivers):
-                self._lines[receivers] = line  # lines take turns
+                self._leave_line(reservation).set_result(None)
+            if served and line:
+                self._lines[receivers] = self._lines.pop(receivers)  # lines take turns
+
+    def _grant_awaited(self) -> None:
+        """These pass every other send, wherever they stand in their lines."""
+        done, passed = {}, 0
+        for reservation in self._awaited:
+            size, queues = reservation.size, reservation.queues
+            granted = self._lines[_receivers(queues)][reservation]
+            if granted.cancelled() or not self._is_awaited(queues):
+                done[reservation] = False
+            elif self._has_headroom(size, queues):
+                done[self.charge(reservation)] = True
+            elif (passed := passed + 1) == LOOK_AHEAD * len(self._lines):
+                break
+        for reservation, is_served in done.items():
+            del self._awaited[reservation]
+            if is_served:
+                self._leave_line(reservation).set_result(None)
+
+    def _is_awaited(self, queues: Collection[QueueId]) -> bool:
+        return bool(queues) and all(map(self._is_wanted, queues))
+
+    def _has_headroom(self, size: Footprint, queues: Collection[QueueId]) -> bool:
+        """Whether a value fits, within its shares, in a budget that includes the headroom."""
+        if self._has_room(size):
+            return True
+        if len(self._reservations) >= 2 * MAX_VALUES:
+            return False
+        needs = (
+            (self.headroom, size.memory, self.memory),
+            (self.device_headroom, size.device_memory, self.device_memory),
+        )
+        return all(self._is_within_share(size, queue, 2) for queue in queues) and all(
+            n <= room.limit and (not n or room.make_room(n - max(0, room.limit - used)))
+            for room, n, used in needs
+        )
 
     def _has_room(self, size: Footprint) -> bool:
         return len(self._reservations) < MAX_VALUES and self.fits(size)
@@ -217,38 +289,34 @@ class Budget:
 
     def _may_go(self, size: Footprint, queues: Collection[QueueId], is_behind: bool) -> bool:
         """Whether a value may have what memory is free, if it `is_behind` others that wait."""
-        if queues and all(self._is_urgent(size, queue) for queue in queues):
+        if queues and all(self._is_first(size, queue) for queue in queues):
             return True
         may_pass = not is_behind or sum(size) <= SMALL_BYTES
-        return may_pass and all(self._is_within_share(size, queue) for queue in queues)
+        return may_pass and all(
+            self._is_within_share(size, queue) or not self._has_rival(queue.receiver)
+            for queue in queues
+        )
 
-    def _is_urgent(self, size: Footprint, queue: QueueId) -> bool:
+    def _is_first(self, size: Footprint, queue: QueueId) -> bool:
         """Whether its consumer has nothing to go on with, and so is not the one that stalls."""
-        share = self._share_of(queue)
-        if share is None or self._is_wanted(queue):
-            return True
-        if queue.name in share.names or len(share.names) >= FEW_NAMES:
-            return False
-        # A small value may be the signal that a receiver needs before it takes the large ones.
-        return sum(size) <= SMALL_BYTES or self.fits(Footprint(*(2 * n for n in size)))
-
-    def _is_within_share(self, size: Footprint, queue: QueueId) -> bool:
         share = self._share_of(queue)
         if share is None:
             return True
+        if queue.name in share.names or len(share.names) >= FEW_NAMES:
+            return False
+        return sum(size) <= SMALL_BYTES or self.fits(Footprint(*(2 * n for n in size)))
+
+    def _is_within_share(self, size: Footprint, queue: QueueId, scale: int = 1) -> bool:
+        share = self._share_of(queue)
+        if share is None:
+            return True
+        memory, device_memory = self.limits
         amounts = (  # what is wanted, what the receiver holds, and what is free
-            (1, share.values, MAX_VALUES - len(self._reservations)),
-            (size.memory, share.memory, self.limits.memory - self.memory),
-            (
-                size.device_memory,
-                share.device_memory,
-                self.limits.device_memory - self.device_memory,
-            ),
+            (1, share.values, scale * MAX_VALUES - len(self._reservations)),
+            (size.memory, share.memory, scale * memory - self.memory),
+            (size.device_memory, share.device_memory, scale * device_memory - self.device_memory),
         )
-        is_within = all(
-            not (n and held) or held + n <= SHARE * (free - n) for n, held, free in amounts
-        )
-        return is_within or not self._is_contended(queue, queue.name in share.names)
+        return all(not (n and held) or held + n <= SHARE * (free - n) for n, held, free in amounts)
 
 
 def _count(

@@ -10,7 +10,6 @@ from collections.abc import Hashable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from tensorex.concurrency import CapacityLimiter
 from tensorex.errors import NotFoundError, RedirectError, TensorexError, UnavailableError
 from tensorex.keys import Key, queue_of
 from tensorex.names import DeviceName, WorkerName
@@ -22,6 +21,7 @@ from tensorex.transfer.requests import ONCE
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload, chunk_payload
+from tensorex_server.exchange.headroom import Headroom
 from tensorex_server.exchange.peers import Peers
 
 log = logging.getLogger("tensorex")
@@ -88,16 +88,15 @@ class _Cached:
 class ChunkCache:
     """Chunks that are not in use make way for any that are needed, and for a newer version's."""
 
-    def __init__(self, endpoint: Endpoint, reader: ChunkReader, limit: int) -> None:
+    def __init__(self, endpoint: Endpoint, reader: ChunkReader, headroom: Headroom) -> None:
         self._endpoint, self._reader = endpoint, reader
-        self._limiter = CapacityLimiter(limit)
+        self._headroom, headroom.evict = headroom, self._evict
         self._chunks: dict[Hashable, _Cached] = {}
         self._idle: OrderedDict[Hashable, _Cached] = OrderedDict()  # least recently used first
-        self._wanted = 0  # bytes that loads are waiting for
 
     @property
     def nbytes(self) -> int:
-        return self._limiter.used
+        return self._headroom.taken["chunk"]
 
     async def get(self, key: Key, read: pb.Read, held: ExitStack, *, may_load: bool) -> Payload:
         """One transfer serves all who ask. Only a client's asking starts it."""
@@ -120,16 +119,11 @@ class ChunkCache:
 
     async def _load(self, key: Key, read: pb.Read, cached: _Cached) -> Payload:
         sizes = chunk_sizes([box.nbytes for box in decode_boxes(read.boxes)])
-        nbytes = min(sum(sizes), self._limiter.limit)
+        nbytes = min(sum(sizes), self._headroom.limit)
         oldest = next(iter(self._idle.values()), None)
         if oldest is not None and oldest.serial != cached.serial:
             self._drop_other_versions(cached)
-        self._wanted += nbytes
-        try:
-            self._make_way()
-            await self._limiter.take(nbytes)
-        finally:
-            self._wanted -= nbytes
+        await self._headroom.take("chunk", nbytes)
         cached.nbytes = nbytes
         regions = await self._endpoint.allocator.allocate(sizes)
         own = pb.Read(serial=read.serial, boxes=read.boxes, will_serve=True)
@@ -142,9 +136,10 @@ class ChunkCache:
             if is_same_name and cached.serial != wanted.serial:
                 self._drop(name)
 
-    def _make_way(self) -> None:
-        while self._idle and self._limiter.used + self._wanted > self._limiter.limit:
+    def _evict(self) -> bool:
+        if has_idle := bool(self._idle):
             self._drop(next(iter(self._idle)))
+        return has_idle
 
     def _release(self, name: Hashable, cached: _Cached) -> None:
         cached.users -= 1
@@ -155,7 +150,8 @@ class ChunkCache:
             return self._drop(name)
         self._idle[name] = cached
         cached.expiry = asyncio.get_running_loop().call_later(KEEP_SECONDS, self._drop, name)
-        self._make_way()
+        self._headroom.make_room(0)
+        self._headroom.wake()
 
     def _drop(self, name: Hashable) -> None:
         cached = self._chunks.pop(name)
@@ -164,4 +160,4 @@ class ChunkCache:
             cached.expiry.cancel()
         cached.loading.cancel()
         del cached.loading  # a failed load's traceback leads back here, and would keep its memory
-        self._limiter.give(cached.nbytes)
+        self._headroom.give("chunk", cached.nbytes)

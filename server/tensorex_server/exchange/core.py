@@ -18,6 +18,7 @@ from tensorex.errors import (
 )
 from tensorex.keys import ANY_INCARNATION, Key, QueueId, Step, queue_of
 from tensorex.limits import MAX_WAITERS
+from tensorex.memory.slabs import shared_bytes
 from tensorex.names import ANY_TASK, WorkerName
 from tensorex.net.endpoint import Endpoint
 from tensorex.stats import add_waiters
@@ -40,9 +41,11 @@ class Exchange:
         self, endpoint: Endpoint, name: WorkerName, limits: Footprint, peers: Peers
     ) -> None:
         self.endpoint, self.name, self.peers = endpoint, name, peers
-        self.outbox = Outbox(limits, peers, self._is_contended)
+        self.outbox = Outbox(limits, peers)
+        budget = self.outbox.budget
+        endpoint.allocator.pool.idle_limit = budget.spare
         self.aborts = Aborts(endpoint, peers, self._end_step)
-        self.relays = Relays(endpoint, limits)
+        self.relays = Relays(endpoint, budget)
         self.versions = VersionStore(name, self.outbox, endpoint.allocator)
         self.wildcards = Wildcards(endpoint, name, self.outbox.table, peers)
         # Payload bytes: received by transport, and acked by peers.
@@ -55,18 +58,10 @@ class Exchange:
         self.on_credit: dict[QueueId, tuple[object, Callable[[], None]]] = {}
         self._is_catching_up = False
         self._chunks = ChunkReader(peers)
-        self._cache = ChunkCache(endpoint, self._chunks, limits.memory)
+        self._cache = ChunkCache(endpoint, self._chunks, budget.headroom)
         self._requests: dict[Request, None] = {}
         self._steps: dict[Step, Waiters[None]] = {}  # but for the requests of step None
         self._on_close = self._forget  # one bound method for all requests
-
-    def _is_contended(self, queue: QueueId, is_piling_up: bool) -> bool:
-        """Whether there is another worker, or another name is asked for while this one piles up."""
-        asked = (each.queue for each in self._requests if each.queue.source == self.name)
-        return self.peers.knows_other_than(queue.receiver) or (
-            is_piling_up
-            and any(each.receiver != queue.receiver or each.name != queue.name for each in asked)
-        )
 
     def check_source(self, key: Key) -> None:
         if key.src.worker != self.name:
@@ -103,7 +98,6 @@ class Exchange:
                 raise InvalidArgumentError("a receiver must give its own name, not a wildcard")
             request = LocalRequest(self.outbox.table, self.endpoint, key, queue, window)
             request.is_optional = query is not None
-            self.outbox.budget.reconsider()
         elif queue.source.task == ANY_TASK:
             request = self.wildcards.request(key, queue)
         else:
@@ -111,6 +105,8 @@ class Exchange:
         if queue.step is not None:
             self._join_step(queue.step, request)
         self._requests[request], request.on_close = None, self._on_close
+        if self.outbox.budget.waiting:
+            self._reconsider(queue)
         return request
 
     def _answer_to(self, key: Key, query: pb.Query) -> Answer | None:
@@ -130,7 +126,13 @@ class Exchange:
         del self._requests[request]
         if request.queue.step is not None:
             self._leave_step(request.queue.step, request)
-        self.outbox.budget.reconsider()  # no other receiver may want the budget now
+        if self.outbox.budget.waiting:  # the next request may now be the one that waits
+            self._reconsider(request.queue)
+
+    def _reconsider(self, queue: QueueId) -> None:
+        if queue.source.task == ANY_TASK:
+            queue = queue._replace(source=self.name)
+        self.outbox.budget.reconsider((queue,))
 
     async def read_chunk(self, key: Key, read: pb.Read, into: RegionDestination) -> None:
         """For this worker's own caller, straight into whose tensors the bytes go."""
@@ -143,9 +145,11 @@ class Exchange:
         """Done once a request would get a value."""
         self.check_source(key)
         there: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        stop = self.outbox.table.observe(queue_of(key, step), partial(resolve, there, None))
+        stop = self.outbox.table.observe(
+            queue := queue_of(key, step), partial(resolve, there, None)
+        )
         there.add_done_callback(lambda _: stop())
-        self.outbox.budget.reconsider()
+        self.outbox.budget.reconsider((queue,))
         return there
 
     def acknowledge(self, source: WorkerName, incarnation: int, sequence: int) -> None:
@@ -215,7 +219,10 @@ class Exchange:
         budget, allocator = self.outbox.budget, self.endpoint.allocator
         stats = pb.Stats(
             memory=budget.limits.memory,
-            buffered_bytes=budget.memory - budget.set_aside,
+            buffered_bytes=min(budget.memory - budget.set_aside, budget.limits.memory),
+            headroom_bytes=budget.headroom.used,
+            idle_bytes=allocator.pool.idle_bytes,
+            shared_bytes=shared_bytes(),
             buffered_device_bytes=budget.device_memory,
             leases=self.relays.count + self.outbox.table.leases + self.versions.pins,
             bytes_sent=self.bytes_sent,

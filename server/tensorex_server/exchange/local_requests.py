@@ -102,6 +102,12 @@ class QueryRequest(Request):
             Lease(payload, 1, DeviceName.parse(own.name).worker, own.incarnation, own.allocator)
         )
 
+    def let_go(self) -> None:
+        """Free the answer's memory, whose offer has been revoked."""
+        self._kept.close()
+        for lease in self.leases.values():
+            lease.payload = None
+
     def _acknowledge(self, lease: Lease, urgent: bool) -> None:
         pass
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from functools import partial
 from heapq import nlargest
 from itertools import islice
 from os.path import commonprefix
+from weakref import WeakKeyDictionary
 
 from tensorex.errors import TensorexError
 from tensorex.keys import Key, QueueId, Step, queue_of, shared_queue
@@ -21,6 +23,9 @@ from tensorex_server.exchange.core import Exchange
 # A program may poll with short timeouts, so the search is small.
 MOST_SEARCHED, MOST_COMPARED, MOST_ASKED, MOST_NAMED = 2048, 64, 8, 3
 COMPARED_CHARACTERS = 100
+# Searches may take this much of a worker's time at once, and this fraction of it in the long run.
+BURST_SECONDS, TIME_FRACTION = 0.05, 0.02
+_paid_off_at: WeakKeyDictionary[Exchange, float] = WeakKeyDictionary()
 
 
 async def near_misses(exchange: Exchange, key: Key, step: Step) -> str:
@@ -40,21 +45,36 @@ async def near_misses(exchange: Exchange, key: Key, step: Step) -> str:
 async def _ask(exchange: Exchange, key: Key, step: Step) -> str:
     peer = exchange.peers.other(key.src.worker)
     if peer is None:
-        held = (each.home for each in exchange.outbox.table if not each.tombstone)
-        hints = compare(queue_of(key, step), set(islice(held, MOST_SEARCHED)))
-        if versions := exchange.versions.numbers(key.name):
-            hints.append(f"{exchange.name} has published it for `fetch`, last as {versions[-1]}")
-        return "; ".join(hints)
+        return _if_affordable(exchange, partial(_search, exchange, key, step))
     if not peer.is_connected:
-        return _why_absent(key.src.worker, peer.absence, exchange.peers.connected())
+        alike = _if_affordable(exchange, partial(_workers_like, key.src.worker, exchange))
+        return f"{key.src.worker} is not connected: {peer.absence}{alike}"
     with suppress(TensorexError):
         return await peer.near_misses(key, step)
     return ""
 
 
-def _why_absent(source: WorkerName, absence: str, connected: Sequence[WorkerName]) -> str:
-    alike = get_close_matches(str(source), map(str, connected[:MOST_COMPARED]), 1)
-    return f"{source} is not connected: {absence}" + "".join(f"; did you mean {n}?" for n in alike)
+def _if_affordable(exchange: Exchange, search: Callable[[], str]) -> str:
+    """Many calls that time out together must not stall the worker, so most get no hint."""
+    now, began = time.monotonic(), time.thread_time()
+    due = max(now, _paid_off_at.get(exchange, now))
+    if (due - now) * TIME_FRACTION > BURST_SECONDS:
+        return ""
+    hint = search()
+    _paid_off_at[exchange] = due + (time.thread_time() - began) / TIME_FRACTION
+    return hint
+
+
+def _search(exchange: Exchange, key: Key, step: Step) -> str:
+    hints = compare(queue_of(key, step), exchange.outbox.table.oldest_queues(MOST_SEARCHED))
+    if versions := exchange.versions.numbers(key.name):
+        hints.append(f"{exchange.name} has published it for `fetch`, last as {versions[-1]}")
+    return "; ".join(hints)
+
+
+def _workers_like(source: WorkerName, exchange: Exchange) -> str:
+    connected = map(str, exchange.peers.connected()[:MOST_COMPARED])
+    return "".join(f"; did you mean {n}?" for n in get_close_matches(str(source), connected, 1))
 
 
 def compare(asked: QueueId, held: set[QueueId]) -> list[str]:

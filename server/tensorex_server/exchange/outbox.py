@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -24,6 +24,7 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.budget import NO_BYTES, Budget, Footprint, Reservation
 from tensorex_server.exchange.peers import Peers
+from tensorex_server.exchange.step_index import StepWatches
 
 log = logging.getLogger("tensorex")
 
@@ -34,15 +35,17 @@ DOUBT_SECONDS = 0.25  # how long a withdrawal waits to hear that a pushed value 
 
 
 class Outbox:
-    def __init__(
-        self, limits: Footprint, peers: Peers, is_contended: Callable[[QueueId, bool], bool]
-    ) -> None:
+    def __init__(self, limits: Footprint, peers: Peers) -> None:
         self.table: Table[Payload] = Table()
-        self.budget = Budget(limits, self.table.is_wanted, is_contended)
+        self.budget = Budget(limits, self.table.is_wanted, peers.knows_other_than)
+        self.step_watches = StepWatches(self._queues)
         self._peers = peers
         self.published = NO_BYTES  # the versions that are kept, which no receiver will free
         self._reserving: Waiters[Footprint] = Waiters()
         self._warned = 0.0
+
+    def _queues(self) -> list[QueueId]:
+        return [*(held.home for held in self.table), *self.budget.waiting]
 
     def check_fits(self, size: Footprint, published: Footprint = NO_BYTES) -> None:
         """Raise if a value can never fit beside some published versions."""
@@ -74,6 +77,8 @@ class Outbox:
             self._reserving[scope] = size
             stack.callback(self._reserving.pop, scope)
             stack.callback(Timer(WARN_SECONDS, partial(self._warn, size, route)).cancel)
+            if route.step is not None:  # a receiver that hears of it can let it pass
+                self.step_watches.note(route.queues)
             return await self.budget.reserve(size, route.queues)
 
     def _warn(self, size: Footprint, route: Route) -> None:
@@ -109,6 +114,8 @@ class Outbox:
             held = HeldValue(queue, route.keys[index], payload, sender, now, watchers)
             values.append(held)
             self.table.put(held)
+        if route.step is not None and self.step_watches.by_name:
+            self.step_watches.note(route.queues)
         if ttl is not None:
             self.expire_after(values, ttl)
         return values

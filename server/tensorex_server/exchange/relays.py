@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from typing import Any
 
-from tensorex.concurrency import CapacityLimiter, run_all
+from tensorex.concurrency import run_all
 from tensorex.errors import FailedPreconditionError, ResourceExhaustedError
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.memory.gpu import driver
@@ -17,7 +17,7 @@ from tensorex.protocol.states import BORROWED
 from tensorex.transfer.leases import Lease
 from tensorex.transports import GPU_TRANSPORT
 from tensorex.values.payloads import SLICE_BYTES, Payload, Progress
-from tensorex_server.exchange.budget import Footprint
+from tensorex_server.exchange.budget import Budget
 
 log = logging.getLogger("tensorex")
 
@@ -28,9 +28,9 @@ def is_worth_overlapping(lease: Lease) -> bool:
 
 
 class Relays:
-    def __init__(self, endpoint: Endpoint, limits: Footprint) -> None:
+    def __init__(self, endpoint: Endpoint, budget: Budget) -> None:
         self._endpoint = endpoint
-        self._limiter, self._device_limiter = map(CapacityLimiter, limits)
+        self._headroom, self._device_headroom = budget.headroom, budget.device_headroom
         self.count = 0
 
     async def hold(
@@ -40,12 +40,9 @@ class Relays:
         await lease.open(b"")
         if lease.payload is not None:
             return await use(lease.payload)
-        # Its sender's `memory` admitted it, so a value above our limit passes, but alone.
         descriptor = lease.descriptor
-        taken = (
-            0 if descriptor.nbytes <= SMALL_BYTES else min(descriptor.nbytes, self._limiter.limit)
-        )
-        await self._limiter.take(taken)
+        if taken := 0 if descriptor.nbytes <= SMALL_BYTES else descriptor.nbytes:
+            await self._headroom.take("relay", taken)
         self.count += 1
         try:
             with ExitStack() as stack:
@@ -64,12 +61,12 @@ class Relays:
                 await run_all([read(), use(payload)])
         finally:
             self.count -= 1
-            self._limiter.give(taken)
+            self._headroom.give("relay", taken)
 
     async def _buffers(self, lease: Lease, uuid: bytes, stack: ExitStack) -> list[Region | None]:
         gpu = await self.gpu_for(lease, uuid)
-        if gpu is not None and self._device_limiter.try_take(lease.gpu_bytes):
-            stack.callback(self._device_limiter.give, lease.gpu_bytes)
+        if gpu is not None and self._device_headroom.try_take("relay", lease.gpu_bytes):
+            stack.callback(self._device_headroom.give, "relay", lease.gpu_bytes)
             try:
                 return await lease.buffers_on(gpu)
             except (ResourceExhaustedError, FailedPreconditionError) as error:
@@ -78,6 +75,6 @@ class Relays:
 
     async def gpu_for(self, lease: Lease, uuid: bytes) -> int | None:
         """The client's GPU, if this daemon can keep a value's device parts there."""
-        wanted = 0 < lease.gpu_bytes <= self._device_limiter.limit
+        wanted = 0 < lease.gpu_bytes <= self._device_headroom.limit
         usable = wanted and GPU_TRANSPORT in self._endpoint.transports
         return await driver.find(uuid) if usable else None

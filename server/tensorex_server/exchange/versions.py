@@ -90,7 +90,7 @@ class VersionStore:
     ) -> None:
         """Add a version. Those that it pushes out go only once it is whole.
 
-        If it fits only in their place, it borrows their budget, and new readers wait meanwhile.
+        If it fits only in their place, it takes headroom, and new readers wait meanwhile.
         """
         assert route.publication is not None
         name, (number, keep), budget = route.keys[0].name, route.publication, self._outbox.budget
@@ -99,10 +99,8 @@ class VersionStore:
             for version in replaced:
                 version.is_being_replaced = True
                 stack.callback(self._end_replacing, version)
-            extra = size.less(version.reservation.size for version in replaced)
             if replaced:  # in line it could wait for a receiver that waits for these versions
-                extra = Footprint(*(max(0, nbytes) for nbytes in extra))
-                reservation = budget.charge(Reservation(budget, extra, ()))
+                reservation = budget.charge(Reservation(budget, size, ()))
             else:
                 reservation = await self._outbox.reserve(size, route)
             stack.callback(budget.release, reservation)

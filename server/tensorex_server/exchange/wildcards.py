@@ -2,7 +2,8 @@
 
 Each task says once when it has a value, and joins a line. A call asks only the task at the head of
 the line, which then starts again from the back. So the turns are fair, a value costs the same
-however many tasks there are, and nothing is leased that no call is waiting for.
+however many tasks there are, and nothing is leased that no call is waiting for. A line for
+a step watches only the tasks that its name's `StepIndex` has heard of in that step.
 """
 
 from __future__ import annotations
@@ -14,11 +15,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from tensorex.errors import TensorexError
 from tensorex.keys import Key, QueueId, Step, queue_of, step_to_wire
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.endpoint import Endpoint
+from tensorex.protocol.states import UNCLAIMED
 from tensorex.protocol.table import Table
 from tensorex.transfer.leases import Doubt, Lease
 from tensorex.transfer.requests import ONCE, RETURNS, Listener, ReleaseReason, Request
@@ -26,10 +29,11 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.local_requests import LocalRequest
 from tensorex_server.exchange.peers import Peers
+from tensorex_server.exchange.step_index import StepIndex, hash_of
 
 MAX_IDLE_LINES = 1024
-# How long to wait for a task that does not answer while others have values. It grows where all
-# are slow.
+# How long a call waits for a silent task before it looks for another. It doubles each time that
+# the call moves on, so that one of many slow tasks gets to answer.
 LEAST_TIMEOUT, MOST_TIMEOUT = 0.1, 10.0
 IF_PRESENT = pb.Query(if_present=pb.Nothing())
 
@@ -41,10 +45,10 @@ class Wildcards:
         self.endpoint, self.own, self.table, self.peers = endpoint, own, table, peers
         self._lines: OrderedDict[QueueId, _Line] = OrderedDict()  # least recently used first
         self.lines_made = 0
-        self.timeout = LEAST_TIMEOUT
+        self._by_name: OrderedDict[QueueId, _StepLines] = OrderedDict()  # likewise
 
     def request(self, key: Key, queue: QueueId) -> Request:
-        if queue not in self._lines:
+        if queue not in self._lines and queue._replace(step=None) not in self._by_name:
             for peer in self.peers.in_job(queue.source.job):
                 peer.check_wildcard()
         return _AnyTaskRequest(self, key, queue)
@@ -54,17 +58,78 @@ class Wildcards:
         if len(self._lines) >= MAX_IDLE_LINES:
             oldest = next((each for each, its in self._lines.items() if not its.calls), None)
             if oldest is not None:
-                self._lines.pop(oldest).close()
-        self._lines[queue] = line = line or _Line(self, key, queue.step)
+                self._close(oldest)
+        self._lines[queue] = line = line or self._open(key, queue)
         return line
 
+    def _open(self, key: Key, queue: QueueId) -> _Line:
+        line = _Line(self, key, queue.step)
+        if queue.step is None:
+            for name in self._in_turn([self.own, *self.peers.connected()]):
+                line.watch(name)
+            return line
+        steps = self._step_lines(key, queue._replace(step=None))
+        steps.lines.setdefault(hash_of(queue.step), []).append(line)
+        holders = dict.fromkeys(steps.index.holders(queue.step))
+        own = [self.own] if self.own.job == queue.source.job else []
+        for name in self._in_turn(list(dict.fromkeys([*own, *holders, *steps.index.unindexed]))):
+            if name in holders or (
+                name == self.own and self.table.has_waiting(line.queue_at(name))
+            ):
+                line.add_ready(name)
+            else:
+                line.watch(name)
+        return line
+
+    def _in_turn(self, names: list[WorkerName]) -> list[WorkerName]:
+        """Lines that last for one call, as in steps of their own, take turns to go first."""
+        self.lines_made += 1
+        first = self.lines_made % len(names) if names else 0
+        return names[first:] + names[:first]
+
+    def _step_lines(self, key: Key, name: QueueId) -> _StepLines:
+        steps = self._by_name.pop(name, None) or _StepLines(self.peers, key)
+        if len(self._by_name) >= MAX_IDLE_LINES:
+            oldest = next((each for each, its in self._by_name.items() if not its.lines), None)
+            if oldest is not None:
+                self._by_name.pop(oldest).index.close()
+        self._by_name[name] = steps
+        return steps
+
+    def _close(self, queue: QueueId) -> None:
+        (line := self._lines.pop(queue)).close()
+        if queue.step is not None:
+            lines = self._by_name[queue._replace(step=None)].lines
+            lines[hashed := hash_of(queue.step)].remove(line)
+            if not lines[hashed]:
+                del lines[hashed]
+
     def welcome(self, name: WorkerName) -> None:
-        for line in self._lines.values():
-            line.watch(name)
+        for queue, line in self._lines.items():
+            if queue.step is None:
+                line.watch(name)
+        for steps in self._by_name.values():
+            steps.index.follow(name)
 
     def drop_step(self, step: Step) -> None:
         for queue in [each for each in self._lines if each.step == step]:
-            self._lines.pop(queue).close()
+            self._close(queue)
+
+
+class _StepLines:
+    """The lines of one name that have a step, by that step's hash."""
+
+    def __init__(self, peers: Peers, key: Key) -> None:
+        self.lines: dict[int, list[_Line]] = {}
+        self.index = StepIndex(peers, replace(key, incarnation=0), self._hear)
+
+    def _hear(self, step_hash: int | None, name: WorkerName) -> None:
+        if step_hash is None:
+            for line in chain.from_iterable(self.lines.values()):
+                line.watch(name)
+        else:
+            for line in list(self.lines.get(step_hash, ())):
+                line.add_ready(name)
 
 
 class _Line:
@@ -76,20 +141,31 @@ class _Line:
         self.ready: OrderedDict[WorkerName, None] = OrderedDict()
         self.waiting: deque[_AnyTaskRequest] = deque()
         self._watched: dict[WorkerName, Callable[[], None]] = {}  # each with what ends the watch
-        self._asked: set[WorkerName] = set()
+        self._asked: dict[WorkerName, _AnyTaskRequest] = {}
+        self._polled: dict[WorkerName, float] = {}  # each with when it was asked to say so again
         self._is_closed = False
-        # Lines that last for one call, as in steps of their own, take turns to go first.
-        names = [wildcards.own, *wildcards.peers.connected()]
-        names = [name for name in names if name.job == key.src.worker.job]
-        wildcards.lines_made += 1
-        first = wildcards.lines_made % len(names) if names else 0
-        for name in names[first:] + names[:first]:
+
+    def _is_new(self, name: WorkerName) -> bool:
+        is_known = name in self._watched or name in self.ready or name in self._asked
+        return not (is_known or self._is_closed) and name.job == self._key.src.worker.job
+
+    def add_ready(self, name: WorkerName) -> None:
+        if self._is_new(name):
+            self.ready[name] = None
+            self.serve()
+
+    def poll_ready(self) -> None:
+        """Have every task in line say again that it has a value. Those that are busy drop out."""
+        while self.ready:
+            name = self.ready.popitem(last=False)[0]
+            self._polled[name] = time.monotonic()
             self.watch(name)
 
+    def queue_at(self, name: WorkerName) -> QueueId:
+        return queue_of(self._key_of(name), self._step)
+
     def watch(self, name: WorkerName) -> None:
-        if self._is_closed or name.job != self._key.src.worker.job:
-            return
-        if name in self._watched or name in self.ready or name in self._asked:
+        if not self._is_new(name):
             return
         key, peer = self._key_of(name), self._wildcards.peers.other(name)
         if peer is None:
@@ -105,6 +181,7 @@ class _Line:
 
     def _on_answer(self, name: WorkerName, answer: pb.Message | None) -> None:
         self._watched.pop(name, None)
+        polled = self._polled.pop(name, None)
         if answer is None:  # its connection broke, and there may be another
             self.watch(name)
         elif answer.HasField("error"):
@@ -112,14 +189,19 @@ class _Line:
         else:
             self.ready[name] = None
             self.serve()
+            if polled is not None and name in self.ready:
+                call = next((c for c in self._asked.values() if c.is_slower_than(polled)), None)
+                if call is not None:
+                    self.ready.move_to_end(name, last=False)
+                    call.move_on()
 
     def serve(self) -> None:
         while self.waiting and self.ready:
             name = self.ready.popitem(last=False)[0]
             peer = self._wildcards.peers.other(name)
             if peer is None or peer.connections:  # else it is watched again when it is back
-                self._asked.add(name)
-                self.waiting.popleft().ask(self._request_to(name))
+                call = self._asked[name] = self.waiting.popleft()
+                call.ask(self._request_to(name))
 
     def _request_to(self, name: WorkerName) -> Request:
         wildcards, key = self._wildcards, self._key_of(name)
@@ -133,7 +215,7 @@ class _Line:
         return request
 
     def done_with(self, name: WorkerName, *, keeps_its_turn: bool) -> None:
-        self._asked.discard(name)
+        self._asked.pop(name, None)
         if keeps_its_turn:
             self.ready[name] = None
             self.ready.move_to_end(name, last=False)
@@ -158,6 +240,8 @@ class _AnyTaskRequest(Request, Listener):
 
     _inner: Request | None = None
     _has_seen_value = False
+    _timeout = LEAST_TIMEOUT
+    _silent_since: float | None = None
 
     def __init__(self, wildcards: Wildcards, key: Key, queue: QueueId) -> None:
         super().__init__(key, queue, ONCE)
@@ -172,26 +256,41 @@ class _AnyTaskRequest(Request, Listener):
     def ask(self, inner: Request) -> None:
         self._inner, self.source, self._has_seen_value = inner, inner.source, False
         inner.listener = self
-        self._asked = time.monotonic()
+        self._silent_since = time.monotonic()
         self._start_timer()
         inner.start()
 
     def _start_timer(self) -> None:
         loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(self._wildcards.timeout, self._on_silence)
+        self._timer = loop.call_later(self._timeout, self._on_timer)
 
-    def _on_silence(self) -> None:
-        if self._line.ready:
-            self._wildcards.timeout = min(2 * self._wildcards.timeout, MOST_TIMEOUT)
-            self.renew()
-        else:
-            self._start_timer()
+    def _on_timer(self) -> None:
+        self._start_timer()
+        if self._silent_since is not None:
+            self._line.poll_ready()
+        elif self._line.ready and (peer := self._wildcards.peers.other(self.source)):
+            for connection in peer.connections[:1]:  # it may have turned busy in mid-transfer
+                self._silent_since = time.monotonic()
+                connection.session.ask(partial(self._on_pong, self._inner), ping=pb.Nothing())
+
+    def _on_pong(self, inner: Request | None, _: pb.Message | None) -> None:
+        if inner is self._inner:
+            self._silent_since = None
+
+    def is_slower_than(self, polled: float) -> bool:
+        """Whether a task that was polled then, and has just answered, is by far the quicker."""
+        since, now = self._silent_since, time.monotonic()
+        may_leave = all(lease.state in UNCLAIMED for lease in self.leases.values())
+        return since is not None and may_leave and 2 * (now - polled) <= now - since
+
+    def move_on(self) -> None:
+        self._timeout = min(2 * self._timeout, MOST_TIMEOUT)
+        self.renew()
 
     def on_lease(self, lease: Lease) -> None:
-        self._timer.cancel()
-        self._has_seen_value, wildcards = True, self._wildcards
-        took = time.monotonic() - self._asked
-        wildcards.timeout = min(max(LEAST_TIMEOUT, 0.8 * wildcards.timeout, 3 * took), MOST_TIMEOUT)
+        self._has_seen_value, self._silent_since = True, None
+        if lease.state not in UNCLAIMED:
+            self._timer.cancel()
         self._add(lease)
 
     def on_lost(self, lease: Lease, was_forwarded: bool) -> Doubt:

@@ -74,6 +74,9 @@ class _WorkerCollector(Collector):
             "buffer_limit_bytes", "The limit, at which sends wait.", *outbox.budget.limits
         )
         yield _by_memory("pool_bytes", "The pool's slabs, touched or not.", *pools)
+        yield _gauge("headroom_bytes", "In use beyond the limit.", totals.headroom_bytes)
+        yield _gauge("idle_bytes", "Of the pool, touched and free.", totals.idle_bytes)
+        yield _gauge("shared_bytes", "Allocated for this process's slabs.", totals.shared_bytes)
         yield _gauge("cached_bytes", "Cached of other workers' versions.", totals.cached_bytes)
 
         oldest = outbox.table.oldest_value()

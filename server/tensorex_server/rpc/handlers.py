@@ -20,10 +20,12 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex.v1.transport_pb2 import Accepts
 from tensorex_server.exchange.core import Exchange
 from tensorex_server.exchange.near_misses import near_misses
+from tensorex_server.exchange.step_index import StepWatch
 from tensorex_server.rpc.clients import SENDS, ClientState
 from tensorex_server.rpc.served_requests import Origin, ServedRequest, ServedRequests, refuse
 
 MAX_WINDOW = 1024
+MAX_STEP_WATCHES = 65_536
 
 
 def parse_key(request: pb.RecvTensorRequest) -> tuple[Key, Step]:
@@ -58,7 +60,9 @@ class WorkerHandlers:
         self._exchange, self._served, self._connection = exchange, served, connection
         self._asker = connection.session.peer.incarnation
         self._transports: frozenset[str] = frozenset()
+        self._step_watches: dict[QueueId, StepWatch] = {}
         connection.session.route_to(self)
+        connection.session.on_close.append(self._end_step_watches)
         connection.session.on_close.append(lambda: served.on_connection_lost(connection))
 
     def on_request(
@@ -98,6 +102,28 @@ class WorkerHandlers:
 
     def on_await_value(self, request: pb.RecvTensorRequest) -> asyncio.Future[None]:
         return self._exchange.await_value(*parse_key(request))
+
+    def on_steps(self, asked: pb.Steps) -> asyncio.Future[Reply]:
+        self._exchange.check_source(key := Key.parse(asked.key))
+        name, watches = queue_of(key, None), self._step_watches
+        if asked.from_start and name in watches:
+            watches.pop(name).close()
+        if name not in watches:
+            if len(watches) >= MAX_STEP_WATCHES:
+                watches.pop(next(iter(watches))).close()
+            watches[name] = StepWatch(self._exchange.outbox.step_watches, name)
+        watch = watches[name]
+
+        def end_if_cancelled(answer: asyncio.Future[Reply]) -> None:
+            if answer.cancelled() and watches.get(name) is watch:
+                watches.pop(name).close()
+
+        (answer := watch.next_answer()).add_done_callback(end_if_cancelled)
+        return answer
+
+    def _end_step_watches(self) -> None:
+        while self._step_watches:
+            self._step_watches.popitem()[1].close()
 
     async def on_near_misses(self, request: pb.RecvTensorRequest) -> Reply:
         return {"hint": await near_misses(self._exchange, *parse_key(request))}

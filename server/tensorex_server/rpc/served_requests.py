@@ -33,12 +33,17 @@ from tensorex.transfer.requests import (
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.core import Exchange
+from tensorex_server.exchange.local_requests import QueryRequest
 
 # A value that its receiver may have used stays leased for this long after its connection, for
 # the receiver to redial and ack it.
 GRACE_SECONDS = 1.5 * REDIAL_SECONDS
 # One for any task stays longer, since the next task, unlike the same one, cannot tell a repeat.
 ANY_TASK_GRACE_SECONDS = 3.0
+LEAST_PATIENCE, MOST_PATIENCE = (
+    0.5,
+    4.0,
+)  # seconds for which a stalled asker may keep others waiting
 PUSHED_BYTES = 8 * MIB  # to one request, and not yet acked
 
 
@@ -63,6 +68,7 @@ class ServedRequest(Listener):
     _withdrawn: dict[int, Origin] | None = None  # values whose ack may yet come
     _pushed_bytes = 0
     _is_closing = False
+    patience = LEAST_PATIENCE
     is_overdue = False  # a lease has outlived its ttl
     on_settled: Callable[[], None] | None = None  # once its asker has gone, at any change
 
@@ -160,6 +166,35 @@ class ServedRequest(Listener):
             )
             raise
 
+    @property
+    def holds_headroom(self) -> bool:
+        if isinstance(self.request, QueryRequest):
+            lease = self.request.oldest
+            return bool(lease and lease.payload and lease.descriptor.nbytes)
+        return any(not each.task.done() for each in (self._relaying or {}).values())
+
+    @property
+    def stages(self) -> bool:
+        offers = (self.connection.outbound.offers.get(LeaseId(self._id, n)) for n in self._sent)
+        return any(offer and offer.staged_windows for offer in offers)
+
+    def give_way(self) -> None:
+        """Free what is held for an asker that has stalled. It starts again when it wakes."""
+        # Longer each time, or two that stall by turns could keep each other from ever finishing.
+        self.patience = min(2 * self.patience, MOST_PATIENCE)
+        request, outbound = self.request, self.connection.outbound
+        if isinstance(request, QueryRequest):
+            for sequence in self._sent:
+                outbound.end(self._id, sequence)
+            return request.let_go()
+        was_read = [n for n in self._relaying or () if request.leases[n].state in MAY_BE_USED]
+        for sequence in was_read:  # only its ack is missing
+            assert self._relaying is not None
+            outbound.end(self._id, sequence)
+            self._relaying[sequence].task.cancel()
+        if not was_read:
+            request.renew()
+
     def _end_lease(self, sequence: int) -> bool:
         """Returns whether the asker had been told of it."""
         if (pushed := self._sent.pop(sequence, None)) is None:
@@ -173,6 +208,7 @@ class ServedRequest(Listener):
 
     def acknowledge(self, sequence: int, origin: Origin | None) -> None:
         self._end_lease(sequence)
+        self.patience = LEAST_PATIENCE
         if (lease := self.request.leases.get(sequence)) is not None:
             if self.connection.session.peer_is_worker:
                 self._exchange.bytes_sent += lease.descriptor.nbytes

@@ -18,7 +18,7 @@ from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.forks import guard_endpoint
 from tensorex.limits import MAX_CONNECTIONS
 from tensorex.net.addresses import Address
-from tensorex.net.dialing import SERVER_OPTIONS, SERVICE
+from tensorex.net.dialing import SERVER_OPTIONS, SERVICE, check_grpc_can_start
 from tensorex.net.endpoint import Endpoint
 from tensorex_server.rpc.admission import Admission, Context, abort_with
 from tensorex_server.rpc.sessions import Sessions
@@ -59,6 +59,7 @@ class StragglerInterceptor(grpc.aio.ServerInterceptor):
 
 class Service:
     def __init__(self, sessions: Sessions, address: Address, tensorflow: bool) -> None:
+        check_grpc_can_start()
         endpoint = sessions.exchange.endpoint
         self._sessions, self._admission = sessions, Admission(sessions)
         methods = self._methods_of(UnaryHandlers(sessions.exchange))

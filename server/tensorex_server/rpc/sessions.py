@@ -20,6 +20,7 @@ from tensorex_server.exchange.core import Exchange
 from tensorex_server.rpc.clients import ClientState
 from tensorex_server.rpc.handlers import DaemonHandlers, WorkerHandlers
 from tensorex_server.rpc.served_requests import ServedRequests
+from tensorex_server.rpc.stalls import StallWatch
 
 log = logging.getLogger("tensorex")
 MAX_ABSENT_CLIENTS = 1024
@@ -29,6 +30,7 @@ class Sessions:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange, self._endpoint = exchange, exchange.endpoint
         self._served = ServedRequests(exchange)
+        StallWatch(exchange, self._served)
         self._clients: OrderedDict[int, ClientState] = OrderedDict()
         self.connections: dict[Connection, asyncio.Future[None]] = {}  # each with its end
         self.closing = asyncio.Event()

@@ -56,6 +56,11 @@ class _NoControlChannel:
     def tell(self, message: Message) -> None:
         raise TransportError("a unary caller cannot be told")
 
+    tell_by_grpc = tell
+
+    async def ping(self) -> None:
+        raise TransportError("a unary caller cannot be asked")
+
     def accept_wire(self, wire: Wire) -> None:
         wire.close()
 

@@ -27,6 +27,7 @@ from tensorex.transfer.requests import ONCE, ReleaseReason, Request
 from tensorex.transports import CONTROL_TRANSPORT
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload, tombstone
+from tensorex_server.exchange.budget import Budget, Footprint, Reservation
 from tensorex_server.exchange.local_requests import LocalRequest
 from tensorex_server.exchange.outbox import Held, describe, log_drops
 from tensorex_server.tensorflow.server import TensorFlowServer
@@ -38,17 +39,24 @@ MAX_PULLS = 4096  # under way, or waiting for their `recv`
 class InboxLimits:
     """Bounds the pulls from all of a worker's TensorFlow peers together."""
 
-    def __init__(self, memory: int) -> None:
-        self._memory = memory
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
         self.pulls = 0  # under way
-        self.held: dict[Held, int] = {}  # each with its size
+        self.held: dict[Held, Reservation] = {}
+
+    def add(self, held: Held, nbytes: int) -> None:
+        """Its size was unknown until it came, so it is charged whether or not it fits."""
+        self.held[held] = self._budget.charge(Reservation(self._budget, Footprint(nbytes), ()))
+
+    def remove(self, held: Held) -> None:
+        self._budget.release(self.held.pop(held))
 
     def check(self) -> None:
         remedy = "receive them, or `cleanup` their steps"
         if self.pulls + len(self.held) >= MAX_PULLS:
             raise ResourceExhaustedError(f"{MAX_PULLS} pulls from TensorFlow are open: {remedy}")
-        untaken = sum(size for held, size in self.held.items() if not held.is_leased)
-        if untaken >= self._memory:
+        untaken = sum(its.size.memory for held, its in self.held.items() if not held.is_leased)
+        if untaken >= self._budget.limits.memory:
             raise ResourceExhaustedError(
                 f"values from TensorFlow that no call took fill `memory` "
                 f"({format_size(untaken)}): {remedy}"
@@ -66,7 +74,6 @@ class TensorFlowPeer(TensorFlowServer):
         self.table: Table[Payload] = Table()
         self.lines: dict[QueueId, Waiters[None]] = {}
         self._pulls: dict[QueueId, asyncio.Task[None]] = {}
-        self._nbytes = 0
 
     def check_call(self, step: Step, *, is_plain: bool = True) -> None:
         if not (is_plain and isinstance(step, int)):
@@ -120,14 +127,10 @@ class TensorFlowPeer(TensorFlowServer):
             payload = payload_in(reply)
         except InvalidArgumentError as error:
             payload = tombstone(error.reworded(f"the tensor from {self} was dropped: {error}"))
-        held = HeldValue(queue, key, payload, self, time.monotonic(), (self._forget,))
-        nbytes = self._limits.held[held] = payload.descriptor.nbytes
-        self._nbytes += nbytes
+        held = HeldValue(queue, key, payload, self, time.monotonic(), (self._limits.remove,))
+        self._limits.add(held, nbytes := payload.descriptor.nbytes)
         self._received[CONTROL_TRANSPORT] += nbytes
         self.table.put(held)
-
-    def _forget(self, held: Held) -> None:
-        self._nbytes -= self._limits.held.pop(held)
 
     def drop_step(self, step: Step, error: TensorexError) -> None:
         for queue in [each for each in self._pulls if each.step == step]:
@@ -143,7 +146,6 @@ class TensorFlowPeer(TensorFlowServer):
             self.table.withdraw(held, error)
 
     def describe(self, stats: pb.Stats, *, in_full: bool) -> None:
-        stats.buffered_bytes += self._nbytes
         stats.leases += self.table.leases
         for held in self.table if in_full else ():
             describe(stats, held, held.key.incarnation)

@@ -42,7 +42,7 @@ def _new_slab(gpu: int, nbytes: int) -> Slab:
 class Devices:
     def __init__(self) -> None:
         self._pools: dict[tuple[int, bool], Pool] = {}
-        self._buffers = CapacityLimiter(BUFFERS)
+        self.staging_limiter = CapacityLimiter(BUFFERS)
         self._pinned: dict[Block, int | None] = {}  # with the GPU; None if pinning failed
         self._pinning = threading.Lock()
 
@@ -72,11 +72,11 @@ class Devices:
     @asynccontextmanager
     async def buffer(self, gpu: int, nbytes: int) -> AsyncIterator[Region]:
         """A staging buffer on a GPU, of up to BUFFER_BYTES."""
-        await self._buffers.take(1)
+        await self.staging_limiter.take(1)
         try:
             yield (await self.allocate(gpu, nbytes)).region()
         finally:
-            self._buffers.give(1)
+            self.staging_limiter.give(1)
 
     async def copy(self, gpu: int, sources: Sequence[Region], targets: Sequence[Region]) -> None:
         """Copy on streams of one GPU. The regions are held until the device has finished."""

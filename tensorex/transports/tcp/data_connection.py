@@ -19,7 +19,8 @@ from tensorex.errors import LeaseLostError, TransportError
 from tensorex.memory.fences import reading
 from tensorex.memory.regions import Region, batches, select
 from tensorex.quantities import KIB, MIB
-from tensorex.transports.tcp.sockets import break_on_silence, hang_up, tune
+from tensorex.transports.tcp.progress import hang_up
+from tensorex.transports.tcp.sockets import break_on_silence, tune
 
 PIPE_BYTES = MIB
 
@@ -105,10 +106,10 @@ class DataConnection:
         break_on_silence(sock, timeout)
         # Unsent bytes fall out of the CPU's cache, so keep few. Bytes in flight are not limited.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 * KIB)
-        self._sock = sock
+        self.socket = sock
 
     def fetch(self, ticket: int, targets: RegionChain, start: int, end: int) -> None:
-        self._sock.sendall(_REQUEST.pack(ticket, start, end))
+        self.socket.sendall(_REQUEST.pack(ticket, start, end))
         for regions in targets.cut(start, end):
             self._fill([region.view() for region in regions])
 
@@ -138,24 +139,24 @@ class DataConnection:
         return True
 
     def _fill(self, views: list[memoryview]) -> None:
-        _move(views, lambda rest: self._sock.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+        _move(views, lambda rest: self.socket.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
 
     def _sender(self, stack: ExitStack) -> Callable[[Sequence[Region]], None]:
         try:
-            return stack.enter_context(closing(Splicer(self._sock))).send
+            return stack.enter_context(closing(Splicer(self.socket))).send
         except OSError:
             return self._send_copy
 
     def _send_copy(self, regions: Sequence[Region]) -> None:
         views = [region.view() for region in regions]
-        _move(views, lambda rest: self._sock.sendmsg(rest, (), socket.MSG_NOSIGNAL))
+        _move(views, lambda rest: self.socket.sendmsg(rest, (), socket.MSG_NOSIGNAL))
 
     def interrupt(self) -> None:
-        hang_up(self._sock)
+        hang_up(self.socket)
 
     def close(self) -> None:
         """Call it only when no thread uses the socket, since its fd may then be reused."""
-        self._sock.close()
+        self.socket.close()
 
 
 class _TlsDataConnection(DataConnection):
@@ -163,14 +164,14 @@ class _TlsDataConnection(DataConnection):
 
     def _fill(self, views: list[memoryview]) -> None:
         for view in views:
-            _move([view], lambda rest: self._sock.recv_into(rest[0]))
+            _move([view], lambda rest: self.socket.recv_into(rest[0]))
 
     def _sender(self, stack: ExitStack) -> Callable[[Sequence[Region]], None]:
         return self._send_copy
 
     def _send_copy(self, regions: Sequence[Region]) -> None:
         for region in regions:
-            self._sock.sendall(region.view())
+            self.socket.sendall(region.view())
 
 
 def data_connection_on(sock: socket.socket, timeout: int) -> DataConnection:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import secrets
 import socket
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -15,20 +15,22 @@ from functools import partial
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import run_all
-from tensorex.errors import TransportError
+from tensorex.errors import ResourceExhaustedError, TransportError
 from tensorex.limits import GREETING_SECONDS
 from tensorex.memory.regions import Region
 from tensorex.quantities import MIB
-from tensorex.threads import call_on, waiters
+from tensorex.threads import call_on, start_thread, waiters
 from tensorex.transports.base import (
     ControlChannel,
     PromptManager,
     RemoteMemoryManager,
     Transport,
     TransportContext,
+    holds,
     require_host,
     unpack,
 )
+from tensorex.transports.open_files import check_spare_files
 from tensorex.transports.tcp.data_connection import (
     HOLDER_TIMEOUT,
     READER_TIMEOUT,
@@ -36,11 +38,13 @@ from tensorex.transports.tcp.data_connection import (
     RegionChain,
     data_connection_on,
 )
+from tensorex.transports.tcp.progress import unless_silent
 from tensorex.transports.tcp.sockets import SECRET_BYTES, Listener, dial, fingerprint, receive
-from tensorex.transports.tcp.wire import wire_on
+from tensorex.transports.tcp.wire import TcpWire, wire_on
 from tensorex.transports.wire import Wire
-from tensorex.v1.transport_pb2 import TcpDial, TcpOptions
+from tensorex.v1.transport_pb2 import TcpDial, TcpOptions, TcpProgress
 
+log = logging.getLogger("tensorex")
 CONNECTIONS = max(2, min(4, len(os.sched_getaffinity(0)) // 2))
 STRIPE_BYTES = 32 * MIB  # the most that a small transfer waits behind a large one
 
@@ -75,6 +79,7 @@ class TcpManager(PromptManager):
         self._busy: set[DataConnection] = set()
         self._limit = asyncio.Semaphore(CONNECTIONS)
         self._stopped = False
+        self._wire: TcpWire | None = None
 
     async def stop(self) -> None:
         self._stopped = True
@@ -96,34 +101,52 @@ class TcpManager(PromptManager):
         try:
             if not await receive(sock, 1, GREETING_SECONDS):
                 raise TransportError("the data port turned the connection away")
-            return wire_on(sock, self._pool)
+            return self._wire_on(sock)
         except BaseException:
             sock.close()
             raise
 
+    def hear(self, message: Packed) -> bool:
+        if (is_progress := holds(message, TcpProgress)) and self._wire is not None:
+            self._wire.bytes_due = unpack(message, TcpProgress).bytes_acked
+        return is_progress
+
     async def answer(self, question: Packed) -> TcpDial | None:
         asked = unpack(question, TcpDial)
-        if (ip := self.control.dialed_ip) is None:
+        if self.control.dialed_ip is None:
             on_admitted = self._accept_wire if asked.wire else self._serve
             return TcpDial(port=self._expect(asked.secret, on_admitted))
-        self._serve(await dial(ip, asked.port, asked.secret, self._tls, self.control.dialed_name))
+        self._serve(await dial(self.control, asked.port, asked.secret, self._tls))
         return None
 
     def _accept_wire(self, sock: socket.socket) -> None:
         with suppress(OSError):
             sock.send(b"w", 0 if self._tls else socket.MSG_NOSIGNAL)
-        self.control.accept_wire(wire_on(sock, self._pool))
+        self.control.accept_wire(self._wire_on(sock))
+
+    def _wire_on(self, sock: socket.socket) -> Wire:
+        def report(nbytes: int) -> None:
+            self.control.tell_by_grpc(TcpProgress(bytes_acked=nbytes))
+
+        self._wire = wire_on(sock, self._pool)
+        self._wire.report = report
+        return self._wire
 
     def _serve(self, sock: socket.socket) -> None:
         connection, loop = data_connection_on(sock, HOLDER_TIMEOUT), asyncio.get_running_loop()
-        self._busy.add(connection)
 
         def serve() -> None:
             connection.serve(self._offers)
             call_on(loop, self._busy.discard, connection)
             call_on(loop, connection.close)
 
-        threading.Thread(target=serve, name="tensorex-tcp", daemon=True).start()
+        try:
+            start_thread(serve, "tensorex-tcp")
+        except ResourceExhaustedError as error:
+            connection.close()  # so that the reader goes on to its next transport
+            log.warning("a data connection cannot be served: %s", error)
+        else:
+            self._busy.add(connection)
 
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]
@@ -138,9 +161,9 @@ class TcpManager(PromptManager):
                 start = starts.popleft()
                 end = min(start + stripe, chain.nbytes)
                 async with self._data_connection() as connection:
-                    await waiters.run(
-                        partial(connection.fetch, ticket, chain, start, end), connection.interrupt
-                    )
+                    job = partial(connection.fetch, ticket, chain, start, end)
+                    work = waiters.run(job, connection.interrupt)
+                    await unless_silent(connection.socket, self.control.ping, work)
 
         await run_all(fetch() for _ in range(min(CONNECTIONS, len(starts))))
 
@@ -168,9 +191,9 @@ class TcpManager(PromptManager):
 
     async def _connect(self, *, wire: bool = False) -> socket.socket:
         secret = secrets.token_bytes(SECRET_BYTES)
-        if (ip := self.control.dialed_ip) is not None:
+        if self.control.dialed_ip is not None:
             port = unpack(await self.control.ask(TcpDial(secret=secret, wire=wire)), TcpDial).port
-            return await dial(ip, port, secret, self._tls, self.control.dialed_name)
+            return await dial(self.control, port, secret, self._tls)
         arrivals: asyncio.Queue[socket.socket] = asyncio.Queue()
         try:
             port = self._expect(secret, arrivals.put_nowait)
@@ -186,6 +209,7 @@ class TcpManager(PromptManager):
 
     def _expect(self, secret: bytes, on_admitted: Callable[[socket.socket], None]) -> int:
         assert self._listener is not None
+        check_spare_files()
         if len(secret) != SECRET_BYTES:
             raise TransportError(f"the secret of a TcpDial must be {SECRET_BYTES} bytes")
         self._expected = {known for known in self._expected if known in self._listener.expected}

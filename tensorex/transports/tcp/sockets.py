@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import hashlib
-import select
 import socket
 import ssl
 from collections.abc import Callable
@@ -21,6 +20,9 @@ from tensorex.forks import guard_socket
 from tensorex.limits import GREETING_SECONDS, MAX_UNAUTHENTICATED
 from tensorex.threads import waiters
 from tensorex.tls import Tls
+from tensorex.transports.base import ControlChannel
+from tensorex.transports.open_files import check_spare_files
+from tensorex.transports.tcp.progress import hang_up, is_readable, unless_silent
 
 _IDLE_SECONDS = 30
 SECRET_BYTES = 16
@@ -45,18 +47,6 @@ def break_on_silence(sock: socket.socket, seconds: int) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
 
 
-def hang_up(sock: socket.socket) -> None:
-    """Wake the thread that is blocked on a socket."""
-    with suppress(OSError):
-        # Not `SSLSocket.shutdown`, which would turn TLS off while that thread uses it.
-        socket.socket.shutdown(sock, socket.SHUT_RDWR)
-
-
-def _is_readable(sock: socket.socket) -> bool:
-    (poller := select.poll()).register(sock, select.POLLIN)
-    return bool(poller.poll(0))
-
-
 async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
     """Read a few bytes, after any TLS handshake. A close or `seconds` of silence leave fewer."""
     loop, is_late, data = asyncio.get_running_loop(), False, b""
@@ -75,7 +65,7 @@ async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
             try:
                 await asyncio.wait([ready], timeout=seconds)
                 # Ask the socket too, since the timeout may mean only that this loop was busy.
-                is_late = not (ready.done() or _is_readable(sock))
+                is_late = not (ready.done() or is_readable(sock))
             finally:
                 loop.remove_reader(sock.fileno())
                 loop.remove_writer(sock.fileno())
@@ -148,8 +138,11 @@ def fingerprint(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
-async def dial(ip: str, port: int, secret: bytes, tls: Tls | None, name: str) -> socket.socket:
-    """Connect to a data port, whose certificate must bear `name` if there is TLS."""
+async def dial(control: ControlChannel, port: int, secret: bytes, tls: Tls | None) -> socket.socket:
+    """Connect to the data port of the peer that this end dialled."""
+    check_spare_files()
+    ip, name = control.dialed_ip, control.dialed_name
+    assert ip is not None
     sock = socket.socket(_family(ip))
     if tls is not None:
         sock = tls.calling.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False)
@@ -163,7 +156,7 @@ async def dial(ip: str, port: int, secret: bytes, tls: Tls | None, name: str) ->
 
     try:
         # Not `sock_connect`: it starts libuv's threads, and a forked child then crashes at exit.
-        await waiters.run(connect, partial(hang_up, sock))
+        await unless_silent(sock, control.ping, waiters.run(connect, partial(hang_up, sock)))
     except BaseException as error:
         sock.close()
         if not isinstance(error, OSError):

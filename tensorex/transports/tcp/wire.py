@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import socket
 import ssl
-import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,12 +13,13 @@ from tensorex.memory.allocator import ALIGNMENT
 from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
 from tensorex.transports.socket_wire import READ_BYTES, SocketWire, eager_size, pack_header
+from tensorex.transports.tcp.progress import is_readable, tcp_info
 from tensorex.transports.tcp.sockets import tune
-from tensorex.transports.wire import EagerData, Wire
+from tensorex.transports.wire import EagerData
 
 CHECK_SECONDS = 1.0
 MAX_SILENT_CHECKS = 6
-_INFO = struct.Struct("2xB53xI")  # of tcp_info: retransmits, and last_ack_recv in milliseconds
+MAX_STARVED_CHECKS = 4
 _PADDING = bytes(ALIGNMENT)
 _MAX_REGIONS = 500  # each with its padding, in one system call
 
@@ -30,16 +30,25 @@ class TcpWire(SocketWire):
         super().__init__(sock)
         self._pool = pool
         self._arriving: tuple[bytes, Region] | None = None
-        self._filled = self._silent_checks = 0
+        self._filled = self._silent_checks = self._starved_checks = 0
+        self.report: Callable[[int], None] = lambda _: None  # sets `bytes_due` at the other end
+        self.bytes_due = 0
+        self._last = tcp_info(sock)
         self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
 
     def _check_path(self) -> None:
         """Unlike `break_on_silence`, this spares a peer that is merely not reading."""
-        info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
-        retransmissions, unanswered = _INFO.unpack(info)
-        is_silent = retransmissions and unanswered >= 1000 * CHECK_SECONDS
+        last, info = self._last, tcp_info(self._sock)
+        self._last = info
+        if info.bytes_acked != last.bytes_acked:
+            self.report(info.bytes_acked)
+        is_silent = info.retransmits and info.last_ack_recv >= 1000 * CHECK_SECONDS
         self._silent_checks = self._silent_checks + 1 if is_silent else 0
-        if self._silent_checks >= MAX_SILENT_CHECKS and self._sink is not None:
+        # Something between the two ends has acked bytes, and kept them. A SYN counts as one.
+        is_starved = last.bytes_received == info.bytes_received < self.bytes_due - 1
+        self._starved_checks = self._starved_checks + 1 if is_starved else 0
+        is_starved = self._starved_checks >= MAX_STARVED_CHECKS and not is_readable(self._sock)
+        if (self._silent_checks >= MAX_SILENT_CHECKS or is_starved) and self._sink is not None:
             self._sink.close()
         else:
             self._check = self._loop.call_later(CHECK_SECONDS, self._check_path)
@@ -114,5 +123,5 @@ def _put_records(sock: ssl.SSLSocket, data: bytes | memoryview, _flags: int) -> 
     return sent
 
 
-def wire_on(sock: socket.socket, pool: Pool) -> Wire:
+def wire_on(sock: socket.socket, pool: Pool) -> TcpWire:
     return _TlsWire(sock, pool) if isinstance(sock, ssl.SSLSocket) else TcpWire(sock, pool)
