@@ -11,24 +11,27 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
 import click
 
-from tests.soak import journal, resources
+from tests.soak import journal, resident, resources
 from tests.soak.audit import Audit
 from tests.soak.faults import inflict_faults
 from tests.soak.fleet import Fleet
 from tests.soak.ledger import Ledger
-from tests.soak.plan import HANG_SECONDS, STREAMS
+from tests.soak.plan import HANG_SECONDS, MEMBERS, STREAMS, VISITS
 
 MOST_SHOWN = 30
+VISIT_GAP_SECONDS = 3
 
 
 class Soak:
     def __init__(self, folder):
         self.folder, self.faults, self.calm = folder, [], float("inf")
         self.samples, self.by_transport = defaultdict(list), Counter()
+        self.resident, self._is_over = [], False
 
     async def run(self, fleet, seed, seconds):
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(fleet.seats)))
@@ -37,9 +40,11 @@ class Soak:
                 tasks.create_task(seat.start())
         async with asyncio.TaskGroup() as tasks:
             sampling = tasks.create_task(self._sample(fleet))
+            tasks.create_task(self._send_visitors(fleet))
             await inflict_faults(fleet, seed, seconds, self.faults)
             sampling.cancel()
-        await self._until_all_flow()
+            await self._until_all_flow()
+            self._is_over = True
         await asyncio.gather(*(seat.ask("drain") for seat in fleet.actors))
         for received in await asyncio.gather(*(seat.ask("stop") for seat in fleet.actors)):
             self.by_transport.update(json.loads(received))
@@ -57,11 +62,19 @@ class Soak:
         while time.monotonic() < self.calm + HANG_SECONDS:
             await asyncio.sleep(3)
             news = [each for path, end in ends.items() for each in journal.read(path, offset=end)]
-            if not Ledger(news).silent_since(self.calm, STREAMS):
+            if not Ledger(news).silent_since(self.calm, STREAMS + VISITS):
                 return
+
+    async def _send_visitors(self, fleet):
+        for number in count(1):
+            await fleet.visit(number)
+            if self._is_over:
+                return
+            await asyncio.sleep(VISIT_GAP_SECONDS)
 
     async def _sample(self, fleet):
         while True:
+            self.resident.append(resident.measure(fleet.pids()))
             for seat in fleet.seats:
                 if not seat.member.is_mortal:
                     self.samples[str(seat)].append(resources.measure(seat.process.popen.pid))
@@ -75,18 +88,22 @@ class Soak:
             if "Traceback" in line or " ERROR " in line
         ]
 
-    def report(self, counts):
+    def report(self, counts, fullest):
         rows = counts + Counter(f"fault: {fault.kind}" for fault in self.faults)
         rows["MiB checked"] = rows.pop("bytes checked", 0) >> 20
         rows.update(
             {f"MiB by {name}, in last lives": n >> 20 for name, n in self.by_transport.items()}
         )
-        for name, count in sorted(rows.items()):
-            print(f"{name:<72}{count:>10,}")
+        for name, number in sorted(rows.items()):
+            print(f"{name:<72}{number:>10,}")
         print(f"\n{'early -> late':<18}" + "".join(f"{n:>16}" for n in resources.ALLOWANCES))
         for process, samples in self.samples.items():
             cells = [f"{a:.0f} -> {b:.0f}" for a, b in resources.early_and_late(samples).values()]
             print(f"{process:<18}" + "".join(f"{cell:>16}" for cell in cells))
+        print(f"\n{'nearest its bound':<66}{'MiB':>8}{'bound':>8}")
+        for group, (nbytes, bound, _) in sorted(fullest.items()):
+            if group in MEMBERS or len(group.split()) == len(MEMBERS):
+                print(f"{group:<66}{nbytes >> 20:>8,}{bound >> 20:>8,}")
 
 
 @click.command()
@@ -107,10 +124,12 @@ def main(minutes, seed, pace, keep):
     cores = (os.times().children_user + os.times().children_system) / (time.monotonic() - began)
     (soak.folder / "faults.json").write_text(json.dumps([vars(f) for f in soak.faults], indent=1))
     (soak.folder / "samples.json").write_text(json.dumps(soak.samples))
+    (soak.folder / "resident.json").write_text(json.dumps(soak.resident))
     records = [record for path in soak.folder.glob("*.jsonl") for record in journal.read(path)]
-    audit = Audit(records, soak.faults, STREAMS, soak.calm)
-    violations += soak.complaints_in_logs() + audit.violations
-    soak.report(audit.counts)
+    audit = Audit(records, soak.faults, STREAMS + VISITS, soak.calm)
+    fullest = resident.fullest(soak.resident, records)
+    violations += resident.excesses(fullest) + soak.complaints_in_logs() + audit.violations
+    soak.report(audit.counts, fullest)
     if minutes >= resources.LEAST_MINUTES:
         violations += resources.leaks(soak.samples)
     else:

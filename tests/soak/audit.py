@@ -17,6 +17,7 @@ class Audit:
         self._excuses = Excuses(ledger, faults, self._streams)
         self._check_contents()
         self._check_calls()
+        self._check_programs()
         self._check_progress(calm)
         for (name, _, _), lane in ledger.lanes.items():
             kind = self._streams[name].kind
@@ -61,6 +62,16 @@ class Audit:
         self.counts["call failed: cancelled"] = len(events["cancelled"])
         for error in events["error"]:
             self._judge("call failed", self._excuses.for_error(error), vars(error))
+
+    def _check_programs(self):
+        events = self._ledger.events
+        for fork in events["forked"]:
+            self.counts["forks"] += 1
+            if fork.status:
+                self.violations.append(f"fork: the child did not end well: {vars(fork)}")
+        self.counts.update(f"visitors: {parting.how}" for parting in events["parted"])
+        self.counts["kept for a while: results"] = sum(tick.results for tick in events["held"])
+        self.counts["kept for a while: exceptions"] = sum(tick.errors for tick in events["held"])
 
     def _check_progress(self, calm):
         """Each end makes one call at a time, so any call that hangs silences a path."""

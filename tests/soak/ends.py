@@ -2,23 +2,22 @@
 
 import asyncio
 import random
-from collections import deque
 
 import numpy as np
 
 import tensorex as tx
 from tests.soak import values
 
-KEPT_BYTES = 2 * values.MIB  # larger results are not kept, so that the soak's own memory is steady
+RETRY_SECONDS = 0.05  # or a call that is refused at once would fill the journal
 
 
 class End:
-    def __init__(self, node, stream, journal, *, seed, pace, first_serial, last_step):
+    def __init__(self, node, stream, journal, keeper, name, *, seed, pace, first_serial, last_step):
         self.node, self.stream, self._journal, self._pace = node, stream, journal, pace
-        self.dice = random.Random(f"{seed} {stream.name} {node.name} {first_serial}")
+        self.keeper = keeper
+        self.dice = random.Random(f"{seed} {stream.name} {name} {first_serial}")
         self.serial = first_serial  # the last that was sent or received
         self.last_step = last_step  # that a predecessor began
-        self._kept = deque()
 
     def note(self, event, **details):
         self._journal.note(event, self.stream.name, **details)
@@ -40,6 +39,8 @@ class End:
         except tx.TensorexError as error:
             details |= {"timeout": timeout, "message": str(error)}
             self.note("error", kind=type(error).__name__, **details)
+            if isinstance(error, tx.ResourceExhaustedError):
+                await asyncio.sleep(RETRY_SECONDS)
             return None, error
         except TimeoutError as error:
             self.note("cancelled", **details)
@@ -49,11 +50,18 @@ class End:
         """Make the next value and send it. Returns the error, if there is one."""
         self.serial += 1
         mode, value = self.dice.choice(modes), await self._make()
+        with self.keeper.holding(nbytes := values.nbytes(value)):
+            error = await self._send(call, value, mode, options)
+        if error is not None:
+            self.keeper.keep_error(self.stream.name, error, nbytes, self.dice)
+        return error
+
+    async def _send(self, call, value, mode, options):
         self.note(
             "offer",
             serial=self.serial,
             checksum=values.checksum(value),
-            nbytes=sum(tensor.nbytes for tensor in values.tensors(value)),
+            nbytes=values.nbytes(value),
             to=self.stream.to,
             mode=mode,
             **options,
@@ -75,15 +83,24 @@ class End:
     async def _make(self):
         value = values.blank(self.stream.name, self.serial, np.empty)
         if self.dice.random() < 0.3:
-            pooled = [await self.node.empty(t.shape, t.dtype) for t in values.tensors(value)]
-            value = value | {"leaves": pooled} if isinstance(value, dict) else pooled[0]
+            pooled, error = await self.attempt(lambda timeout: self._pooled(value))
+            value = value if error else pooled
         values.fill(value, self.serial, self.dice)
         return value
 
-    async def receive(self, call, **details):
+    async def _pooled(self, value):
+        pooled = [await self.node.empty(t.shape, t.dtype) for t in values.tensors(value)]
+        return value | {"leaves": pooled} if isinstance(value, dict) else pooled[0]
+
+    async def receive(self, call, *, guesses=0.4, **details):
         """`call` returns the value and what else it learnt. Returns the error, if there is one."""
         # If the guess is wrong, `out` is refused and the value must stay.
-        out = values.blank(self.stream.name, self.serial + 1) if self.dice.random() < 0.4 else None
+        is_guessed = self.dice.random() < guesses
+        out = values.blank(self.stream.name, self.serial + 1) if is_guessed else None
+        with self.keeper.holding(values.nbytes(out)):
+            return await self._receive(call, out, details)
+
+    async def _receive(self, call, out, details):
         got, error = await self.attempt(
             lambda timeout: call(out=out, timeout=timeout),
             impatience=0.4,
@@ -99,20 +116,13 @@ class End:
                 serial=self.serial,
                 checksum=values.checksum(value if out is None else _filled(out, value)),
             )
-            self._keep(value)
-        elif out is not None:
-            self._keep(out)
+            with self.keeper.holding(values.nbytes(value) if out is None else 0):
+                self.keeper.keep(self.stream.name, value, self.dice)
+            return None
+        if out is not None:
+            self.keeper.keep(self.stream.name, out, self.dice)
+        self.keeper.keep_error(self.stream.name, error, values.nbytes(out), self.dice)
         return error
-
-    def _keep(self, value):
-        """A result, or the `out` of a call that has ended, is ours to write and nobody else's."""
-        values.scribble(value)
-        if sum(tensor.nbytes for tensor in values.tensors(value)) <= KEPT_BYTES:
-            self._kept.append((value, values.checksum(value)))
-        if len(self._kept) > 2:
-            old, checksum = self._kept.popleft()
-            if values.checksum(old) != checksum:
-                self.note("changed")
 
 
 def _filled(out, value):

@@ -1,20 +1,29 @@
 """The losses, repeats and errors that docs/guarantees.md allows. Each method names the rule."""
 
 import math
+import re
 from collections import Counter, defaultdict
 
+from tests.soak.faults import FREEZES, STRAINS
 from tests.soak.ledger import is_for
-from tests.soak.plan import HANG_SECONDS
+from tests.soak.plan import HANG_SECONDS, MEMBERS
 
 ACK_SECONDS = 1.0  # in which an acknowledgement reaches its sender, if no fault is in its way
 NEWS_SECONDS = 10.0  # in which a fault is noticed: guarantee 4
 DEATHS = "kill", "sigterm"
+CAUSES = {  # what an error must say, for a spell to explain it
+    "few descriptors": re.compile("file descriptor|open files|ulimit -n"),
+    "no threads": re.compile("start (a |new )?thread"),
+}
 
 
 class Excuses:
     def __init__(self, ledger, faults, streams):
         self._ledger, self._streams = ledger, streams
-        self._faults = sorted(faults, key=lambda fault: fault.began)
+        faults = sorted(faults, key=lambda fault: fault.began)
+        self._faults = [fault for fault in faults if fault.kind not in STRAINS]
+        self._spells = [fault for fault in faults if fault.kind in CAUSES]
+        self._stalls = [fault for fault in faults if fault.kind in ("busy loop", *FREEZES)]
         self._spent = Counter()  # a fault or a notice excuses only so many values
         self._notices = defaultdict(list)
         for error in ledger.events["error"]:
@@ -172,6 +181,23 @@ class Excuses:
                 is_recent = fault.began < error.at < fault.ended + delay
                 if is_recent and fault.member in ends and fault.kind in (kinds or [fault.kind]):
                     return "a fault at one end"
+        if kind in ("ResourceExhaustedError", "UnavailableError", "NeverCameError"):
+            return self._for_low_limit(error, stream, is_receive)
+
+    def _for_low_limit(self, error, stream, is_receive):
+        ends = {error.member, *(stream.senders if is_receive else stream.receivers)}
+        relays = set()
+        if stream.kind == "versions":
+            relays = {name for name in stream.receivers if MEMBERS[name].has_daemon}
+        for spell in self._spells:
+            is_involved = spell.member in (ends | relays if spell.role == "daemon" else ends)
+            if is_involved and CAUSES[spell.kind].search(error.message):
+                heard = spell.ended + ACK_SECONDS
+                for stall in self._stalls:  # a caller hears nothing while its loop stands still
+                    if stall.member == error.member and stall.began < heard:
+                        heard = max(heard, stall.ended + ACK_SECONDS)
+                if spell.began < error.at < heard:
+                    return f"{spell.kind} at one end, and it said so"
 
     def _spend(self, what, most):
         self._spent[what] += 1

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import time
 from contextlib import ExitStack
 
 from tests.harness import Daemon, Process
@@ -76,6 +77,25 @@ class Fleet(ExitStack):
         self.actors = [seat for seat in self.seats if seat.role != "daemon"]
         for seat in self.seats:
             self.callback(seat.vacate)
+
+    def pids(self):
+        """Of the processes that run now, by member."""
+        running = [seat for seat in self.seats if seat.process is not None]
+        return {
+            name: [seat.process.popen.pid for seat in running if seat.member.name == name]
+            for name in MEMBERS
+        }
+
+    async def visit(self, number):
+        """Run one visitor to its end."""
+        path = str(self.folder / "visitors.jsonl")
+        arguments = {"visit": number, "addresses": self.addresses, "path": path} | self.options
+        with Process("-m", "tests.soak.visitor", json.dumps(arguments), env=self.env) as process:
+            deadline = time.monotonic() + HANG_SECONDS
+            while (status := process.popen.poll()) is None and time.monotonic() < deadline:
+                await asyncio.sleep(0.1)
+            (self.folder / f"visitor-{number}.log").write_text(log := process.stderr)
+        assert status == 0, f"visitor {number} ended with {status}, or None if it hung:\n{log}"
 
     def _reserve_port(self):
         """Bound but not listening, so that no stranger gets it while its worker is down."""

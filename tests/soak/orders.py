@@ -9,6 +9,14 @@ import sys
 import threading
 from contextlib import suppress
 
+from tests.soak import limits
+
+LIMITS = {
+    "limit descriptors": limits.limit_descriptors,
+    "limit threads": limits.limit_threads,
+    "lift limits": limits.lift,
+}
+
 
 def take_orders(on_other=None):
     threading.Thread(target=_listen, args=[on_other], daemon=True).start()
@@ -20,8 +28,11 @@ def _listen(on_other):
         order, *arguments = json.loads(line)
         if order == "cut":
             print(_cut(*arguments), flush=True)
+        elif order in LIMITS:
+            LIMITS[order](*arguments)
+            print("done", flush=True)
         else:
-            on_other(order)
+            on_other(order, *arguments)
     os._exit(1)  # the soak has gone
 
 

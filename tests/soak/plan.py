@@ -75,3 +75,8 @@ def _streams():
 
 
 STREAMS = list(_streams())
+# Both ends of these are clients that come for one value. Their daemons are never killed.
+VISITS = [
+    Stream("visit", "visit-from-afar", ("right:2",), ("left:2",)),
+    Stream("visit", "visit-at-home", ("left:2",), ("left:2",)),
+]

@@ -20,13 +20,14 @@ def blank(name, serial, new=np.zeros):
     """The shape of a value follows from its name and number, so a receiver can guess it."""
     dice = random.Random(f"{name} {serial // RUN}")
     (most,) = dice.choices(list(SIZES), list(SIZES.values()))
-    nbytes, dtype = dice.randint(most // 8, most), np.dtype(dice.choice(DTYPES))
+    most = max(SIZES) if name.startswith("visit") else most
+    size, dtype = dice.randint(most // 8, most), np.dtype(dice.choice(DTYPES))
     if dice.random() < 0.6:
-        return new(nbytes // dtype.itemsize if nbytes else (0, serial), dtype)
+        return new(size // dtype.itemsize if size else (0, serial), dtype)
     count = dice.choice([1, 3, 40])
     # The rank tells the count, since `fetch` would rightly fill an `out` that has fewer leaves.
-    shape = (nbytes // count // dtype.itemsize // 2, 2, *[1] * (count.bit_length() // 2))
-    leaves = [new(shape, dtype) for _ in range(count)]
+    shape = (size // count // dtype.itemsize // 2, 2, *[1] * (count.bit_length() // 2))
+    leaves = [new(shape, dtype) for _ in range(count)] + [new(1, np.int64)]  # and a label
     return {"serial": serial, "leaves": leaves, "more": (name, None, {7: 0.5})}
 
 
@@ -44,10 +45,10 @@ def serial_of(value):
     return int.from_bytes(_bytes(value)[:8].tobytes()) if value.size else value.shape[1]
 
 
-def scribble(value):
+def scribble(value, byte=0xAA):
     """Whoever else can still see this memory gets a wrong checksum."""
     for tensor in tensors(value):
-        _bytes(tensor)[::512] = 0xAA
+        _bytes(tensor)[::512] = byte
 
 
 def checksum(value):
@@ -60,6 +61,10 @@ def checksum(value):
 
 def tensors(value):
     return value["leaves"] if isinstance(value, dict) else [value]
+
+
+def nbytes(value):
+    return 0 if value is None else sum(tensor.nbytes for tensor in tensors(value))
 
 
 def _outline(value):
