@@ -28,13 +28,16 @@ from tests.proxy import Proxy
 pytestmark = pytest.mark.anyio
 MIB = 1 << 20
 EXHAUST = """
-        import resource, threading
+        import contextlib, resource, threading
         from tensorex import threads
 
         def exhaust(what):
             if what == "files":
                 limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+                resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+                with contextlib.suppress(OSError):
+                    while True:
+                        os.dup(0)
                 return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
             threading.stack_size(1 << 47)  # `ulimit -u` does not bind root
             return lambda: threading.stack_size(0)
