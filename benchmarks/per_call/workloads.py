@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cases import KIB, MIB
+from cases import CASES, KIB, MIB
 from entries import ENTRIES, Entry
 
 ARRAY = [KIB]
@@ -22,11 +22,12 @@ class Workload:
     target: float  # the most time, as a share of the first release's
     rounds: int = 50
     against_gloo: bool = False
+    is_tree: bool = False  # all of `sizes` make one value
 
     @property
     def values(self) -> int:
         """How many values an exchange's time is divided among."""
-        return 2 if self.replies == self.sizes else len(self.sizes)
+        return 1 if self.is_tree else 2 if self.replies == self.sizes else len(self.sizes)
 
 
 WORKLOADS = {
@@ -70,4 +71,21 @@ WORKLOADS |= {
     )
     for suffix, how in (("", "between embedded workers"), ("-daemons", "through two daemons"))
     for mib in (1, 16, 256)
+}
+# With no `out`, each leaf must be a result that keeps no other alive.
+WORKLOADS |= {
+    f"{name}-daemons": Workload(
+        f"{what} through two daemons",
+        ENTRIES["tensorex-daemons"],
+        sizes,
+        ACK,
+        target=1.0,
+        rounds=20,
+        is_tree=True,
+    )
+    for name, what, sizes in (
+        ("gpt2", "GPT-2", CASES["gpt2"].sizes),
+        ("4KiB-leaves", "10,000 leaves of 4 KiB", [4 * KIB] * 10_000),
+        ("64KiB-leaves", "2,000 leaves of 64 KiB", [64 * KIB] * 2000),
+    )
 }

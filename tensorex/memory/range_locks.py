@@ -8,11 +8,12 @@ forked child, and ends when its last process does.
 from __future__ import annotations
 
 import fcntl
+import mmap
 import os
 import struct
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 Range = tuple[int, int]  # an offset and a size
 EVERYTHING = (0, 0)
@@ -39,52 +40,56 @@ def others_lock(fd: int, offset: int, nbytes: int) -> Range | None:
     return None if kind == fcntl.F_UNLCK else (start, size)
 
 
-def gaps(offset: int, nbytes: int, taken: Iterable[Range]) -> Iterator[Range]:
-    """The pieces of a range that none of the `taken` ranges covers."""
-    end = offset + nbytes
-    for start, size in sorted((s, n) for s, n in taken if s < end and s + n > offset):
-        if start > offset:
-            yield offset, start - offset
-        offset = max(offset, start + size)
-    if offset < end:
-        yield offset, end - offset
+def _pages(offset: int, nbytes: int) -> slice:
+    return slice(offset // mmap.PAGESIZE, -(-(offset + nbytes) // mmap.PAGESIZE))
+
+
+def _around(taken: Range, offset: int, nbytes: int) -> list[Range]:
+    """What is left of a range on either side of another that overlaps it."""
+    sides = (offset, taken[0] - offset), (sum(taken), offset + nbytes - sum(taken))
+    return [side for side in sides if side[1] > 0]
 
 
 class RangeLocks:
     """This process's locks on one memfd. The kernel does not count locks, so this does."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, nbytes: int) -> None:
         self._fd = fd
-        self._held: Counter[Range] = Counter()
+        self._holds = np.zeros(_pages(0, nbytes).stop, np.int32)  # on each page
 
     @property
     def nbytes(self) -> int:
-        return sum(size for _, size in list(self._held))
+        return int(np.count_nonzero(self._holds)) * mmap.PAGESIZE
 
     def hold(self, offset: int, nbytes: int) -> None:
         with guard:
-            self._held[offset, nbytes] += 1
+            self._holds[_pages(offset, nbytes)] += 1
             lock(self._fd, offset, nbytes)
 
     def release(self, offset: int, nbytes: int) -> list[Range]:
         """Returns the pieces that this process no longer holds."""
         with guard:
-            self._held[offset, nbytes] -= 1
-            if self._held[offset, nbytes]:
-                return []
-            del self._held[offset, nbytes]
-            pieces = list(gaps(offset, nbytes, list(self._held)))
+            self._holds[_pages(offset, nbytes)] -= 1
+            pieces = self._not_held(offset, nbytes)
             for piece in pieces:
                 lock(self._fd, *piece, fcntl.F_UNLCK)
             return pieces
 
+    def _not_held(self, offset: int, nbytes: int) -> list[Range]:
+        holds = self._holds[pages := _pages(offset, nbytes)]
+        if not np.count_nonzero(holds):
+            return [(offset, nbytes)]
+        edges = pages.start + np.flatnonzero(np.diff(holds == 0, prepend=False, append=False))
+        runs = (edges * mmap.PAGESIZE).reshape(-1, 2).tolist()
+        return [(start, end - start) for start, end in runs]
+
     def unlocked(self, offset: int, nbytes: int) -> list[Range]:
         """The pieces of a range that no process holds, this one included."""
         with guard:
-            pending, found = list(gaps(offset, nbytes, list(self._held))), []
+            pending, found = self._not_held(offset, nbytes), []
             while pending:
                 if (other := others_lock(self._fd, *(piece := pending.pop()))) is None:
                     found.append(piece)
                 elif other[1]:
-                    pending += gaps(*piece, [other])
+                    pending += _around(other, *piece)
             return found

@@ -116,7 +116,7 @@ class SharedSlab(Slab):
         """Map a file descriptor, which the slab then owns."""
         nbytes = os.fstat(fd).st_size
         try:
-            self.locks = RangeLocks(fd) if _locks_work() else None
+            self.locks = RangeLocks(fd, nbytes) if _locks_work() else None
             address = _map(fd, nbytes)
         except OSError:
             os.close(fd)

@@ -147,6 +147,9 @@ class Table(Generic[P]):
             return [each for each in self._held.values() if each.home.step is None]
         return list(self._steps.get(step, {}).values())
 
+    def has_step(self, step: Step) -> bool:
+        return step in self._steps
+
     def requests(self, name: QueueId) -> int:
         return len(self._queues[name].requests) if name in self._queues else 0
 

@@ -8,7 +8,7 @@ import pytest
 
 import tensorex as tx
 from tensorex.net.session import Session
-from tensorex_server.exchange import near_misses, step_index
+from tensorex_server.exchange import near_misses, wildcards
 from tensorex_server.exchange.wildcards import _AnyTaskRequest as Call
 from tests.harness import Program, assert_same, eventually, noise, until_connected, workers
 
@@ -112,7 +112,7 @@ async def test_a_wildcard_leaves_a_task_that_turns_busy_in_mid_transfer():
 
 
 async def test_a_new_step_costs_the_same_messages_however_many_tasks_there_are(monkeypatch):
-    monkeypatch.setattr(step_index, "MIN_ENTRIES", 150)  # so that the index starts afresh once
+    monkeypatch.setattr(wildcards, "INDEX_ENTRIES", 150)  # so that the index starts afresh once
     sent, tell = Counter(), Session.tell
     async with AsyncExitStack() as stack:
         hub = await stack.enter_async_context(tx.Worker("hub"))

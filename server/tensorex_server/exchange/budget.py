@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import operator
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
@@ -36,6 +37,7 @@ class Footprint(NamedTuple):
         return Footprint(memory, device_memory)
 
 
+Amounts = tuple[int, int, int]  # values, and their bytes on the host and on GPUs
 NO_BYTES = Footprint()
 _footprint = lru_cache(1024)(Footprint)  # spares most sends an object
 
@@ -68,6 +70,14 @@ class _Share:
         self.values = self.memory = self.device_memory = 0
         self.names: Counter[str] = Counter()
 
+    def excess(self, most: Amounts) -> Amounts:
+        values, memory, device_memory = most
+        return (
+            max(0, self.values - values),
+            max(0, self.memory - memory),
+            max(0, self.device_memory - device_memory),
+        )
+
 
 class Budget:
     def __init__(
@@ -90,6 +100,9 @@ class Budget:
         self._easy_values = MAX_VALUES * SHARE // (SHARE + 1)
         self._easy_memory = limits.memory * SHARE // (SHARE + 1)
         self._shares: dict[WorkerName, _Share] | None = None
+        easy_device_memory = limits.device_memory * SHARE // (SHARE + 1)
+        self._whole_share = self._easy_values, self._easy_memory, easy_device_memory
+        self._excesses: dict[WorkerName, Amounts] = {}  # of the few that hold more than that
         # The sends that wait, in a line for each set of receivers.
         self._lines: dict[tuple[WorkerName, ...], OrderedDict[Reservation, asyncio.Future[None]]]
         self._lines = {}
@@ -99,10 +112,22 @@ class Budget:
         self._will_grant = False
         self._freed: asyncio.Event | None = None
 
-    def fits(self, size: Footprint) -> bool:
+    def fits(self, size: Footprint, queues: Collection[QueueId] = ()) -> bool:
+        _, memory, device_memory = self._free_for(queues)
+        return size.memory <= memory and size.device_memory <= device_memory
+
+    def _free_for(self, queues: Collection[QueueId]) -> Amounts:
+        """What another receiver holds beyond a whole share counts against the headroom instead."""
+        used = len(self._reservations), self.memory, self.device_memory
+        if self._shares is None and any(map(operator.gt, used, self._whole_share)):
+            self._count_shares()
+        own = _receivers(queues)
+        others = [excess for name, excess in self._excesses.items() if name not in own]
+        values, memory, device_memory = map(max, zip((0, 0, 0), *others, strict=True))
         return (
-            self.memory + size.memory <= self.limits.memory
-            and self.device_memory + size.device_memory <= self.limits.device_memory
+            MAX_VALUES - len(self._reservations) + values,
+            self.limits.memory - self.memory + memory,
+            self.limits.device_memory - self.device_memory + device_memory,
         )
 
     def spare(self) -> int:
@@ -118,7 +143,7 @@ class Budget:
             or len(self._reservations) >= self._easy_values
         ):
             is_behind = self._is_short or _receivers(queues) in self._lines
-            may_go = self._may_go(size, queues, is_behind) and self._has_room(size)
+            may_go = self._may_go(size, queues, is_behind) and self._has_room(size, queues)
             if not (may_go or (self._is_awaited(queues) and self._has_headroom(size, queues))):
                 return None
         return self.charge(Reservation(self, size, queues))
@@ -176,7 +201,7 @@ class Budget:
         self.memory += reservation.size.memory
         self.device_memory += reservation.size.device_memory
         if self._shares is not None:
-            _count(self._shares, reservation.size, reservation.queues, 1)
+            self._count(reservation.size, reservation.queues, 1)
         if self.memory > self.limits.memory:
             self.headroom.make_room(0)
         return reservation
@@ -196,8 +221,9 @@ class Budget:
         """Take a value off some receivers' shares."""
         if not self._reservations:
             self._shares = None
+            self._excesses.clear()
         elif self._shares is not None:
-            _count(self._shares, size, queues, -1)
+            self._count(size, queues, -1)
         self.reconsider(queues)
 
     async def until_freed(self) -> None:
@@ -231,7 +257,7 @@ class Budget:
                 if granted.cancelled():
                     continue
                 if self._may_go(reservation.size, reservation.queues, self._is_short or passed > 0):
-                    if self._has_room(reservation.size):
+                    if self._has_room(reservation.size, reservation.queues):
                         served.append(self.charge(reservation))
                         continue
                     self._is_short = True
@@ -264,74 +290,78 @@ class Budget:
 
     def _has_headroom(self, size: Footprint, queues: Collection[QueueId]) -> bool:
         """Whether a value fits, within its shares, in a budget that includes the headroom."""
-        if self._has_room(size):
+        if self._has_room(size, queues):
             return True
-        if len(self._reservations) >= 2 * MAX_VALUES:
+        free = (
+            2 * MAX_VALUES - len(self._reservations),
+            2 * self.limits.memory - self.memory,
+            2 * self.limits.device_memory - self.device_memory,
+        )
+        if free[0] <= 0:
             return False
         needs = (
             (self.headroom, size.memory, self.memory),
             (self.device_headroom, size.device_memory, self.device_memory),
         )
-        return all(self._is_within_share(size, queue, 2) for queue in queues) and all(
+        return all(self._is_within_share(size, queue, free) for queue in queues) and all(
             n <= room.limit and (not n or room.make_room(n - max(0, room.limit - used)))
             for room, n, used in needs
         )
 
-    def _has_room(self, size: Footprint) -> bool:
-        return len(self._reservations) < MAX_VALUES and self.fits(size)
+    def _has_room(self, size: Footprint, queues: Collection[QueueId]) -> bool:
+        return all(map(operator.le, (1, *size), self._free_for(queues)))
 
-    def _share_of(self, queue: QueueId) -> _Share | None:
+    def _count_shares(self) -> dict[WorkerName, _Share]:
         if self._shares is None:
             self._shares = {}
             for each in self._reservations:
-                _count(self._shares, each.size, each.queues, 1)
-        return self._shares.get(queue.receiver)
+                self._count(each.size, each.queues, 1)
+        return self._shares
+
+    def _count(self, size: Footprint, queues: Iterable[QueueId], sign: int) -> None:
+        shares = self._count_shares()
+        for queue in queues:
+            share = shares.get(queue.receiver) or shares.setdefault(queue.receiver, _Share())
+            share.values += sign
+            share.memory += sign * size.memory
+            share.device_memory += sign * size.device_memory
+            share.names[queue.name] += sign
+            if not share.values:
+                del shares[queue.receiver]
+            elif not share.names[queue.name]:
+                del share.names[queue.name]
+            if any(excess := share.excess(self._whole_share)):
+                self._excesses[queue.receiver] = excess
+            else:
+                self._excesses.pop(queue.receiver, None)
 
     def _may_go(self, size: Footprint, queues: Collection[QueueId], is_behind: bool) -> bool:
         """Whether a value may have what memory is free, if it `is_behind` others that wait."""
         if queues and all(self._is_first(size, queue) for queue in queues):
             return True
         may_pass = not is_behind or sum(size) <= SMALL_BYTES
+        free = self._free_for(queues)
         return may_pass and all(
-            self._is_within_share(size, queue) or not self._has_rival(queue.receiver)
+            self._is_within_share(size, queue, free) or not self._has_rival(queue.receiver)
             for queue in queues
         )
 
     def _is_first(self, size: Footprint, queue: QueueId) -> bool:
         """Whether its consumer has nothing to go on with, and so is not the one that stalls."""
-        share = self._share_of(queue)
+        share = self._count_shares().get(queue.receiver)
         if share is None:
             return True
         if queue.name in share.names or len(share.names) >= FEW_NAMES:
             return False
-        return sum(size) <= SMALL_BYTES or self.fits(Footprint(*(2 * n for n in size)))
+        return sum(size) <= SMALL_BYTES or self.fits(Footprint(*(2 * n for n in size)), [queue])
 
-    def _is_within_share(self, size: Footprint, queue: QueueId, scale: int = 1) -> bool:
-        share = self._share_of(queue)
+    def _is_within_share(self, size: Footprint, queue: QueueId, free: Amounts) -> bool:
+        share = self._count_shares().get(queue.receiver)
         if share is None:
             return True
-        memory, device_memory = self.limits
-        amounts = (  # what is wanted, what the receiver holds, and what is free
-            (1, share.values, scale * MAX_VALUES - len(self._reservations)),
-            (size.memory, share.memory, scale * memory - self.memory),
-            (size.device_memory, share.device_memory, scale * device_memory - self.device_memory),
-        )
-        return all(not (n and held) or held + n <= SHARE * (free - n) for n, held, free in amounts)
-
-
-def _count(
-    shares: dict[WorkerName, _Share], size: Footprint, queues: Iterable[QueueId], sign: int
-) -> None:
-    for queue in queues:
-        share = shares.get(queue.receiver) or shares.setdefault(queue.receiver, _Share())
-        share.values += sign
-        share.memory += sign * size.memory
-        share.device_memory += sign * size.device_memory
-        share.names[queue.name] += sign
-        if not share.values:
-            del shares[queue.receiver]
-        elif not share.names[queue.name]:
-            del share.names[queue.name]
+        holds = share.values, share.memory, share.device_memory
+        amounts = zip((1, *size), holds, free, strict=True)
+        return all(not (n and held) or held + n <= SHARE * (left - n) for n, held, left in amounts)
 
 
 def _receivers(queues: Iterable[QueueId]) -> tuple[WorkerName, ...]:

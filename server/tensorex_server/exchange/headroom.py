@@ -6,11 +6,11 @@ import asyncio
 from collections.abc import Callable
 from typing import Literal, get_args
 
-Use = Literal["relay", "chunk"]
+Use = Literal["relay", "chunk", "version"]
 
 
 class Headroom:
-    """It holds relayed values, cached chunks, and whatever the buffered values overflow by.
+    """It holds relays, cached chunks, replacing versions, and what buffered values overflow by.
 
     Each use may always hold one thing, however large, so receiving never waits for a send.
     """
@@ -40,6 +40,10 @@ class Headroom:
         if fits := self.make_room(nbytes):
             self.taken[use] += nbytes
         return fits
+
+    def take_now(self, use: Use, nbytes: int) -> None:
+        self.make_room(nbytes)
+        self.taken[use] += nbytes
 
     async def take(self, use: Use, nbytes: int) -> None:
         async with self._lines[use]:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from tensorex.concurrency import Scope, Timer, Waiters, reject, resolve, run_all
 from tensorex.errors import AbortedError, ResourceExhaustedError, TensorexError
-from tensorex.keys import QueueId, Step, step_to_wire
+from tensorex.keys import Step, step_to_wire
 from tensorex.names import WorkerName
 from tensorex.protocol.routes import Route
 from tensorex.protocol.states import RECEIVED
@@ -38,14 +38,11 @@ class Outbox:
     def __init__(self, limits: Footprint, peers: Peers) -> None:
         self.table: Table[Payload] = Table()
         self.budget = Budget(limits, self.table.is_wanted, peers.knows_other_than)
-        self.step_watches = StepWatches(self._queues)
+        self.step_watches = StepWatches(self.table, self.budget.waiting)
         self._peers = peers
         self.published = NO_BYTES  # the versions that are kept, which no receiver will free
         self._reserving: Waiters[Footprint] = Waiters()
         self._warned = 0.0
-
-    def _queues(self) -> list[QueueId]:
-        return [*(held.home for held in self.table), *self.budget.waiting]
 
     def check_fits(self, size: Footprint, published: Footprint = NO_BYTES) -> None:
         """Raise if a value can never fit beside some published versions."""
@@ -83,7 +80,7 @@ class Outbox:
 
     def _warn(self, size: Footprint, route: Route) -> None:
         """A wait with memory to spare would otherwise be a riddle."""
-        if self.budget.fits(size) and monotonic() > self._warned + WARN_SECONDS:
+        if self.budget.fits(size, route.queues) and monotonic() > self._warned + WARN_SECONDS:
             self._warned = monotonic()
             log.warning(
                 "%s waits, since its receiver has its share of `memory` (%s of %s is in use)",
@@ -114,7 +111,7 @@ class Outbox:
             held = HeldValue(queue, route.keys[index], payload, sender, now, watchers)
             values.append(held)
             self.table.put(held)
-        if route.step is not None and self.step_watches.by_name:
+        if route.step is not None:
             self.step_watches.note(route.queues)
         if ttl is not None:
             self.expire_after(values, ttl)

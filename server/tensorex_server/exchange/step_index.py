@@ -8,23 +8,24 @@ from __future__ import annotations
 
 import asyncio
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 
 from tensorex.concurrency import resolve
-from tensorex.keys import Key, QueueId, Step, shared_queue
+from tensorex.keys import Key, QueueId, Step, shared_queue, step_to_wire
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.session import Reply
+from tensorex.protocol.table import Table
 from tensorex.v1 import worker_pb2 as pb
+from tensorex.values.payloads import Payload
 from tensorex_server.exchange.peers import Peers
 
 MAX_UNREPORTED = 4096  # steps that a task remembers for a receiver that is slow to ask
-MIN_ENTRIES = 16_384  # that an index may have before it starts afresh
 
 
 def hash_of(step: Step) -> int:
-    return zlib.crc32(ascii(step).encode())
+    return zlib.crc32(step_to_wire(step).SerializeToString())
 
 
 class StepWatch:
@@ -40,10 +41,7 @@ class StepWatch:
     def next_answer(self) -> asyncio.Future[Reply]:
         answer = self._answer = asyncio.get_running_loop().create_future()
         if self._unreported is None:
-            queues = (each for each in self._watches.queues() if each.step is not None)
-            own = next(iter(self.names)).name
-            alike = (q for q in queues if q.name == own and q._replace(step=None) in self.names)
-            self._unreported = {hash_of(queue.step) for queue in alike}
+            self._unreported = {hash_of(s) for n in self.names for s in self._watches.steps(n)}
         self._report()
         return answer
 
@@ -69,32 +67,63 @@ class StepWatch:
 
 
 class StepWatches:
-    def __init__(self, queues: Callable[[], Iterable[QueueId]]) -> None:
-        """`queues` lists those that have a value, or a send that waits for the budget."""
-        self.queues = queues
-        self.by_name: dict[QueueId, set[StepWatch]] = {}  # by queues whose step is None
+    """A task's half. It does nothing until a receiver first asks, as in most programs none does."""
+
+    def __init__(self, table: Table[Payload], waiting: Collection[QueueId]) -> None:
+        """`waiting` has the queues of the sends that wait for the budget."""
+        self._table, self._waiting = table, waiting
+        # Both are by queues whose step is None.
+        self.by_name: dict[QueueId, set[StepWatch]] = {}
+        self._steps: dict[QueueId, set[Step]] | None = None  # some may have gone
+        self._notes_left = 0  # before those that have gone are swept out
+
+    def steps(self, name: QueueId) -> list[Step]:
+        """It may list steps that have no value of this name."""
+        steps = (self._sweep() if self._steps is None else self._steps).get(name, ())
+        has_step, waiting = self._table.has_step, self._waiting
+        return [step for step in steps if has_step(step) or name._replace(step=step) in waiting]
 
     def note(self, queues: Iterable[QueueId]) -> None:
+        if self._steps is None:
+            return
+        steps = self._steps if self._notes_left > 0 else self._sweep()
         for queue in queues:
-            for watch in self.by_name.get(queue._replace(step=None), ()):
+            self._notes_left -= 1
+            steps.setdefault(name := queue._replace(step=None), set()).add(queue.step)
+            for watch in self.by_name.get(name, ()):
                 watch.note(queue.step)
+
+    def _sweep(self) -> dict[QueueId, set[Step]]:
+        queues = [*(held.home for held in self._table), *self._waiting]
+        self._steps, self._notes_left = {}, max(len(queues), MAX_UNREPORTED)
+        for queue in queues:
+            if queue.step is not None:
+                self._steps.setdefault(queue._replace(step=None), set()).add(queue.step)
+        return self._steps
 
 
 class StepIndex:
     """The receiver's half, for one name and one job. It may name a task that has nothing left."""
 
     def __init__(
-        self, peers: Peers, key: Key, hear: Callable[[int | None, WorkerName], None]
+        self,
+        peers: Peers,
+        key: Key,
+        hear: Callable[[int | None, WorkerName], None],
+        allowance: Callable[[], int],
     ) -> None:
-        """`hear` gets a step's hash and a task, or None for a task that cannot report its steps."""
-        self._peers, self._key, self._hear = peers, key, hear
+        """`hear` gets a step's hash and a task, or None for a task that cannot report its steps.
+
+        The index starts afresh when it has outgrown its `allowance` of entries.
+        """
+        self._peers, self._key, self._hear, self._allowance = peers, key, hear, allowance
         self._holders: dict[int, dict[WorkerName, None]] = {}
         self.unindexed: dict[WorkerName, None] = {}  # tasks of the first release
         self._polls: dict[WorkerName, Callable[[], None]] = {}  # each with what ends it
         self._start()
 
     def _start(self) -> None:
-        self._entries, self._limit = 0, MIN_ENTRIES
+        self._entries = self._first_entries = 0
         for name in self._peers.connected():
             self.follow(name)
 
@@ -124,11 +153,12 @@ class StepIndex:
         self._poll(name, from_start=False)
         hashes = answer.steps.hashes
         self._entries += len(hashes)
-        self._limit += 2 * len(hashes) * from_start
+        self._first_entries += len(hashes) * from_start
         for each in hashes:
             self._holders.setdefault(each, {})[name] = None
             self._hear(each, name)
-        if self._entries > self._limit:  # most are of values that have long gone
+        # By then most are of values that have gone, and asking every task again is cheap for each.
+        if self._entries > 2 * self._first_entries + max(self._allowance(), len(self._polls)):
             self.close()
             self._start()
 

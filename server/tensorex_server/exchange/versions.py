@@ -100,7 +100,12 @@ class VersionStore:
                 version.is_being_replaced = True
                 stack.callback(self._end_replacing, version)
             if replaced:  # in line it could wait for a receiver that waits for these versions
-                reservation = budget.charge(Reservation(budget, size, ()))
+                growth = Footprint(*(max(0, n) for n in size.less(_sizes(replaced))))
+                reservation = budget.charge(Reservation(budget, growth, ()))
+                rooms = budget.headroom, budget.device_headroom
+                for room, nbytes in zip(rooms, size.less([growth]), strict=True):
+                    room.take_now("version", nbytes)
+                    stack.callback(room.give, "version", nbytes)
             else:
                 reservation = await self._outbox.reserve(size, route)
             stack.callback(budget.release, reservation)

@@ -32,6 +32,7 @@ from tensorex_server.exchange.peers import Peers
 from tensorex_server.exchange.step_index import StepIndex, hash_of
 
 MAX_IDLE_LINES = 1024
+INDEX_ENTRIES = 16_384  # shared among the names
 # How long a call waits for a silent task before it looks for another. It doubles each time that
 # the call moves on, so that one of many slow tasks gets to answer.
 LEAST_TIMEOUT, MOST_TIMEOUT = 0.1, 10.0
@@ -88,13 +89,16 @@ class Wildcards:
         return names[first:] + names[:first]
 
     def _step_lines(self, key: Key, name: QueueId) -> _StepLines:
-        steps = self._by_name.pop(name, None) or _StepLines(self.peers, key)
+        steps = self._by_name.pop(name, None) or _StepLines(self.peers, key, self._allowance)
         if len(self._by_name) >= MAX_IDLE_LINES:
             oldest = next((each for each, its in self._by_name.items() if not its.lines), None)
             if oldest is not None:
                 self._by_name.pop(oldest).index.close()
         self._by_name[name] = steps
         return steps
+
+    def _allowance(self) -> int:
+        return INDEX_ENTRIES // len(self._by_name)
 
     def _close(self, queue: QueueId) -> None:
         (line := self._lines.pop(queue)).close()
@@ -119,9 +123,9 @@ class Wildcards:
 class _StepLines:
     """The lines of one name that have a step, by that step's hash."""
 
-    def __init__(self, peers: Peers, key: Key) -> None:
+    def __init__(self, peers: Peers, key: Key, allowance: Callable[[], int]) -> None:
         self.lines: dict[int, list[_Line]] = {}
-        self.index = StepIndex(peers, replace(key, incarnation=0), self._hear)
+        self.index = StepIndex(peers, replace(key, incarnation=0), self._hear, allowance)
 
     def _hear(self, step_hash: int | None, name: WorkerName) -> None:
         if step_hash is None:
@@ -143,7 +147,15 @@ class _Line:
         self._watched: dict[WorkerName, Callable[[], None]] = {}  # each with what ends the watch
         self._asked: dict[WorkerName, _AnyTaskRequest] = {}
         self._polled: dict[WorkerName, float] = {}  # each with when it was asked to say so again
+        self._unwatched: list[WorkerName] = []  # until the next call
         self._is_closed = False
+
+    def join(self, call: _AnyTaskRequest) -> None:
+        self.calls += 1
+        self.waiting.append(call)
+        self.serve()
+        while self._unwatched:
+            self.watch(self._unwatched.pop())
 
     def _is_new(self, name: WorkerName) -> bool:
         is_known = name in self._watched or name in self.ready or name in self._asked
@@ -220,6 +232,8 @@ class _Line:
             self.ready[name] = None
             self.ready.move_to_end(name, last=False)
             asyncio.get_running_loop().call_soon(self.serve)
+        elif self._step is not None and not self.calls:  # most steps never get another call
+            self._unwatched.append(name)
         else:
             self.watch(name)
 
@@ -249,9 +263,7 @@ class _AnyTaskRequest(Request, Listener):
 
     def start(self) -> None:
         self._line = self._wildcards.line(self.key, self.queue)
-        self._line.calls += 1
-        self._line.waiting.append(self)
-        self._line.serve()
+        self._line.join(self)
 
     def ask(self, inner: Request) -> None:
         self._inner, self.source, self._has_seen_value = inner, inner.source, False

@@ -40,10 +40,7 @@ from tensorex_server.exchange.local_requests import QueryRequest
 GRACE_SECONDS = 1.5 * REDIAL_SECONDS
 # One for any task stays longer, since the next task, unlike the same one, cannot tell a repeat.
 ANY_TASK_GRACE_SECONDS = 3.0
-LEAST_PATIENCE, MOST_PATIENCE = (
-    0.5,
-    4.0,
-)  # seconds for which a stalled asker may keep others waiting
+LEAST_PATIENCE = 0.5  # seconds for which a stalled transfer may keep others waiting
 PUSHED_BYTES = 8 * MIB  # to one request, and not yet acked
 
 
@@ -179,9 +176,8 @@ class ServedRequest(Listener):
         return any(offer and offer.staged_windows for offer in offers)
 
     def give_way(self) -> None:
-        """Free what is held for an asker that has stalled. It starts again when it wakes."""
-        # Longer each time, or two that stall by turns could keep each other from ever finishing.
-        self.patience = min(2 * self.patience, MOST_PATIENCE)
+        """Free what is held for a transfer that has stalled. It starts again when it can."""
+        self.patience *= 2  # or a party that stalls again and again might never finish
         request, outbound = self.request, self.connection.outbound
         if isinstance(request, QueryRequest):
             for sequence in self._sent:

@@ -1,23 +1,26 @@
-"""Takes scarce memory back from receivers that have stalled, while others wait for it."""
+"""Takes scarce memory back from transfers that have stalled, while others wait for it."""
 
 from __future__ import annotations
 
 import asyncio
+import math
 from functools import partial
 
 from tensorex.net.session import Session
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_server.exchange.core import Exchange
-from tensorex_server.rpc.served_requests import ServedRequests
+from tensorex_server.exchange.local_requests import QueryRequest
+from tensorex_server.rpc.served_requests import ServedRequest, ServedRequests
 
 ROUND_SECONDS = 0.1
 
 
 class StallWatch:
-    """A receiver has stalled if its loop does not answer a ping. One that is only slow does."""
+    """A party has stalled if its loop does not answer a ping. One that is only slow does."""
 
     def __init__(self, exchange: Exchange, served: ServedRequests) -> None:
         self._endpoint, self._served = exchange.endpoint, served
+        self._peers = exchange.peers
         self._headroom = exchange.outbox.budget.headroom
         allocator = self._endpoint.allocator
         self._staging = allocator.outbound.limiter, allocator.devices.staging_limiter
@@ -43,13 +46,23 @@ class StallWatch:
                 self._unanswered[session] += 1
             for served in list(self._served.open.values()):
                 if (needs_headroom and served.holds_headroom) or (needs_staging and served.stages):
-                    silence = ROUND_SECONDS * self._ping(served.connection.session)
+                    silence = ROUND_SECONDS * max(map(self._ping, self._parties(served)))
                     if silence >= served.patience:
                         served.give_way()
 
-    def _ping(self, session: Session) -> int:
+    def _parties(self, served: ServedRequest) -> list[Session]:
+        """The receiver, and the source of a value that is being relayed."""
+        sessions = [served.connection.session]
+        if not isinstance(served.request, QueryRequest) and (lease := served.request.oldest):
+            peer = self._peers.other(lease.source)
+            sessions += [each.session for each in peer.connections[:1]] if peer else []
+        return sessions
+
+    def _ping(self, session: Session) -> float:
         """Returns for how many rounds it has not answered."""
-        if session not in self._unanswered and not session.closed:
+        if session.closed:  # its request stays, in case its ack comes on another connection
+            return math.inf
+        if session not in self._unanswered:
             self._unanswered[session] = 0
             session.ask(partial(self._on_answer, session), ping=pb.Nothing())
         return self._unanswered.get(session, 0)

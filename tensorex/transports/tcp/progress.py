@@ -27,6 +27,11 @@ class TcpInfo(NamedTuple):
     bytes_acked: int
     bytes_received: int
 
+    @property
+    def counts_bytes(self) -> bool:
+        """A sandbox's kernel may not. On Linux, the greeting has made one of these positive."""
+        return bool(self.bytes_acked or self.bytes_received)
+
 
 def tcp_info(sock: socket.socket) -> TcpInfo:
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
@@ -72,8 +77,9 @@ async def _watch(sock: socket.socket, ping: Callable[[], Awaitable[object]]) -> 
         while rounds < SILENT_ROUNDS:
             await ping()
             await asyncio.sleep(ROUND_SECONDS)
-            before, received = received, tcp_info(sock).bytes_received
-            rounds = 0 if received != before or is_readable(sock) else rounds + 1
+            before, received = received, (info := tcp_info(sock)).bytes_received
+            is_silent = info.counts_bytes and received == before and not is_readable(sock)
+            rounds = rounds + 1 if is_silent else 0
         hang_up(sock)
         return True
     return False

@@ -46,7 +46,7 @@ class TcpWire(SocketWire):
         self._silent_checks = self._silent_checks + 1 if is_silent else 0
         # Something between the two ends has acked bytes, and kept them. A SYN counts as one.
         is_starved = last.bytes_received == info.bytes_received < self.bytes_due - 1
-        self._starved_checks = self._starved_checks + 1 if is_starved else 0
+        self._starved_checks = self._starved_checks + 1 if is_starved and info.counts_bytes else 0
         is_starved = self._starved_checks >= MAX_STARVED_CHECKS and not is_readable(self._sock)
         if (self._silent_checks >= MAX_SILENT_CHECKS or is_starved) and self._sink is not None:
             self._sink.close()
