@@ -23,7 +23,7 @@ from tensorex.keys import ANY_INCARNATION, Key, Step, check_step, check_text, ch
 from tensorex.limits import MAX_RANK, MAX_WORKERS_PER_CALL
 from tensorex.memory.gpu.driver import parse_device
 from tensorex.memory.layouts import Layout
-from tensorex.memory.slabs import mark_as_users
+from tensorex.memory.results import mark_as_users
 from tensorex.names import DeviceName
 from tensorex.net.addresses import parse_peer
 from tensorex.protocol.routes import CACHED_ROUTES, MAX_CACHED_LENGTH, Publication, Route

@@ -12,6 +12,7 @@ from tensorex.memory.gpu.devices import Devices
 from tensorex.memory.layouts import Layout, region_of
 from tensorex.memory.pool import Pool, round_up
 from tensorex.memory.regions import Region, carve
+from tensorex.memory.results import split_blocks
 from tensorex.memory.slabs import SharedSlab, trim_orphans
 from tensorex.memory.staging import Staging
 from tensorex.quantities import KIB, MIB
@@ -20,7 +21,7 @@ SMALL_BYTES = 64 * KIB  # values up to this size travel inline, in the control m
 ALIGNMENT = 64  # JAX copies what is aligned to less
 SLAB_BYTES = 128 * MIB
 SMALL_LEAF_BYTES = 32 * KIB  # a smaller leaf is bundled, and copied out when it becomes a result
-BUNDLE_BYTES = 4 * MIB
+BUNDLE_BYTES = 4 * MIB  # the most that small leaves take in a part, and several parts in a block
 
 
 class Allocator:
@@ -63,9 +64,8 @@ class Allocator:
             return lay_out(raw.slice(skip, raw.nbytes - skip), sizes)
         regions: list[Region] = []
         for group in _neighbours(sizes):
-            blocks = await self.pool.allocate_many([padded(sharers) for sharers in group])
-            for block, sharers in zip(blocks, group, strict=True):
-                regions += lay_out(block.region(), sharers)
+            block = await self.pool.allocate(padded(group))
+            regions += lay_out(block.region(), group)
         return regions
 
     async def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
@@ -94,11 +94,13 @@ class Allocator:
             await self.devices.rearrange(target.gpu, source, target)
 
     def trim(self) -> None:
+        split_blocks()
         self.pool.trim()
         self.devices.trim()
         trim_orphans()
 
     def close(self) -> None:
+        split_blocks()
         for part in (self.pool, self.devices, self.outbound, self.inbound):
             part.close()
 
@@ -120,19 +122,17 @@ def lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:
     return carve(region, sizes, ALIGNMENT)
 
 
-def _neighbours(sizes: Sequence[int]) -> list[list[list[int]]]:
-    """Group consecutive parts by search of the pool, and then by block.
+def _neighbours(sizes: Sequence[int]) -> list[list[int]]:
+    """Group consecutive parts that may share a block.
 
-    A part that a user may keep has a block of its own, so that it pins no other.
+    Large and small ones do not, or a small one that is kept would leave a gap that no block fits.
     """
-    groups: list[list[list[int]]] = []
-    bytes_left, was_small = -1, False
+    groups: list[list[int]] = []
+    bytes_left = -1
     for size in sizes:
-        if size > bytes_left:
+        if size > bytes_left or (size < MIB) != (groups[-1][-1] < MIB):
             groups.append([])
-            bytes_left, was_small = BUNDLE_BYTES, False
-        if not (was_small and size < SMALL_LEAF_BYTES):
-            groups[-1].append([])
-        groups[-1][-1].append(size)
-        bytes_left, was_small = bytes_left - size, size < SMALL_LEAF_BYTES
+            bytes_left = BUNDLE_BYTES
+        groups[-1].append(size)
+        bytes_left -= size
     return groups

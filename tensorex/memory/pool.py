@@ -7,17 +7,19 @@ import mmap
 import time
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from tensorex.memory.range_locks import Range, without
 from tensorex.memory.slabs import Block, BlockUsage, Slab
 from tensorex.threads import waiters
 
 IDLE_SECONDS = 5.0  # before idle memory above the limit goes back to the system
 LONG_IDLE_SECONDS = 60.0  # before the rest does
 RECLAIM_SECONDS = 0.1  # between the looks that allocations take at withheld ranges
+FRUITLESS_LOOKS = 64  # in a slab at one time, so that many kept results do not stall the loop
 
 
 def round_up(nbytes: int, multiple: int) -> int:
@@ -36,7 +38,7 @@ class _Arena:
     slab: Slab
     free: list[_Extent]  # in order and never adjacent
     blocks: int = 0
-    withheld: list[_Extent] = field(default_factory=list)  # another process may still see these
+    withheld: deque[Range] = field(default_factory=deque)  # some process may still see these
     is_retired: bool = False
     idle_since: float = field(default_factory=time.monotonic)
 
@@ -61,13 +63,19 @@ class _Arena:
         return offset
 
     def reclaim(self) -> None:
-        """Free the withheld ranges that no process sees any more."""
-        withheld, self.withheld = self.withheld, []
-        for extent in withheld:
-            if self.slab.is_in_use_elsewhere(*extent):
-                self.withheld.append(extent)
-            else:
-                self.merge_free(*extent)
+        """Free what no process sees any more of the withheld ranges. They take turns."""
+        looks = FRUITLESS_LOOKS
+        for _ in range(len(self.withheld)):
+            looks -= not self.free_unseen(*self.withheld.popleft())
+            if not looks:
+                break
+
+    def free_unseen(self, offset: int, nbytes: int) -> bool:
+        """Withhold the rest. Returns whether there was any to free."""
+        for piece in (unseen := self.slab.unseen(offset, nbytes)):
+            self.merge_free(*piece)
+        self.withheld += without(offset, nbytes, unseen)
+        return bool(unseen)
 
     def merge_free(self, offset: int, nbytes: int) -> None:
         if self.is_retired:
@@ -117,39 +125,28 @@ class Pool:
 
     async def allocate(self, nbytes: int) -> Block:
         nbytes = round_up(nbytes or 1, mmap.PAGESIZE)
-        return self._cut(*self._best_fit(nbytes) or await self._grow(nbytes), [nbytes])[0]
-
-    async def allocate_many(self, sizes: Sequence[int]) -> list[Block]:
-        """With one search, unless that would touch new pages while smaller ranges lie free."""
-        if len(sizes) > 1:
-            sizes = [round_up(size or 1, mmap.PAGESIZE) for size in sizes]
-            fit = self._best_fit(total := sum(sizes))
-            if fit and fit[1].offset + total <= fit[0].slab.used_up_to:
-                return self._cut(*fit, sizes)
-        return [await self.allocate(size) for size in sizes]
+        return self._cut(*self._best_fit(nbytes) or await self._grow(nbytes), nbytes)
 
     def allocate_now(self, nbytes: int) -> Block:
         """For a pool whose slabs are quick to make."""
         nbytes = round_up(nbytes or 1, mmap.PAGESIZE)
         fit = self._best_fit(nbytes) or self._add(self._new_slab(max(nbytes, self._slab_bytes)))
-        return self._cut(*fit, [nbytes])[0]
+        return self._cut(*fit, nbytes)
 
-    def _cut(self, arena: _Arena, extent: _Extent, sizes: list[int]) -> list[Block]:
-        slab, blocks = arena.slab, []
-        offset, touched = arena.cut(extent, sum(sizes)), slab.used_up_to
-        for nbytes in sizes:
-            blocks.append(Block(slab, offset, nbytes, partial(self._return, arena, offset, nbytes)))
-            offset += nbytes
-        arena.blocks += len(blocks)
-        if offset > touched and slab.gpu is None:  # resident memory is about to grow
+    def _cut(self, arena: _Arena, extent: _Extent, nbytes: int) -> Block:
+        slab = arena.slab
+        offset, touched = arena.cut(extent, nbytes), slab.used_up_to
+        block = Block(slab, offset, nbytes, partial(self._return, arena, offset, nbytes))
+        arena.blocks += 1
+        if offset + nbytes > touched and slab.gpu is None:  # resident memory is about to grow
             self._shed()
-        return blocks
+        return block
 
     def _return(self, arena: _Arena, offset: int, nbytes: int, usage: BlockUsage) -> None:
         if not self._is_closed:
-            self._returned.append((arena, offset, nbytes, usage))
-        elif not (usage.may_be_seen and arena.slab.is_in_use_elsewhere(offset, nbytes)):
-            arena.slab.discard(offset, nbytes)
+            return self._returned.append((arena, offset, nbytes, usage))
+        for piece in arena.slab.unseen(offset, nbytes) if usage.may_be_seen else [(offset, nbytes)]:
+            arena.slab.discard(*piece)
 
     async def _grow(self, nbytes: int) -> tuple[_Arena, _Extent]:
         async with self._growing:  # many that miss at once need one slab, not one each
@@ -225,9 +222,9 @@ class Pool:
             arena, offset, nbytes, usage = self._returned.popleft()
             arena.blocks -= 1
             arena.idle_since = time.monotonic()
-            if usage.may_be_seen and arena.slab.is_in_use_elsewhere(offset, nbytes):
-                arena.withheld.append(_Extent(offset, nbytes))
-                if not (arena.is_retired or arena.slab.can_be_reclaimed()):
+            if usage.may_be_seen:
+                arena.free_unseen(offset, nbytes)
+                if arena.withheld and not (arena.is_retired or arena.slab.can_be_reclaimed()):
                     self._retire(arena)  # the kernel frees it when the last process lets go
             else:
                 arena.merge_free(offset, nbytes)

@@ -12,6 +12,7 @@ import mmap
 import os
 import struct
 import threading
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -44,10 +45,19 @@ def _pages(offset: int, nbytes: int) -> slice:
     return slice(offset // mmap.PAGESIZE, -(-(offset + nbytes) // mmap.PAGESIZE))
 
 
-def _around(taken: Range, offset: int, nbytes: int) -> list[Range]:
-    """What is left of a range on either side of another that overlaps it."""
-    sides = (offset, taken[0] - offset), (sum(taken), offset + nbytes - sum(taken))
-    return [side for side in sides if side[1] > 0]
+def whole_pages(offset: int, nbytes: int) -> Range:
+    pages = _pages(offset, nbytes)
+    return pages.start * mmap.PAGESIZE, (pages.stop - pages.start) * mmap.PAGESIZE
+
+
+def without(offset: int, nbytes: int, pieces: Iterable[Range]) -> list[Range]:
+    """What is left of a range, when some that do not overlap one another are cut out."""
+    left, end = [], offset + nbytes
+    for start, size in [*sorted(pieces), (end, 0)]:
+        if start > offset:
+            left.append((offset, start - offset))
+        offset = start + size
+    return left
 
 
 class RangeLocks:
@@ -91,5 +101,5 @@ class RangeLocks:
                 if (other := others_lock(self._fd, *(piece := pending.pop()))) is None:
                     found.append(piece)
                 elif other[1]:
-                    pending += _around(other, *piece)
+                    pending += without(*piece, [other])
             return found

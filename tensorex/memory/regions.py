@@ -35,7 +35,7 @@ class Owner(Protocol):
         """The allocation that holds the memory, if its life can be followed."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Region:
     address: int
     nbytes: int

@@ -15,7 +15,16 @@ from functools import cache
 from typing import cast
 
 from tensorex.errors import ResourceExhaustedError
-from tensorex.memory.range_locks import EVERYTHING, RangeLocks, guard, lock, others_lock, reopen
+from tensorex.memory.range_locks import (
+    EVERYTHING,
+    Range,
+    RangeLocks,
+    guard,
+    lock,
+    others_lock,
+    reopen,
+    whole_pages,
+)
 from tensorex.memory.regions import Allocation, Region
 from tensorex.quantities import format_size
 
@@ -54,7 +63,7 @@ def _map(fd: int, nbytes: int) -> int:
     return address
 
 
-def _lock_by_mapping(fd: int, ranges: Iterable[tuple[int, int]]) -> int:
+def _lock_by_mapping(fd: int, ranges: Iterable[Range]) -> int:
     """Map a page that keeps some ranges locked, even in a child that closes every descriptor."""
     with open(reopen(fd), "rb", buffering=0) as other:
         for each in ranges:
@@ -85,17 +94,17 @@ class Slab:
     def __init__(self, address: int, nbytes: int, gpu: int | None = None) -> None:
         self.address, self.nbytes, self.gpu = address, nbytes, gpu
         self.used_up_to = 0
-        self.blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+        self.blocks: weakref.WeakValueDictionary[Range, Block] = weakref.WeakValueDictionary()
 
     def discard(self, offset: int, nbytes: int) -> None:
         """Say that a range will never be used again."""
 
-    def is_in_use_elsewhere(self, offset: int, nbytes: int) -> bool:
-        """Whether some process may still see a range whose block has died here."""
-        return True
+    def unseen(self, offset: int, nbytes: int) -> list[Range]:
+        """The pieces of a range, whose block has died here, that no process sees any more."""
+        return []
 
     def can_be_reclaimed(self) -> bool:
-        """Whether the answer of `is_in_use_elsewhere` can change while this slab lives."""
+        """Whether the answer of `unseen` can change while this slab lives."""
         return False
 
     def live_blocks(self) -> list[Block]:
@@ -172,21 +181,21 @@ class SharedSlab(Slab):
                     if self.is_private and not self.is_own:  # free what was copied on write
                         _libc.madvise(self.address + start, size, mmap.MADV_DONTNEED)
 
-    def is_in_use_elsewhere(self, offset: int, nbytes: int) -> bool:
-        return self.locks is None or self.locks.unlocked(offset, nbytes) != [(offset, nbytes)]
+    def unseen(self, offset: int, nbytes: int) -> list[Range]:
+        return [] if self.locks is None else self.locks.unlocked(offset, nbytes)
 
     def can_be_reclaimed(self) -> bool:
         return self.locks is not None and others_lock(self.fd, self.nbytes + 1, 1) is None
 
     @property
+    def frees_by_locks(self) -> bool:
+        """Whether its maker and all who map it know of locks, as the first release does not."""
+        return self.can_be_reclaimed() and bool(fcntl.fcntl(self.fd, _GET_SEALS) & _SEAL_SHRINK)
+
+    @property
     def is_orphan(self) -> bool:
         """Whether its maker has gone, and everyone who is left locks what it keeps."""
-        return (
-            not self.is_own
-            and self.locks is not None
-            and bool(fcntl.fcntl(self.fd, _GET_SEALS) & _SEAL_SHRINK)
-            and others_lock(self.fd, self.nbytes, 1) is None
-        )
+        return not self.is_own and self.frees_by_locks and not others_lock(self.fd, self.nbytes, 1)
 
     @property
     def allocated_bytes(self) -> int:
@@ -209,12 +218,12 @@ class BlockUsage:
     """Who else may see a block. It outlives the block, and says whether the range can be reused."""
 
     loans: int = 0  # how many are still out
-    was_inherited: bool = False  # by a forked child, of this process or of a borrower
+    is_locked: bool = False  # by a forked child or by results that outlive it, in some process
 
     @property
     def may_be_seen(self) -> bool:
         """Whether some process may still see the block, so that only its locks can tell."""
-        return self.was_inherited or self.loans > 0
+        return self.is_locked or self.loans > 0
 
 
 class Block:
@@ -229,10 +238,11 @@ class Block:
         self.slab, self.offset, self.nbytes = slab, offset, nbytes
         self.address = slab.address + offset
         self.usage = BlockUsage()
+        self.results: list[weakref.ref[Region]] = []  # those that do not fill it
         self.recycled = offset < slab.used_up_to
         slab.used_up_to = max(slab.used_up_to, offset + nbytes)
         on_death(self, release, self.usage)
-        slab.blocks[offset] = self
+        slab.blocks[offset, nbytes] = self
 
     def region(self) -> Region:
         return Region(self.address, self.nbytes, self, self.slab.gpu)
@@ -246,18 +256,11 @@ class Block:
 def borrowed_block(
     slab: Slab, offset: int, nbytes: int, release: Callable[[BlockUsage], None]
 ) -> Block:
-    """The block for a confirmed loan. If the range already has one, the new loan is returned."""
+    """The block for a confirmed loan or a lock. If the range has one, the new hold is released."""
     with guard:
-        if block := slab.blocks.get(offset):
+        if block := slab.blocks.get((offset, nbytes)):
             release(BlockUsage())
         return block or Block(slab, offset, nbytes, release)
-
-
-def mark_as_users(regions: Iterable[Region]) -> None:
-    with guard:  # so that no result appears between `_before_fork` and the fork
-        for region in regions:
-            if isinstance(block := region.owner, Block):
-                block.is_users = True
 
 
 def shared_block(region: Region) -> Block | None:
@@ -271,7 +274,7 @@ def block_at(address: int, nbytes: int) -> Block | None:
     """Recognise shared memory that comes back from the user as a plain tensor."""
     for reference in _mapped.valuerefs():
         if (slab := reference()) and 0 <= address - slab.address < slab.nbytes:
-            exact = slab.blocks.get(address - slab.address)
+            exact = slab.blocks.get(whole_pages(address - slab.address, nbytes))
             for block in [exact] if exact else slab.live_blocks():
                 if block.address <= address and address + nbytes <= block.address + block.nbytes:
                     return block
@@ -324,7 +327,7 @@ def _before_fork() -> None:
     for slab in _live_slabs():
         if blocks := [block for block in slab.live_blocks() if block.is_users]:
             for block in blocks:
-                block.usage.was_inherited = True
+                block.usage.is_locked = True
             if not slab.is_private:
                 slab.make_private()
             ranges = sorted((block.offset, block.nbytes) for block in blocks)

@@ -92,7 +92,7 @@ class ShmManager(PromptManager):
         if holds(message, ShmReturn):
             returned = unpack(message, ShmReturn)
             if block := self._loans.pop(returned.loan, None):
-                block.usage.was_inherited |= returned.retired
+                block.usage.is_locked |= returned.retired
                 block.usage.loans -= 1
         elif holds(message, ShmBorrow):
             borrow = unpack(message, ShmBorrow)
@@ -154,7 +154,7 @@ class ShmManager(PromptManager):
         blocks = {
             index: block
             for index, (slab, place) in enumerate(places)
-            if (block := slab.blocks.get(place.offset))
+            if (block := slab.blocks.get((place.offset, place.size)))
         }
         if any(not 0 < place.size <= slab.nbytes - place.offset for slab, place in places):
             raise TransportError("an offered block lies outside its slab")
@@ -171,8 +171,6 @@ class ShmManager(PromptManager):
         for index, give_back in returns.items():
             slab, place = places[index]
             blocks[index] = borrowed_block(slab, place.offset, place.size, give_back)
-        if any(blocks[index].nbytes != place.size for index, (_, place) in enumerate(places)):
-            raise LeaseLostError("the offer was withdrawn")  # and its memory has been reused
         return _segments(offer, [blocks[i].region() for i in range(len(places))], sizes)
 
     def _begin_loan(

@@ -19,7 +19,7 @@ from tensorex.memory.gpu import driver
 from tensorex.memory.layouts import Layout
 from tensorex.memory.ready_events import wait_until_ready
 from tensorex.memory.regions import MEMORY, Region
-from tensorex.memory.slabs import mark_as_users
+from tensorex.memory.results import mark_as_users
 from tensorex.quoting import quoted
 from tensorex.threads import waiters
 from tensorex.values.descriptors import Descriptor, Manifest

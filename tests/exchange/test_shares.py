@@ -88,6 +88,20 @@ async def test_a_consumer_that_appears_after_a_sole_peer_has_filled_memory_is_se
         await unclog(stalled, MIB, *clogged)
 
 
+async def test_a_sole_peer_that_has_filled_memory_leaves_the_others_a_quarter():
+    async with workers("a", "stalled", memory=16 * MIB) as (a, stalled):
+        clogged = await clog(a, "stalled", MIB, itertools.repeat("x"))
+        async with tx.Worker("b", peers={"a": a.address}) as b:
+            await a.publish("w", noise(MIB), version=1)
+            late = await clog(a, "b", MIB, itertools.repeat("y"))
+            assert len(late[1]) == 3  # as when `b` is known from the start
+            assert (await a.stats()).headroom_bytes == 3 * MIB
+            assert_same(await b.fetch("w", src="a"), (1, noise(MIB)))
+            await unclog(b, MIB, *late)
+        await a.unpublish("w")
+        await unclog(stalled, MIB, *clogged)
+
+
 async def test_an_awaited_value_passes_any_number_of_waiting_sends():
     async with workers("a", "b", memory=MIB) as (a, b):
         sends = [a.send(f"x{i}", noise(MIB // 4, i), to="b") for i in range(60)]

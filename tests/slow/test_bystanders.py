@@ -4,13 +4,22 @@ import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack
 
+import numpy as np
 import pytest
 
 import tensorex as tx
 from tensorex.net.session import Session
 from tensorex_server.exchange import near_misses, wildcards
 from tensorex_server.exchange.wildcards import _AnyTaskRequest as Call
-from tests.harness import Program, assert_same, eventually, noise, until_connected, workers
+from tests.harness import (
+    Program,
+    assert_same,
+    eventually,
+    noise,
+    until_connected,
+    until_stat,
+    workers,
+)
 
 pytestmark = pytest.mark.anyio
 MIB = 1 << 20
@@ -35,6 +44,16 @@ STALLER = """
             stall_before(Session, "tell", lambda body: body.get(argv[1], {}).get("window", 0) > 5)
         else:
             stall_before(Session, "tell", lambda body: argv[1] in body)
+"""
+BUSY_IN_CLAIM = """
+        from tensorex.transfer.outbound import Outbound
+        def on_claim(self, claim, real=Outbound.on_claim):
+            Outbound.on_claim = real
+            if not done:
+                print("busy")
+                done.append(input())
+            return real(self, claim)
+        Outbound.on_claim, done = on_claim, []
 """
 
 
@@ -89,18 +108,13 @@ async def test_a_wildcard_asks_at_most_one_of_many_busy_tasks(nbytes, step, monk
 
 
 async def test_a_wildcard_leaves_a_task_that_turns_busy_in_mid_transfer():
-    source = """
-        from tensorex.transfer.outbound import Outbound
-        def on_claim(self, claim, real=Outbound.on_claim):
-            Outbound.on_claim = real
-            if not done:
-                print("busy")
-                done.append(input())
-            return real(self, claim)
-        Outbound.on_claim, done = on_claim, []
+    source = (
+        BUSY_IN_CLAIM
+        + """
         with tx.blocking.Worker("actor:0", peers={"hub": argv[0]}) as node:
             node.send("x", noise(), to="hub")
     """
+    )
     async with workers("hub", "actor:1") as (hub, ready):
         with Program(source, hub.address) as program:
             receiving = asyncio.create_task(hub.recv_from("x", src="actor:*", timeout=20))
@@ -145,6 +159,66 @@ async def test_a_client_that_stalls_in_a_recv_holds_up_no_other(stage, transport
                 assert_same(await client.recv("small", src="a", timeout=10), noise(40 * MIB, 1))
             program.tell()
             await program.succeeds()
+
+
+async def test_a_client_that_is_killed_before_its_ack_holds_up_no_other():
+    source = """
+        with tx.blocking.connect(argv[0]) as node:
+            node.recv("large", src="a")
+    """
+    async with workers("a") as (a,), tx.Worker("b", peers={"a": a.address}, memory=128 * MIB) as b:
+        await a.send("large", noise(100 * MIB), to="b")
+        await a.send("small", noise(40 * MIB, 1), to="b")
+        with Program(STALLER + source, b.address, "ack") as program:
+            assert await program.line() == "stalled"
+        async with tx.connect(b.address) as client:
+            assert_same(await client.recv("small", src="a", timeout=10), noise(40 * MIB, 1))
+        await a.cleanup(None)
+
+
+async def test_a_source_that_stalls_in_a_relay_holds_up_no_other():
+    source = (
+        BUSY_IN_CLAIM
+        + """
+        with tx.blocking.Worker("slow", peers={"b": argv[0]}) as node:
+            node.send("large", noise(100 << 20), to="b")
+    """
+    )
+    async with workers("a") as (a,), tx.Worker("b", peers={"a": a.address}, memory=128 * MIB) as b:
+        await a.send("small", noise(40 * MIB, 1), to="b")
+        async with tx.connect(b.address) as first, tx.connect(b.address) as second:
+            with Program(source, b.address) as program:
+                large = asyncio.create_task(first.recv("large", src="slow"))
+                assert await program.line() == "busy"
+                assert_same(await second.recv("small", src="a", timeout=10), noise(40 * MIB, 1))
+                program.tell()
+                assert_same(await large, noise(100 * MIB))
+
+
+async def test_a_reader_that_holds_up_a_publish_holds_up_no_send():
+    source = """
+        with tx.blocking.Worker("reader", peers={"a": argv[0]}) as node:
+            assert_same(node.fetch("w", src="a"), (1, noise(60 << 20)))
+    """
+    async with workers("a", "b", memory=100 * MIB) as (a, b):
+        await a.publish("w", noise(60 * MIB), version=1, keep=1)
+        with Program(STALLER + source, a.address, "claim") as program:
+            assert await program.line() == "stalled"
+            second = asyncio.create_task(a.publish("w", noise(60 * MIB, 2), version=2, keep=1))
+            await until_stat(a, "headroom_bytes", 60 * MIB)
+            await a.send("x", noise(30 * MIB), to="b", timeout=10)
+            assert_same(await b.recv("x", src="a"), noise(30 * MIB))
+            program.tell()
+            await program.succeeds()
+        await second
+        assert (await a.stats()).headroom_bytes == 0
+        await a.unpublish("w")
+
+
+async def test_a_wildcard_finds_a_step_that_is_a_subclass_of_str():
+    async with workers("hub", "a:0") as (hub, task):
+        await task.send("x", 1, to="hub", step=np.str_("first"))
+        assert await hub.recv("x", src="a:*", step="first", timeout=5) == 1
 
 
 async def test_a_client_that_stalls_in_a_fetch_holds_up_no_other():

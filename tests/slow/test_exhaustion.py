@@ -10,6 +10,7 @@ import pytest
 import tensorex as tx
 from tensorex.transports.cma import CmaManager
 from tensorex.transports.tcp import manager as tcp
+from tensorex.transports.tcp import wire
 from tests.certificates import Authority
 from tests.harness import (
     Daemon,
@@ -256,3 +257,24 @@ async def test_more_peers_than_descriptors_are_refused_at_once():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         with Program(source, f"127.0.0.1:{unused.getsockname()[1]}") as program:
             assert "raise `ulimit -n` to at least 576" in await program.line()
+
+
+async def test_a_kernel_that_counts_no_bytes_is_not_taken_for_a_silent_path(monkeypatch):
+    source = """
+        with tx.blocking.Worker("a", peers={"b": argv[0]}, transports=["tcp"]) as node:
+            for number in range(400):
+                node.send("x", number, to="b")
+                time.sleep(0.01)
+    """
+    real = wire.tcp_info
+    uncounted = {"bytes_acked": 0, "bytes_received": 0}
+    monkeypatch.setattr(wire, "tcp_info", lambda sock: real(sock)._replace(**uncounted))
+    monkeypatch.setattr(wire, "CHECK_SECONDS", 0.1)
+    closed, close = [], wire.TcpWire.close
+    monkeypatch.setattr(wire.TcpWire, "close", lambda self: closed.append(self) or close(self))
+    async with tx.Worker("b", transports=["tcp"]) as b:
+        with Program(source, b.address) as program:
+            for number in range(400):
+                assert not closed
+                assert await b.recv("x", src="a") == number
+            await program.succeeds()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import AsyncExitStack
 
 import numpy as np
 import pytest
@@ -104,6 +105,34 @@ async def test_a_burst_is_freed_although_a_result_is_kept_in_each_slab():
         results = results[::16]
         await eventually(lambda: memfd_bytes() - before <= (32 + 16 + 128) * MIB)
         assert [set(np.unique(each)) for each in results] == [{0}, {16}, {32}, {48}]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("through", ["worker", "daemon"])
+async def test_leaves_that_share_a_block_are_freed_apart(through, transport):
+    """The others' pages are then used again, which must not harm the leaf that is kept."""
+    before, kept = memfd_bytes(), []
+    settings = {"memory": "16MiB", "transports": transport}
+    async with AsyncExitStack() as stack:
+        a = stack.enter_context(Daemon("a", **settings))
+        sender = await stack.enter_async_context(tx.connect(a.address))
+        if through == "daemon":
+            b = stack.enter_context(Daemon("b", peers={"a": a.address}, **settings))
+            node = await stack.enter_async_context(tx.connect(b.address))
+        else:
+            b = tx.Worker("b", peers={"a": a.address}, memory=16 * MIB, transports=[transport])
+            node = await stack.enter_async_context(b)
+        for number in range(120):
+            await sender.send("x", [noise(50_000, number + n) for n in range(64)], to="b")
+            kept.append((await node.recv("x", src="a"))[number % 64])
+            await sender.send("y", noise(100_000), to="b")  # which fits in the gaps
+            assert_same(await node.recv("y", src="a"), noise(100_000))
+        await eventually(lambda: memfd_bytes() - before < (32 + 128 + 8) * MIB)
+        expected = [noise(50_000, number + number % 64) for number in range(120)]
+        assert_same(kept, expected)
+        await node.send("back", kept, to="a", mode="give")
+        del kept
+        assert_same(await sender.recv("back", src="b"), expected)
 
 
 async def test_a_result_pins_nothing_else_of_a_holder_that_was_killed():
