@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from cases import KIB, MIB, Case
 from entries import ENTRIES, Entry
@@ -16,6 +17,7 @@ from probes.finding import Finding
 
 MAX_RATIO = 12.0
 RUNS = 3
+SECONDS = 2.0  # enough for forty new connections to have opened their wires
 UNIT = "times"
 _PEERS = Entry("tensorex, a worker for each tensor", "tensorex_peers")
 _TASKS = Entry("tensorex, a task and a step for each tensor", "tensorex_wildcard")
@@ -41,7 +43,7 @@ COSTS: dict[str, tuple[Callable[[Row], float], str]] = {
 def probe(placement: str, wanted: Callable[[str], bool]) -> Iterator[Finding]:
     for name, (entry, small, large) in SCALES.items():
         cases = [Case("small", name, "ms", small), Case("large", name, "ms", large)]
-        job = Job(entry, placement, cases, time_case)
+        job = Job(entry, placement, cases, partial(time_case, seconds=SECONDS))
         rows: list[Row] = []
         for cost, (read, unit) in COSTS.items():
             if wanted(what := f"ten times the {name}, {cost}"):

@@ -63,10 +63,23 @@ class Allocator:
             skip = -raw.address % ALIGNMENT
             return lay_out(raw.slice(skip, raw.nbytes - skip), sizes)
         regions: list[Region] = []
-        for group in _neighbours(sizes):
+        while (first := len(regions)) < len(sizes):
+            group = self._neighbours(sizes, first)
             block = await self.pool.allocate(padded(group))
             regions += lay_out(block.region(), group)
         return regions
+
+    def _neighbours(self, sizes: list[int], first: int) -> list[int]:
+        """The parts that share the next block. They are fewer if that lets them fill a gap."""
+        group = [sizes[first]]
+        if first + 1 < len(sizes) and group[0] < BUNDLE_BYTES:
+            gap = self.pool.largest_gap()
+            room = (min(gap, BUNDLE_BYTES) if gap >= group[0] else BUNDLE_BYTES) - padded(group)
+            for index in range(first + 1, len(sizes)):
+                if (room := room - round_up(sizes[index], ALIGNMENT)) < 0:
+                    break
+                group.append(sizes[index])
+        return group
 
     async def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
         """Fill each target from its source. Nothing is touched once the call has ended."""
@@ -120,19 +133,3 @@ def padded(sizes: Sequence[int]) -> int:
 def lay_out(region: Region, sizes: Sequence[int]) -> list[Region]:
     """Aligned slices of a region that holds `padded(sizes)` bytes."""
     return carve(region, sizes, ALIGNMENT)
-
-
-def _neighbours(sizes: Sequence[int]) -> list[list[int]]:
-    """Group consecutive parts that may share a block.
-
-    Large and small ones do not, or a small one that is kept would leave a gap that no block fits.
-    """
-    groups: list[list[int]] = []
-    bytes_left = -1
-    for size in sizes:
-        if size > bytes_left or (size < MIB) != (groups[-1][-1] < MIB):
-            groups.append([])
-            bytes_left = BUNDLE_BYTES
-        groups[-1].append(size)
-        bytes_left -= size
-    return groups

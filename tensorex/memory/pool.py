@@ -123,6 +123,17 @@ class Pool:
         self._collect()
         return sum(arena.idle_bytes for arena in self._arenas)
 
+    def largest_gap(self) -> int:
+        """The most that a small block can have without touching new pages."""
+        self._collect()
+        gaps = (
+            min(size, arena.slab.used_up_to - offset)
+            for arena in self._arenas
+            if arena.slab.nbytes <= self._slab_bytes
+            for offset, size in arena.free
+        )
+        return max(gaps, default=0)
+
     async def allocate(self, nbytes: int) -> Block:
         nbytes = round_up(nbytes or 1, mmap.PAGESIZE)
         return self._cut(*self._best_fit(nbytes) or await self._grow(nbytes), nbytes)
