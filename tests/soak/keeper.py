@@ -58,7 +58,7 @@ class Keeper:
             kept = _Kept(stream, value, nbytes, values.checksum(value))
             self._keep_for(dice.uniform(0, VALUE_SECONDS), kept)
         elif isinstance(value, dict) and dice.random() < 0.5:
-            label = values.tensors(value)[dice.choice([-1, -2])]  # or a leaf beside it
+            label = values.tensors(value)[-1 - value.get("serial", 0) % 2]  # or a leaf beside it
             kept = _Kept(stream, label, label.nbytes, values.checksum(label))
             self._keep_for(dice.uniform(0, LEAF_SECONDS), kept)
 
