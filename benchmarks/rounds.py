@@ -79,6 +79,7 @@ def time_case(peer: Peer, case: Case, seconds: float = CASE_SECONDS) -> Row:
     legs = 2 if case.ping_pong and not peer.local else 1
     return {
         "seconds": statistics.median(times) / legs,
+        "mean_seconds": statistics.fmean(times) / legs,
         "best_seconds": min(times) / legs,
         "worst_seconds": max(times) / legs,
         "rounds": len(times),

@@ -17,7 +17,7 @@ from probes.finding import Finding
 
 MAX_RATIO = 12.0
 RUNS = 3
-SECONDS = 2.0  # enough for forty new connections to have opened their wires
+SECONDS = 3.0  # so that forty new connections open their wires during the warm-up
 UNIT = "times"
 _PEERS = Entry("tensorex, a worker for each tensor", "tensorex_peers")
 _TASKS = Entry("tensorex, a task and a step for each tensor", "tensorex_wildcard")
@@ -35,7 +35,8 @@ SCALES = {
 }
 # How to read each cost from a row, and its unit.
 COSTS: dict[str, tuple[Callable[[Row], float], str]] = {
-    "time": (lambda row: row["seconds"] * 1e3, "ms"),
+    # A median would leave out a cost that only some small rounds pay, such as a collection.
+    "time": (lambda row: row["mean_seconds"] * 1e3, "ms"),
     "memory": (lambda row: sum(row["peak_mib_over_start"]), "MiB"),
 }
 
