@@ -195,6 +195,29 @@ async def test_a_source_that_stalls_in_a_relay_holds_up_no_other():
                 assert_same(await large, noise(100 * MIB))
 
 
+async def test_a_publisher_that_stalls_holds_up_no_fetch_from_another():
+    source = (
+        BUSY_IN_CLAIM
+        + """
+        with tx.blocking.Worker("slow", peers={"b": argv[0]}) as node:
+            node.publish("w", noise(40 << 20), version=1)
+            node.recv("done", src="b")
+    """
+    )
+    async with workers("a") as (a,), tx.Worker("b", peers={"a": a.address}, memory=16 * MIB) as b:
+        await a.publish("w", noise(40 * MIB, 2), version=1)
+        async with tx.connect(b.address) as first, tx.connect(b.address) as second:
+            with Program(source, b.address) as program:
+                slow = asyncio.gather(*(each.fetch("w", src="slow") for each in (first, second)))
+                assert await program.line() == "busy"
+                assert_same(await second.fetch("w", src="a", timeout=10), (1, noise(40 * MIB, 2)))
+                program.tell()
+                assert_same(await slow, [(1, noise(40 * MIB))] * 2)
+                await b.send("done", None, to="slow")
+                await program.succeeds()
+        await a.cleanup(None)
+
+
 async def test_a_reader_that_holds_up_a_publish_holds_up_no_send():
     source = """
         with tx.blocking.Worker("reader", peers={"a": argv[0]}) as node:

@@ -7,10 +7,17 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
-from tensorex.errors import NotFoundError, RedirectError, TensorexError, UnavailableError
+from tensorex.concurrency import Scope
+from tensorex.errors import (
+    NotFoundError,
+    RedirectError,
+    SessionLostError,
+    TensorexError,
+    UnavailableError,
+)
 from tensorex.keys import Key, queue_of
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.addresses import Address
@@ -21,7 +28,7 @@ from tensorex.transfer.requests import ONCE
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.destinations import RegionDestination
 from tensorex.values.payloads import Payload, chunk_payload
-from tensorex_server.exchange.headroom import Headroom
+from tensorex_server.exchange.headroom import LEAST_PATIENCE, Headroom
 from tensorex_server.exchange.peers import Peers
 
 log = logging.getLogger("tensorex")
@@ -74,22 +81,33 @@ async def _take(
         await request.take(into)
 
 
+class _StalledError(NotFoundError):
+    pass
+
+
 @dataclass(eq=False)
 class _Cached:
     publisher: WorkerName
     name: str
     serial: int  # of its version
+    patience: float
+    scope: Scope = field(default_factory=Scope)  # of its load
     loading: asyncio.Task[Payload] = field(init=False, repr=False)
     nbytes: int = 0  # taken before its publisher hears of it
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
 
+    def give_way(self) -> None:
+        self.scope.fail(_StalledError("the relay gave up the chunk, since its publisher is busy"))
+
 
 class ChunkCache:
     """Chunks that are not in use make way for any that are needed, and for a newer version's."""
 
-    def __init__(self, endpoint: Endpoint, reader: ChunkReader, headroom: Headroom) -> None:
-        self._endpoint, self._reader = endpoint, reader
+    def __init__(
+        self, endpoint: Endpoint, peers: Peers, reader: ChunkReader, headroom: Headroom
+    ) -> None:
+        self._endpoint, self._peers, self._reader = endpoint, peers, reader
         self._headroom, headroom.evict = headroom, self._evict
         self._chunks: dict[Hashable, _Cached] = {}
         self._idle: OrderedDict[Hashable, _Cached] = OrderedDict()  # least recently used first
@@ -98,20 +116,40 @@ class ChunkCache:
     def nbytes(self) -> int:
         return self._headroom.taken["chunk"]
 
+    def loading(self) -> list[_Cached]:
+        return [cached for cached in self._chunks.values() if not cached.loading.done()]
+
     async def get(self, key: Key, read: pb.Read, held: ExitStack, *, may_load: bool) -> Payload:
         """One transfer serves all who ask. Only a client's asking starts it."""
-        name = read.serial, read.boxes
+        name, patience = (read.serial, read.boxes), LEAST_PATIENCE
+        while may_load or (name in self._chunks and self._chunks[name].nbytes):
+            with ExitStack() as attempt, suppress(_StalledError):
+                cached = self._use(name, key, read, patience)
+                attempt.callback(self._release, name, cached)
+                payload = await asyncio.shield(cached.loading)
+                held.push(attempt.pop_all())
+                return payload
+            if not may_load:
+                break
+            patience *= 2
+            await self._until_awake(key.src.worker)
+        raise NotFoundError("the relay does not have this chunk")
+
+    def _use(self, name: Hashable, key: Key, read: pb.Read, patience: float) -> _Cached:
         cached = self._chunks.get(name)
-        if not may_load and (cached is None or not cached.nbytes):
-            raise NotFoundError("the relay does not have this chunk")
         if cached is None:
-            cached = self._chunks[name] = _Cached(key.src.worker, key.name, read.serial)
+            cached = self._chunks[name] = _Cached(key.src.worker, key.name, read.serial, patience)
             cached.loading = self._endpoint.tasks.spawn(self._load(key, read, cached))
         elif self._idle.pop(name, None) and cached.expiry is not None:
             cached.expiry.cancel()
         cached.users += 1
-        held.callback(self._release, name, cached)
-        return await asyncio.shield(cached.loading)
+        return cached
+
+    async def _until_awake(self, publisher: WorkerName) -> None:
+        await asyncio.sleep(0)  # for the load's other users to let it go
+        for connection in self._peers[publisher].connections[:1]:
+            with suppress(SessionLostError):
+                await connection.session.call(ping=pb.Nothing())
 
     def clear(self) -> None:
         for name in list(self._idle):
@@ -123,11 +161,12 @@ class ChunkCache:
         oldest = next(iter(self._idle.values()), None)
         if oldest is not None and oldest.serial != cached.serial:
             self._drop_other_versions(cached)
-        await self._headroom.take("chunk", nbytes)
-        cached.nbytes = nbytes
-        regions = await self._endpoint.allocator.allocate(sizes)
-        own = pb.Read(serial=read.serial, boxes=read.boxes, will_serve=True)
-        await self._reader.read(key, own, RegionDestination(regions))
+        with cached.scope:
+            await self._headroom.take("chunk", nbytes)
+            cached.nbytes = nbytes
+            regions = await self._endpoint.allocator.allocate(sizes)
+            own = pb.Read(serial=read.serial, boxes=read.boxes, will_serve=True)
+            await self._reader.read(key, own, RegionDestination(regions))
         return chunk_payload(regions)
 
     def _drop_other_versions(self, wanted: _Cached) -> None:

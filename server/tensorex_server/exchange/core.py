@@ -58,7 +58,7 @@ class Exchange:
         self.on_credit: dict[QueueId, tuple[object, Callable[[], None]]] = {}
         self._is_catching_up = False
         self._chunks = ChunkReader(peers)
-        self._cache = ChunkCache(endpoint, self._chunks, budget.headroom)
+        self.cache = ChunkCache(endpoint, peers, self._chunks, budget.headroom)
         self._requests: dict[Request, None] = {}
         self._steps: dict[Step, Waiters[None]] = {}  # but for the requests of step None
         self._on_close = self._forget  # one bound method for all requests
@@ -120,7 +120,7 @@ class Exchange:
             return None
         if is_publisher:
             return partial(self.versions.read, query.read, reader, self.peers.locate)
-        return partial(self._cache.get, key, query.read, may_load=reader == self.name)
+        return partial(self.cache.get, key, query.read, may_load=reader == self.name)
 
     def _forget(self, request: Request) -> None:
         del self._requests[request]
@@ -208,7 +208,7 @@ class Exchange:
 
     def _drop_versions(self) -> None:
         self.versions.drop()
-        self._cache.clear()
+        self.cache.clear()
 
     def waiting(self) -> tuple[int, float | None]:
         """How many requests wait, and since when the first has."""
@@ -226,7 +226,7 @@ class Exchange:
             buffered_device_bytes=budget.device_memory,
             leases=self.relays.count + self.outbox.table.leases + self.versions.pins,
             bytes_sent=self.bytes_sent,
-            cached_bytes=self._cache.nbytes,
+            cached_bytes=self.cache.nbytes,
             bytes_received=self.from_peers,
             client_bytes_received=self.from_clients,
             pool_bytes=allocator.pool.nbytes,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal, get_args
 
 Use = Literal["relay", "chunk", "version"]
+LEAST_PATIENCE = 0.5  # seconds for which a stalled transfer may keep others waiting
 
 
 class Headroom:

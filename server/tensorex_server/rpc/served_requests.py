@@ -33,6 +33,7 @@ from tensorex.transfer.requests import (
 from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.payloads import Payload
 from tensorex_server.exchange.core import Exchange
+from tensorex_server.exchange.headroom import LEAST_PATIENCE
 from tensorex_server.exchange.local_requests import QueryRequest
 
 # A value that its receiver may have used stays leased for this long after its connection, for
@@ -40,7 +41,6 @@ from tensorex_server.exchange.local_requests import QueryRequest
 GRACE_SECONDS = 1.5 * REDIAL_SECONDS
 # One for any task stays longer, since the next task, unlike the same one, cannot tell a repeat.
 ANY_TASK_GRACE_SECONDS = 3.0
-LEAST_PATIENCE = 0.5  # seconds for which a stalled transfer may keep others waiting
 PUSHED_BYTES = 8 * MIB  # to one request, and not yet acked
 
 

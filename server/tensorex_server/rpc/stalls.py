@@ -6,6 +6,7 @@ import asyncio
 import math
 from functools import partial
 
+from tensorex.names import WorkerName
 from tensorex.net.session import Session
 from tensorex.v1 import worker_pb2 as pb
 from tensorex_server.exchange.core import Exchange
@@ -20,7 +21,7 @@ class StallWatch:
 
     def __init__(self, exchange: Exchange, served: ServedRequests) -> None:
         self._endpoint, self._served = exchange.endpoint, served
-        self._peers = exchange.peers
+        self._peers, self._cache = exchange.peers, exchange.cache
         self._headroom = exchange.outbox.budget.headroom
         allocator = self._endpoint.allocator
         self._staging = allocator.outbound.limiter, allocator.devices.staging_limiter
@@ -45,18 +46,25 @@ class StallWatch:
             for session in self._unanswered:
                 self._unanswered[session] += 1
             for served in list(self._served.open.values()):
-                if (needs_headroom and served.holds_headroom) or (needs_staging and served.stages):
-                    silence = ROUND_SECONDS * max(map(self._ping, self._parties(served)))
-                    if silence >= served.patience:
-                        served.give_way()
+                holds_headroom = needs_headroom and served.holds_headroom
+                is_in_the_way = holds_headroom or (needs_staging and served.stages)
+                if is_in_the_way and self._has_stalled(self._parties(served), served.patience):
+                    served.give_way()
+            for chunk in self._cache.loading() if needs_headroom else ():
+                if self._has_stalled(self._sessions(chunk.publisher), chunk.patience):
+                    chunk.give_way()
 
     def _parties(self, served: ServedRequest) -> list[Session]:
         """The receiver, and the source of a value that is being relayed."""
-        sessions = [served.connection.session]
-        if not isinstance(served.request, QueryRequest) and (lease := served.request.oldest):
-            peer = self._peers.other(lease.source)
-            sessions += [each.session for each in peer.connections[:1]] if peer else []
-        return sessions
+        lease = None if isinstance(served.request, QueryRequest) else served.request.oldest
+        return [served.connection.session, *(self._sessions(lease.source) if lease else ())]
+
+    def _sessions(self, worker: WorkerName) -> list[Session]:
+        peer = self._peers.other(worker)
+        return [each.session for each in peer.connections[:1]] if peer else []
+
+    def _has_stalled(self, parties: list[Session], patience: float) -> bool:
+        return ROUND_SECONDS * max(map(self._ping, parties), default=0) >= patience
 
     def _ping(self, session: Session) -> float:
         """Returns for how many rounds it has not answered."""
