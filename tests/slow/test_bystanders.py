@@ -125,6 +125,32 @@ async def test_a_wildcard_leaves_a_task_that_turns_busy_in_mid_transfer():
             assert_same(await hub.recv("x", src="actor:*"), noise())
 
 
+async def test_a_slow_task_gets_its_turn_although_a_quick_one_always_has_a_value():
+    source = """
+        async def main():
+            async with tx.Worker("a:1", peers={"hub": argv[0]}, linger=0) as node:
+                await node.send("x", noise(3 << 20), to="hub")
+                await asyncio.sleep(0.5)
+                print("sent")
+                for _ in range(400):
+                    time.sleep(0.15)
+                    await asyncio.sleep(0.001)
+        asyncio.run(main())
+    """
+    async with workers("hub", "a:0") as (hub, quick):
+        with Program(source, hub.address) as program:
+            assert await program.line() == "sent"
+            async with asyncio.timeout(30):
+                while True:
+                    await quick.send("x", 0, to="hub")
+                    sender, value = await hub.recv_from("x", src="a:*")
+                    if sender == "a:1":
+                        break
+                    await asyncio.sleep(0.02)
+            assert_same(value, noise(3 * MIB))
+        await quick.cleanup(None)
+
+
 async def test_a_new_step_costs_the_same_messages_however_many_tasks_there_are(monkeypatch):
     monkeypatch.setattr(wildcards, "INDEX_ENTRIES", 150)  # so that the index starts afresh once
     sent, tell = Counter(), Session.tell

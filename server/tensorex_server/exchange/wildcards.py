@@ -36,6 +36,7 @@ INDEX_ENTRIES = 16_384  # shared among the names
 # How long a call waits for a silent task before it looks for another. It doubles each time that
 # the call moves on, so that one of many slow tasks gets to answer.
 LEAST_TIMEOUT, MOST_TIMEOUT = 0.1, 10.0
+WAIT_RATIO = 4  # a line works this many times as long as it waits for tasks that it passed over
 IF_PRESENT = pb.Query(if_present=pb.Nothing())
 
 
@@ -136,12 +137,37 @@ class _StepLines:
                 line.add_ready(name)
 
 
+class _Patience:
+    """Waits longer for a task each time that it was passed over, so that a slow one gets its turn.
+
+    A slow task cannot be told from a busy one, so such waits get only a part of the time.
+    """
+
+    def __init__(self) -> None:
+        self._timeouts: dict[WorkerName, float] = {}
+        self._resting_until = 0.0
+
+    def timeout(self, name: WorkerName) -> float:
+        is_rested = time.monotonic() >= self._resting_until
+        return self._timeouts.get(name, LEAST_TIMEOUT) if is_rested else LEAST_TIMEOUT
+
+    def pass_over(self, name: WorkerName, timeout: float) -> None:
+        self._timeouts[name] = max(self._timeouts.get(name, 0), min(2 * timeout, MOST_TIMEOUT))
+
+    def forgive(self, name: WorkerName) -> None:
+        self._timeouts.pop(name, None)
+
+    def rest_after(self, waited: float) -> None:
+        self._resting_until = time.monotonic() + WAIT_RATIO * waited
+
+
 class _Line:
     """The tasks that have a value under one name, and the calls that wait for one."""
 
     def __init__(self, wildcards: Wildcards, key: Key, step: Step) -> None:
         self._wildcards, self._key, self._step = wildcards, key, step
         self.calls = 0
+        self.patience = _Patience()
         self.ready: OrderedDict[WorkerName, None] = OrderedDict()
         self.waiting: deque[_AnyTaskRequest] = deque()
         self._watched: dict[WorkerName, Callable[[], None]] = {}  # each with what ends the watch
@@ -254,7 +280,8 @@ class _AnyTaskRequest(Request, Listener):
 
     _inner: Request | None = None
     _has_seen_value = False
-    _timeout = LEAST_TIMEOUT
+    _least_timeout = LEAST_TIMEOUT
+    _is_overdue = False
     _silent_since: float | None = None
 
     def __init__(self, wildcards: Wildcards, key: Key, queue: QueueId) -> None:
@@ -268,7 +295,9 @@ class _AnyTaskRequest(Request, Listener):
     def ask(self, inner: Request) -> None:
         self._inner, self.source, self._has_seen_value = inner, inner.source, False
         inner.listener = self
-        self._silent_since = time.monotonic()
+        self._silent_since = self._asked_at = time.monotonic()
+        self._timeout = max(self._least_timeout, self._line.patience.timeout(self.source))
+        self._is_overdue = False
         self._start_timer()
         inner.start()
 
@@ -278,7 +307,8 @@ class _AnyTaskRequest(Request, Listener):
 
     def _on_timer(self) -> None:
         self._start_timer()
-        if self._silent_since is not None:
+        self._is_overdue = self._silent_since is not None
+        if self._is_overdue:
             self._line.poll_ready()
         elif self._line.ready and (peer := self._wildcards.peers.other(self.source)):
             for connection in peer.connections[:1]:  # it may have turned busy in mid-transfer
@@ -291,12 +321,13 @@ class _AnyTaskRequest(Request, Listener):
 
     def is_slower_than(self, polled: float) -> bool:
         """Whether a task that was polled then, and has just answered, is by far the quicker."""
-        since, now = self._silent_since, time.monotonic()
+        since, now = self._silent_since if self._is_overdue else None, time.monotonic()
         may_leave = all(lease.state in UNCLAIMED for lease in self.leases.values())
         return since is not None and may_leave and 2 * (now - polled) <= now - since
 
     def move_on(self) -> None:
-        self._timeout = min(2 * self._timeout, MOST_TIMEOUT)
+        self._line.patience.pass_over(self.source, self._timeout)
+        self._least_timeout = min(2 * self._least_timeout, MOST_TIMEOUT)
         self.renew()
 
     def on_lease(self, lease: Lease) -> None:
@@ -327,6 +358,7 @@ class _AnyTaskRequest(Request, Listener):
         del self.leases[lease.sequence]
         self._acknowledge(lease, urgent)
         self._has_seen_value = False
+        self._line.patience.forgive(self.source)
         self.close()
 
     def _acknowledge(self, lease: Lease, urgent: bool) -> None:
@@ -362,6 +394,8 @@ class _AnyTaskRequest(Request, Listener):
         inner, self._inner = self._inner, None
         assert inner is not None
         self._timer.cancel()
+        if self._timeout > self._least_timeout:
+            self._line.patience.rest_after(min(self._timeout, time.monotonic() - self._asked_at))
         inner.close(reason)
         self.leases.clear()
         self._line.done_with(self.source, keeps_its_turn=keeps_its_turn)
