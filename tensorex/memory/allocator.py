@@ -12,7 +12,7 @@ from tensorex.memory.gpu.devices import Devices
 from tensorex.memory.layouts import Layout, region_of
 from tensorex.memory.pool import Pool, round_up
 from tensorex.memory.regions import Region, carve
-from tensorex.memory.results import split_blocks
+from tensorex.memory.results import split_blocks, split_every_block
 from tensorex.memory.slabs import SharedSlab, trim_orphans
 from tensorex.memory.staging import Staging
 from tensorex.quantities import KIB, MIB
@@ -113,7 +113,7 @@ class Allocator:
         trim_orphans()
 
     def close(self) -> None:
-        split_blocks()
+        split_every_block()
         for part in (self.pool, self.devices, self.outbound, self.inbound):
             part.close()
 

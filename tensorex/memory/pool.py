@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 import mmap
 import time
-from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
+from tensorex.memory.free_list import Extent, FreeList
 from tensorex.memory.range_locks import Range, without
 from tensorex.memory.slabs import Block, BlockUsage, Slab
 from tensorex.threads import waiters
@@ -26,17 +25,12 @@ def round_up(nbytes: int, multiple: int) -> int:
     return -(-nbytes // multiple) * multiple
 
 
-class _Extent(NamedTuple):
-    offset: int
-    size: int
-
-
 @dataclass(eq=False)
 class _Arena:
     """The pool's book-keeping for one slab."""
 
     slab: Slab
-    free: list[_Extent]  # in order and never adjacent
+    free: FreeList = field(default_factory=FreeList)
     blocks: int = 0
     withheld: deque[Range] = field(default_factory=deque)  # some process may still see these
     is_retired: bool = False
@@ -52,15 +46,7 @@ class _Arena:
         """What retiring it would free. A GPU's slab can only be freed whole."""
         if self.slab.gpu is not None:
             return 0 if self.blocks else self.slab.nbytes
-        touched = self.slab.used_up_to
-        return sum(min(size, touched - offset) for offset, size in self.free if offset < touched)
-
-    def cut(self, extent: _Extent, nbytes: int) -> int:
-        offset, size = extent
-        place = bisect(self.free, extent) - 1
-        rest = _Extent(offset + nbytes, size - nbytes)
-        self.free[place : place + 1] = [rest] if rest.size else []
-        return offset
+        return self.free.nbytes - (self.slab.nbytes - self.slab.used_up_to)
 
     def reclaim(self) -> None:
         """Free what no process sees any more of the withheld ranges. They take turns."""
@@ -78,17 +64,7 @@ class _Arena:
         return bool(unseen)
 
     def merge_free(self, offset: int, nbytes: int) -> None:
-        if self.is_retired:
-            return self.slab.discard(offset, nbytes)
-        first = last = bisect(self.free, (offset, nbytes))
-        end = offset + nbytes
-        if first and sum(self.free[first - 1]) == offset:
-            first -= 1
-            offset = self.free[first].offset
-        if last < len(self.free) and self.free[last].offset == end:
-            end += self.free[last].size
-            last += 1
-        self.free[first:last] = [_Extent(offset, end - offset)]
+        (self.slab.discard if self.is_retired else self.free.add)(offset, nbytes)
 
     def retire(self) -> None:
         """Free every range as soon as it is unused.
@@ -96,8 +72,8 @@ class _Arena:
         None is used again, since a NIC or a GPU, here or at a borrower, may know its old pages.
         """
         self.is_retired = True
-        while self.free:
-            self.slab.discard(*self.free.pop())
+        for extent in self.free.drain():
+            self.slab.discard(*extent)
 
 
 class Pool:
@@ -127,10 +103,9 @@ class Pool:
         """The most that a small block can have without touching new pages."""
         self._collect()
         gaps = (
-            min(size, arena.slab.used_up_to - offset)
+            arena.free.largest_below(arena.slab.used_up_to)
             for arena in self._arenas
             if arena.slab.nbytes <= self._slab_bytes
-            for offset, size in arena.free
         )
         return max(gaps, default=0)
 
@@ -144,9 +119,10 @@ class Pool:
         fit = self._best_fit(nbytes) or self._add(self._new_slab(max(nbytes, self._slab_bytes)))
         return self._cut(*fit, nbytes)
 
-    def _cut(self, arena: _Arena, extent: _Extent, nbytes: int) -> Block:
+    def _cut(self, arena: _Arena, extent: Extent, nbytes: int) -> Block:
         slab = arena.slab
-        offset, touched = arena.cut(extent, nbytes), slab.used_up_to
+        offset, touched = extent.offset, slab.used_up_to
+        arena.free.cut(extent, nbytes)
         block = Block(slab, offset, nbytes, partial(self._return, arena, offset, nbytes))
         arena.blocks += 1
         if offset + nbytes > touched and slab.gpu is None:  # resident memory is about to grow
@@ -159,24 +135,25 @@ class Pool:
         for piece in arena.slab.unseen(offset, nbytes) if usage.may_be_seen else [(offset, nbytes)]:
             arena.slab.discard(*piece)
 
-    async def _grow(self, nbytes: int) -> tuple[_Arena, _Extent]:
+    async def _grow(self, nbytes: int) -> tuple[_Arena, Extent]:
         async with self._growing:  # many that miss at once need one slab, not one each
             if found := self._best_fit(nbytes):
                 return found
             make = partial(self._new_slab, max(nbytes, self._slab_bytes))
             return self._add(await waiters.run(make))
 
-    def _add(self, slab: Slab) -> tuple[_Arena, _Extent]:
-        whole = _Extent(0, slab.nbytes)
-        self._arenas.append(_Arena(slab, [whole]))
-        return self._arenas[-1], whole
+    def _add(self, slab: Slab) -> tuple[_Arena, Extent]:
+        self._arenas.append(arena := _Arena(slab))
+        arena.free.add(0, slab.nbytes)
+        return arena, Extent(0, slab.nbytes)
 
     def trim(self, *, everything: bool = False) -> None:
         """Give idle memory back to the system: what has had its time, or every unused slab."""
         self._collect()
         for arena in (*self._arenas, *self._retired):
             arena.reclaim()
-        self._retired = {arena for arena in self._retired if not arena.is_unused}
+        for arena in list(self._retired):
+            self._forget_if_unused(arena)
         now = time.monotonic()
         if self.idle_bytes <= self.idle_limit():
             self._within_limit_at = now
@@ -203,12 +180,12 @@ class Pool:
         self._is_closed, self.idle_limit = True, int
         self._collect()
         for arena in (*self._arenas, *self._retired):
-            arena.reclaim()
             arena.retire()
+            arena.slab.abandon()
         self._arenas.clear()
         self._retired.clear()
 
-    def _best_fit(self, nbytes: int) -> tuple[_Arena, _Extent] | None:
+    def _best_fit(self, nbytes: int) -> tuple[_Arena, Extent] | None:
         self._collect()
         if (now := time.monotonic()) > self._reclaimed_at + RECLAIM_SECONDS:
             self._reclaimed_at = now
@@ -220,9 +197,7 @@ class Pool:
         fits = (
             (arena, extent)
             for arena in self._arenas
-            if arena.slab.nbytes <= largest
-            for extent in arena.free
-            if extent.size >= nbytes
+            if arena.slab.nbytes <= largest and (extent := arena.free.best_fit(nbytes))
         )
         return min(fits, key=lambda fit: fit[1].size, default=None)
 
@@ -239,11 +214,15 @@ class Pool:
                     self._retire(arena)  # the kernel frees it when the last process lets go
             else:
                 arena.merge_free(offset, nbytes)
-            if arena.is_retired and arena.is_unused:
-                self._retired.discard(arena)
+            self._forget_if_unused(arena)
 
     def _retire(self, arena: _Arena) -> None:
         arena.retire()
         self._arenas.remove(arena)
-        if not arena.is_unused:
-            self._retired.add(arena)
+        self._retired.add(arena)
+        self._forget_if_unused(arena)
+
+    def _forget_if_unused(self, arena: _Arena) -> None:
+        if arena in self._retired and arena.is_unused:
+            self._retired.remove(arena)
+            arena.slab.abandon()

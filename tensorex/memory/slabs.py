@@ -99,6 +99,9 @@ class Slab:
     def discard(self, offset: int, nbytes: int) -> None:
         """Say that a range will never be used again."""
 
+    def abandon(self) -> None:
+        """Say that its pool has let go of it."""
+
     def unseen(self, offset: int, nbytes: int) -> list[Range]:
         """The pieces of a range, whose block has died here, that no process sees any more."""
         return []
@@ -114,12 +117,12 @@ class Slab:
 class SharedSlab(Slab):
     """A mapped memfd. Its id is the same in every process that maps it.
 
-    Its maker seals it and locks the byte after its end, so others can tell when the maker has gone.
+    Its maker seals it and locks the byte after its end, so others can tell when no pool has it.
     The first release takes no locks, so a descriptor that is passed on comes with a lock on
     everything. A receiver that locks what it keeps exchanges it for a descriptor of its own.
     """
 
-    is_own = False  # this process made it
+    is_own = False  # this process made it, and has not abandoned it
 
     def __init__(self, slab_id: int, fd: int) -> None:
         """Map a file descriptor, which the slab then owns."""
@@ -180,6 +183,25 @@ class SharedSlab(Slab):
                 for start, size in self.locks.release(offset, nbytes):
                     if self.is_private and not self.is_own:  # free what was copied on write
                         _libc.madvise(self.address + start, size, mmap.MADV_DONTNEED)
+                self.trim(offset, nbytes)
+
+    def abandon(self) -> None:
+        """Make it an orphan, whose blocks keep their pages by locks, as borrowed ones do."""
+        if self.locks is not None:
+            with guard:
+                for block in self.live_blocks():
+                    self.hold(block.offset, block.nbytes)
+                    on_death(block, self.release, block.offset, block.nbytes)
+                self.is_own = False
+                lock(self.fd, self.nbytes, 1, fcntl.F_UNLCK)
+                self.trim(0, self.nbytes)
+
+    def trim(self, offset: int, nbytes: int) -> None:
+        """Free what nobody keeps of a range, if no pool is left to do so."""
+        if self.is_orphan:
+            with guard:
+                for each in self.unseen(offset, nbytes):
+                    self.discard(*each)
 
     def unseen(self, offset: int, nbytes: int) -> list[Range]:
         return [] if self.locks is None else self.locks.unlocked(offset, nbytes)
@@ -195,7 +217,8 @@ class SharedSlab(Slab):
     @property
     def is_orphan(self) -> bool:
         """Whether its maker has gone, and everyone who is left locks what it keeps."""
-        return not self.is_own and self.frees_by_locks and not others_lock(self.fd, self.nbytes, 1)
+        has_maker = self.is_own or self.locks is None or others_lock(self.fd, self.nbytes, 1)
+        return not has_maker and self.frees_by_locks
 
     @property
     def allocated_bytes(self) -> int:
@@ -294,23 +317,21 @@ def on_death(
     return finaliser.detach
 
 
-def _live_slabs() -> list[SharedSlab]:
+def live_slabs() -> list[SharedSlab]:
     return [slab for reference in _slabs.valuerefs() if (slab := reference())]
 
 
 def shared_bytes() -> int:
     """What the kernel has allocated for the slabs that this process made or was left with."""
-    slabs = {slab.id: slab for slab in _live_slabs() if slab.is_own or slab.is_orphan}
+    slabs = {slab.id: slab for slab in live_slabs() if slab.is_own or slab.is_orphan}
     return sum(slab.allocated_bytes for slab in slabs.values())
 
 
 def trim_orphans() -> None:
     """Free what nobody keeps of slabs whose makers have gone, or one result would pin them all."""
-    for slab in _live_slabs():
-        if slab.locks and 0 < slab.locks.nbytes < slab.allocated_bytes and slab.is_orphan:
-            with guard:
-                for each in slab.locks.unlocked(0, slab.nbytes):
-                    slab.discard(*each)
+    for slab in live_slabs():
+        if slab.locks and 0 < slab.locks.nbytes < slab.allocated_bytes:
+            slab.trim(0, slab.nbytes)
 
 
 def _unmap(address: int, nbytes: int, fd: int) -> None:
@@ -324,7 +345,7 @@ def _before_fork() -> None:
     Parent and child both still read the memfd's pages, so the child gets locks on those tensors.
     """
     guard.acquire()
-    for slab in _live_slabs():
+    for slab in live_slabs():
         if blocks := [block for block in slab.live_blocks() if block.is_users]:
             for block in blocks:
                 block.usage.is_locked = True
@@ -347,7 +368,7 @@ def _in_parent() -> None:
 def _in_child() -> None:
     _pages_for_child.clear()
     guard.release()
-    for slab in _live_slabs():
+    for slab in live_slabs():
         if not slab.is_private:
             slab.make_private()
 

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 
 import tensorex as tx
-from tests.harness import Daemon, Program, assert_same, eventually, noise, until_stat, workers
+from tensorex.memory.results import split_blocks
+from tensorex.memory.slabs import block_at
+from tests.harness import (
+    Daemon,
+    Program,
+    assert_same,
+    eventually,
+    nodes,
+    noise,
+    until_stat,
+    workers,
+)
 from tests.kernel import memfd_bytes, private_bytes
 
 pytestmark = pytest.mark.anyio
@@ -133,6 +144,55 @@ async def test_leaves_that_share_a_block_are_freed_apart(through, transport):
         await node.send("back", kept, to="a", mode="give")
         del kept
         assert_same(await sender.recv("back", src="b"), expected)
+
+
+@pytest.mark.parametrize(
+    ("through", "origin"), [("workers", "result"), ("clients", "result"), ("workers", "empty")]
+)
+async def test_a_given_leaf_that_waits_pins_no_other(through, origin):
+    before = memfd_bytes()
+    async with nodes(through, "a", "b", memory=8 * MIB) as (a, b):
+        for number in range(80):
+            if origin == "result":
+                await a.send(
+                    "x", [noise(70_000, number)] + [noise(70_000) for _ in range(57)], to="b"
+                )
+                leaf = (await b.recv("x", src="a"))[0]
+            else:
+                (whole := await b.empty(4 * MIB, np.uint8))[:] = 1
+                (leaf := whole[5000:75_000])[:] = noise(70_000, number)
+            await b.send("y", leaf, to="a", mode="give")
+        await eventually(lambda: memfd_bytes() - before < 160 * MIB)
+        for number in range(80):
+            assert_same(await a.recv("y", src="b"), noise(70_000, number))
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+async def test_leaves_are_freed_apart_after_their_node_has_closed(transport):
+    before, trees = memfd_bytes(), []
+    async with workers("a", "b", transports=[transport]) as (a, b):
+        for _ in range(20):
+            await a.send("x", [noise(70_000, number) for number in range(58)], to="b")
+            trees.append(await b.recv("x", src="a"))
+    kept = [tree[number] for number, tree in enumerate(trees)]
+    del trees
+    assert memfd_bytes() - before < 16 * MIB
+    assert_same(kept, [noise(70_000, number) for number in range(20)])
+
+
+async def test_a_block_is_split_although_a_peer_was_mapping_its_slab():
+    async with workers("a") as (a,):
+        await a.send("x", [noise(70_000, number) for number in range(58)], to="a")
+        tree = await a.recv("x", src="a")
+        with open(block_at(tree[0].ctypes.data, 1).slab.descriptor_to_pass()):
+            kept = tree[7]
+            del tree
+            split_blocks()
+            assert (await a.stats()).idle_bytes < MIB
+        async with asyncio.timeout(10):
+            while (await a.stats()).idle_bytes < 3 * MIB:
+                await asyncio.sleep(0.1)
+        assert_same(kept, noise(70_000, 7))
 
 
 async def test_a_result_pins_nothing_else_of_a_holder_that_was_killed():
