@@ -188,3 +188,32 @@ async def test_sends_that_give_up_leave_the_whole_of_memory():
         await a.cleanup(None)
         await a.send("x", noise(4 * MIB), to="b")
         assert_same(await b.recv("x", src="a"), noise(4 * MIB))
+
+
+async def test_awaited_values_that_do_not_fit_hold_up_none_for_another_receiver():
+    large, names = noise(13 * MIB), [f"x{number}" for number in range(40)]
+    async with workers("a", "stalled", "b", memory=16 * MIB) as (a, stalled, b):
+        await a.send("y", noise(12 * MIB), to="stalled")
+        calls = [asyncio.create_task(stalled.recv(name, src="a")) for name in names]
+        await until_stat(a, "waiters", len(names))
+        calls += [asyncio.create_task(a.send(name, large, to="stalled")) for name in names]
+        calls.append(asyncio.create_task(a.send("z", noise(5 * MIB), to="b")))
+        assert_same(await b.recv("z", src="a", timeout=10), noise(5 * MIB))
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+        await a.cleanup(None)
+
+
+async def test_a_late_consumers_quarter_waits_for_the_headroom():
+    async with workers("a", "stalled", memory=16 * MIB) as (a, stalled):
+        clogged = await clog(a, "stalled", 2 * MIB, itertools.repeat("x"))
+        headroom = a._runner.backend.exchange.outbox.budget.headroom
+        await headroom.take("relay", 16 * MIB)
+        async with tx.Worker("late", peers={"a": a.address}) as late:
+            sending = asyncio.create_task(a.send("y", noise(2 * MIB), to="late"))
+            assert not (await asyncio.wait([sending], timeout=0.3))[0]
+            headroom.give("relay", 16 * MIB)
+            await sending
+            assert_same(await late.recv("y", src="a"), noise(2 * MIB))
+        await unclog(stalled, 2 * MIB, *clogged)

@@ -107,7 +107,8 @@ class Budget:
         self._lines: dict[tuple[WorkerName, ...], OrderedDict[Reservation, asyncio.Future[None]]]
         self._lines = {}
         self.waiting: dict[QueueId, set[Reservation]] = {}  # the same sends, by queue
-        self._awaited: dict[Reservation, None] = {}  # those that a `recv` may be waiting for
+        # In each line, those that a `recv` may be waiting for.
+        self._awaited: dict[tuple[WorkerName, ...], dict[Reservation, None]] = {}
         self._is_short = False  # a send waits for memory, and not just for its own receiver
         self._will_grant = False
         self._freed: asyncio.Event | None = None
@@ -155,7 +156,7 @@ class Budget:
         granted = line[reservation] = asyncio.get_running_loop().create_future()
         for queue in queues:
             self.waiting.setdefault(queue, set()).add(reservation)
-        self._awaited[reservation] = None
+        self._awaited.setdefault(_receivers(queues), {})[reservation] = None
         self.reconsider()
         try:
             await granted
@@ -170,13 +171,13 @@ class Budget:
 
     def _leave_line(self, reservation: Reservation) -> asyncio.Future[None]:
         line = self._lines[receivers := _receivers(reservation.queues)]
+        self._awaited[receivers].pop(reservation, None)
         if len(line) == 1:
-            del self._lines[receivers]
+            del self._lines[receivers], self._awaited[receivers]
         for queue in reservation.queues:
             self.waiting[queue].discard(reservation)
             if not self.waiting[queue]:
                 del self.waiting[queue]
-        self._awaited.pop(reservation, None)
         return line.pop(reservation)
 
     def try_set_aside(self, nbytes: int) -> bool:
@@ -239,18 +240,20 @@ class Budget:
     def reconsider(self, queues: Iterable[QueueId] = ()) -> None:
         """Something has changed that may let a waiting send go, perhaps on certain queues."""
         if not self._lines:
-            self._is_short = False
+            self._is_short = self.headroom.holds_up_a_send = False
             return
         for queue in queues:
             for each in (queue, shared_queue(queue)):
-                self._awaited |= dict.fromkeys(self.waiting.get(each, ()))
+                for reservation in self.waiting.get(each, ()):
+                    self._awaited[_receivers(reservation.queues)][reservation] = None
         if not self._will_grant:
             self._will_grant = True
             asyncio.get_running_loop().call_soon(self._grant)
 
     def _grant(self) -> None:
-        self._will_grant = self._is_short = False
-        self._grant_awaited()
+        self._will_grant = self._is_short = self.headroom.holds_up_a_send = False
+        for awaited in list(self._awaited.values()):
+            self._grant_awaited(awaited)
         for receivers, line in list(self._lines.items()):
             served, passed = [], 0
             for reservation, granted in line.items():
@@ -268,20 +271,20 @@ class Budget:
             if served and line:
                 self._lines[receivers] = self._lines.pop(receivers)  # lines take turns
 
-    def _grant_awaited(self) -> None:
-        """These pass every other send, wherever they stand in their lines."""
+    def _grant_awaited(self, awaited: dict[Reservation, None]) -> None:
+        """These pass every other send, wherever they stand in their line."""
         done, passed = {}, 0
-        for reservation in self._awaited:
+        for reservation in awaited:
             size, queues = reservation.size, reservation.queues
             granted = self._lines[_receivers(queues)][reservation]
             if granted.cancelled() or not self._is_awaited(queues):
                 done[reservation] = False
             elif self._has_headroom(size, queues):
                 done[self.charge(reservation)] = True
-            elif (passed := passed + 1) == LOOK_AHEAD * len(self._lines):
+            elif (passed := passed + 1) == LOOK_AHEAD:
                 break
         for reservation, is_served in done.items():
-            del self._awaited[reservation]
+            del awaited[reservation]
             if is_served:
                 self._leave_line(reservation).set_result(None)
 
@@ -299,17 +302,21 @@ class Budget:
         )
         if free[0] <= 0:
             return False
-        needs = (
-            (self.headroom, size.memory, self.memory),
-            (self.device_headroom, size.device_memory, self.device_memory),
-        )
-        return all(self._is_within_share(size, queue, free) for queue in queues) and all(
-            n <= room.limit and (not n or room.make_room(n - max(0, room.limit - used)))
-            for room, n, used in needs
-        )
+        is_within_shares = all(self._is_within_share(size, queue, free) for queue in queues)
+        return is_within_shares and self._may_overflow(size)
 
     def _has_room(self, size: Footprint, queues: Collection[QueueId]) -> bool:
-        return all(map(operator.le, (1, *size), self._free_for(queues)))
+        fits = all(map(operator.le, (1, *size), self._free_for(queues)))
+        return fits and self._may_overflow(size)
+
+    def _may_overflow(self, size: Footprint) -> bool:
+        """Whether the headroom has room for what a value would take beyond the limits."""
+        rooms, used = (self.headroom, self.device_headroom), (self.memory, self.device_memory)
+        for room, nbytes, in_use in zip(rooms, size, used, strict=True):
+            beyond = nbytes - max(0, room.limit - in_use)
+            if nbytes > room.limit or (beyond > 0 and not room.make_room_for_send(beyond)):
+                return False
+        return True
 
     def _count_shares(self) -> dict[WorkerName, _Share]:
         if self._shares is None:

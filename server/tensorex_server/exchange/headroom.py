@@ -24,6 +24,7 @@ class Headroom:
         self.evict: Callable[[], bool] = bool  # drops one idle chunk, if there is one
         self.on_wait: Callable[[], None] = lambda: None
         self.is_contended = 0  # how many wait
+        self.holds_up_a_send = False  # until the budget next looks at the sends that wait
         self._lines = {use: asyncio.Lock() for use in self.taken}
         self._changed = asyncio.Event()
 
@@ -36,6 +37,12 @@ class Headroom:
             if not self.evict():
                 return False
         return True
+
+    def make_room_for_send(self, nbytes: int) -> bool:
+        if not (fits := self.make_room(nbytes)) and any(self.taken.values()):
+            self.holds_up_a_send = True
+            self.on_wait()
+        return fits
 
     def try_take(self, use: Use, nbytes: int) -> bool:
         if fits := self.make_room(nbytes):
