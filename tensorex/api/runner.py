@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from contextlib import suppress
+from time import monotonic
 from typing import Any, TypeVar, get_args
 
 from tensorex.api.backend import Backend
@@ -18,7 +19,7 @@ from tensorex.errors import (
 )
 from tensorex.forks import claim_process, is_forked
 from tensorex.keys import Step
-from tensorex.names import DeviceName
+from tensorex.names import ANY_TASK, DeviceName
 from tensorex.protocol.routes import Route
 from tensorex.quantities import check_seconds
 from tensorex.quoting import quoted
@@ -213,8 +214,10 @@ class Runner:
         self, route: Route, destination: Destination, timeout: Any, with_source: bool
     ) -> Any:
         try:
-            with Call(self._calls, route, self.check(route, timeout)):
+            with Call(self._calls, route, seconds := self.check(route, timeout)):
                 request = self.backend.request(route.keys[0], route.queues[0], ONCE)
+                if seconds is not None and request.source.task == ANY_TASK:
+                    request.deadline = monotonic() + seconds
                 request.start()
                 try:
                     value = NOT_NOW

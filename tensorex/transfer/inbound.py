@@ -211,9 +211,9 @@ class Inbound:
         self.session.route_to(self)
 
     def send_request(
-        self, request: RequestOnConnection, key: Key, step: Step, window: int, query: bytes
+        self, request: RequestOnConnection, key: Key, step: Step, window: int, rest: bytes
     ) -> int:
-        """Send a request, and return its id."""
+        """Send a request, and return its id. `rest` has its other fields, serialised."""
         request_id = next(self._endpoint.request_ids)
         self.requests[request_id] = request
         may_recur = step is None and len(key.name) <= MAX_CACHED_LENGTH
@@ -222,7 +222,7 @@ class Inbound:
             step, window, self.reader.proven,
         )  # fmt: skip
         # Joined protobufs parse as one.
-        self.session.writer.post(record(messages.REQUEST, body + query, request_id))
+        self.session.writer.post(record(messages.REQUEST, body + rest, request_id))
         return request_id
 
     def count(self, lease: Lease) -> None:

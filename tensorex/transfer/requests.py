@@ -59,6 +59,7 @@ class Request(ABC):
     """
 
     is_optional = False  # it is refused unless a value is there, and its failures are no one's
+    deadline: float | None = None  # of a call with a wildcard source, by `monotonic`
     is_closed = False
     error: TensorexError | None = None
     listener: Listener | None = None

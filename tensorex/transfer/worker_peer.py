@@ -193,8 +193,11 @@ class RemoteRequest(Request):
             key, known = self.key, self._source_incarnation
             if known and not key.incarnation and key.src.worker.task != ANY_TASK:
                 key = replace(key, incarnation=known)
-            step, window = self.queue.step, self.window
-            self._id = connection.inbound.send_request(self, key, step, window, self._query)
+            step, window, rest = self.queue.step, self.window, self._query
+            if self.deadline is not None:
+                timeout = self.deadline - monotonic()
+                rest += pb.RecvTensorRequest(timeout=timeout).SerializeToString()
+            self._id = connection.inbound.send_request(self, key, step, window, rest)
             if window:
                 connection.managers.seek_wire()
 

@@ -36,7 +36,7 @@ class Step(_message.Message):
     def __init__(self, number: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class RecvTensorRequest(_message.Message):
-    __slots__ = ("step_id", "rendezvous_key", "dma_ok", "transport_options", "request_id", "step", "window", "query")
+    __slots__ = ("step_id", "rendezvous_key", "dma_ok", "transport_options", "request_id", "step", "window", "query", "timeout")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_KEY_FIELD_NUMBER: _ClassVar[int]
     DMA_OK_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class RecvTensorRequest(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     rendezvous_key: str
     dma_ok: bool
@@ -53,7 +54,8 @@ class RecvTensorRequest(_message.Message):
     step: Step
     window: int
     query: Query
-    def __init__(self, step_id: _Optional[int] = ..., rendezvous_key: _Optional[str] = ..., dma_ok: bool = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., request_id: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., window: _Optional[int] = ..., query: _Optional[_Union[Query, _Mapping]] = ...) -> None: ...
+    timeout: float
+    def __init__(self, step_id: _Optional[int] = ..., rendezvous_key: _Optional[str] = ..., dma_ok: bool = ..., transport_options: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., request_id: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., window: _Optional[int] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("if_present", "version", "read")

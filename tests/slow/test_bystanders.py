@@ -1,6 +1,7 @@
 """A party that is slow, busy or mistaken holds up no other."""
 
 import asyncio
+import time
 from collections import Counter
 from contextlib import AsyncExitStack
 
@@ -148,6 +149,31 @@ async def test_a_slow_task_gets_its_turn_although_a_quick_one_always_has_a_value
                         break
                     await asyncio.sleep(0.02)
             assert_same(value, noise(3 * MIB))
+        await quick.cleanup(None)
+
+
+@pytest.mark.parametrize("through", ["worker", "daemon"])
+async def test_the_wait_for_a_slow_task_never_uses_up_a_timeout(through):
+    source = """
+        async def main():
+            async with tx.Worker("a:1", peers={"hub": argv[0]}, linger=0) as node:
+                await node.send("x", noise(3 << 20), to="hub")
+                await asyncio.sleep(0.5)
+                print("sent")
+                for _ in range(40):
+                    time.sleep(1.5)
+                    await asyncio.sleep(0.001)
+        asyncio.run(main())
+    """
+    async with workers("hub", "a:0") as (hub, quick), tx.connect(hub.address) as client:
+        node = hub if through == "worker" else client
+        with Program(source, hub.address) as program:
+            assert await program.line() == "sent"
+            end = time.monotonic() + 14  # long enough for the wait to double to 1.6 s
+            while time.monotonic() < end:
+                await quick.send("x", 0, to="hub")
+                await node.recv("x", src="a:*", timeout=0.75)
+                await asyncio.sleep(0.02)
         await quick.cleanup(None)
 
 

@@ -302,8 +302,10 @@ class _AnyTaskRequest(Request, Listener):
         inner.start()
 
     def _start_timer(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(self._timeout, self._on_timer)
+        delay = self._timeout
+        if self.deadline is not None:  # leave time to turn to another task
+            delay = max(self._least_timeout, min(delay, (self.deadline - time.monotonic()) / 3))
+        self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
 
     def _on_timer(self) -> None:
         self._start_timer()

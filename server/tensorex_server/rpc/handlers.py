@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable
 from functools import lru_cache
+from time import monotonic
 from typing import NamedTuple
 
 from tensorex.errors import LeaseLostError, ProtocolError, TensorexError
@@ -39,6 +40,11 @@ class _Asked(NamedTuple):
     window: int
     query: pb.Query | None
     transports: frozenset[str]  # by which the asker can read
+    timeout: float | None
+
+    @property
+    def may_recur(self) -> bool:
+        return self.queue.step is None and self.query is None and self.timeout is None
 
 
 def _parse_request(body: bytes) -> _Asked:
@@ -46,10 +52,12 @@ def _parse_request(body: bytes) -> _Asked:
     key, step = parse_key(request)
     query = request.query if request.HasField("query") else None
     transports = _accepted(request.transport_options.value[:MAX_CACHED_LENGTH])
-    return _Asked(key, queue_of(key, step), min(request.window, MAX_WINDOW), query, transports)
+    timeout = request.timeout if request.HasField("timeout") else None
+    window = min(request.window, MAX_WINDOW)
+    return _Asked(key, queue_of(key, step), window, query, transports, timeout)
 
 
-_REQUESTS = RouteCache(_parse_request, lambda it: it.queue.step is None and it.query is None)
+_REQUESTS = RouteCache(_parse_request, lambda asked: asked.may_recur)
 _accepted = lru_cache(64)(lambda accepts: frozenset(Accepts.FromString(accepts).transports))
 
 
@@ -72,10 +80,12 @@ class WorkerHandlers:
         if name in self._served.open:
             raise ProtocolError(f"request {request_id} is already open")
         try:
-            key, queue, window, query, transports = _REQUESTS[body]
+            key, queue, window, query, transports, timeout = _REQUESTS[body]
             request = self._exchange.request(key, queue, window, query)
         except TensorexError as error:
             return refuse(connection.session, request_id, error)
+        if timeout is not None:
+            request.deadline = monotonic() + timeout
         if transports is not self._transports:
             self._transports, connection.outbound.proven = transports, set(transports)
         self._served.open[name] = ServedRequest(self._exchange, connection, request_id, request)
