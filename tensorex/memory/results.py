@@ -42,7 +42,9 @@ def narrow(regions: Iterable[Region]) -> None:
     for block, its in by_block.items():
         if _is_sparse(block, its):
             with guard:
-                _split(block, its)
+                if not _split(block, its):
+                    block.results += map(weakref.ref, its)
+                    _postponed.add(block)
 
 
 def split_blocks() -> None:

@@ -122,7 +122,8 @@ class SharedSlab(Slab):
     everything. A receiver that locks what it keeps exchanges it for a descriptor of its own.
     """
 
-    is_own = False  # this process made it, and has not abandoned it
+    is_own = False  # this process made it
+    _is_managed = False  # and has not abandoned it
 
     def __init__(self, slab_id: int, fd: int) -> None:
         """Map a file descriptor, which the slab then owns."""
@@ -145,7 +146,7 @@ class SharedSlab(Slab):
             # a hopeless size into an error here, and not into a kill later.
             mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()
             slab = cls(secrets.randbits(64), new_memfd(nbytes))
-            slab.is_own = True
+            slab.is_own = slab._is_managed = True
             if slab.locks is not None:
                 lock(slab.fd, nbytes, 1)
                 fcntl.fcntl(slab.fd, _ADD_SEALS, _SEAL_SHRINK)
@@ -181,7 +182,7 @@ class SharedSlab(Slab):
         if self.locks is not None:
             with guard:
                 for start, size in self.locks.release(offset, nbytes):
-                    if self.is_private and not self.is_own:  # free what was copied on write
+                    if self.is_private and not self._is_managed:  # free what was copied on write
                         _libc.madvise(self.address + start, size, mmap.MADV_DONTNEED)
                 self.trim(offset, nbytes)
 
@@ -192,7 +193,7 @@ class SharedSlab(Slab):
                 for block in self.live_blocks():
                     self.hold(block.offset, block.nbytes)
                     on_death(block, self.release, block.offset, block.nbytes)
-                self.is_own = False
+                self._is_managed = False
                 lock(self.fd, self.nbytes, 1, fcntl.F_UNLCK)
                 self.trim(0, self.nbytes)
 
@@ -217,7 +218,7 @@ class SharedSlab(Slab):
     @property
     def is_orphan(self) -> bool:
         """Whether its maker has gone, and everyone who is left locks what it keeps."""
-        has_maker = self.is_own or self.locks is None or others_lock(self.fd, self.nbytes, 1)
+        has_maker = self._is_managed or self.locks is None or others_lock(self.fd, self.nbytes, 1)
         return not has_maker and self.frees_by_locks
 
     @property

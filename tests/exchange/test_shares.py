@@ -217,3 +217,22 @@ async def test_a_late_consumers_quarter_waits_for_the_headroom():
             await sending
             assert_same(await late.recv("y", src="a"), noise(2 * MIB))
         await unclog(stalled, 2 * MIB, *clogged)
+
+
+async def test_a_send_that_waits_for_the_headroom_goes_when_a_chunk_turns_idle():
+    async with workers("a", "stalled", memory=16 * MIB) as (a, stalled):
+        await stalled.publish("w", noise(16 * MIB), version=1)
+        cache, releases = a._runner.backend.exchange.cache, []
+        real, cache._release = cache._release, lambda *args: releases.append(args)
+        async with tx.connect(a.address) as client:
+            await client.fetch("w", src="stalled")
+            clogged = await clog(a, "stalled", 2 * MIB, itertools.repeat("x"))
+        async with tx.Worker("late", peers={"a": a.address}) as late:
+            sending = asyncio.create_task(a.send("y", noise(2 * MIB), to="late", timeout=10))
+            assert not (await asyncio.wait([sending], timeout=0.3))[0]
+            for args in releases:
+                real(*args)
+            await sending
+            assert_same(await late.recv("y", src="a"), noise(2 * MIB))
+        await unclog(stalled, 2 * MIB, *clogged)
+        await stalled.unpublish("w")

@@ -1,6 +1,7 @@
 """A party that is slow, busy or mistaken holds up no other."""
 
 import asyncio
+import textwrap
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
@@ -266,6 +267,38 @@ async def test_a_publisher_that_stalls_holds_up_no_fetch_from_another():
                 program.tell()
                 assert_same(await slow, [(1, noise(40 * MIB))] * 2)
                 await b.send("done", None, to="slow")
+                await program.succeeds()
+        await a.cleanup(None)
+
+
+async def test_a_relay_that_stalls_holds_up_no_other_fetch():
+    source = (
+        """
+        with (
+            tx.blocking.Worker("relay", peers={"a": argv[0]}) as node,
+            tx.blocking.connect(node.address) as client,
+        ):
+            client.fetch("w", src="a")
+"""
+        + textwrap.indent(BUSY_IN_CLAIM, "    ")
+        + """
+            print("ready")
+            node.recv("done", src="a")
+    """
+    )
+    async with workers("a") as (a,), tx.Worker("b", peers={"a": a.address}, memory=16 * MIB) as b:
+        await a.publish("w", noise(40 * MIB), version=1)
+        await a.publish("other", noise(40 * MIB, 2), version=1)
+        async with tx.connect(b.address) as first, tx.connect(b.address) as second:
+            with Program(source, a.address) as program:
+                assert await program.line() == "ready"
+                slow = asyncio.create_task(first.fetch("w", src="a"))
+                assert await program.line() == "busy"
+                fetched = await second.fetch("other", src="a", timeout=10)
+                assert_same(fetched, (1, noise(40 * MIB, 2)))
+                program.tell()
+                assert_same(await slow, (1, noise(40 * MIB)))
+                await a.send("done", None, to="relay")
                 await program.succeeds()
         await a.cleanup(None)
 

@@ -180,19 +180,23 @@ async def test_leaves_are_freed_apart_after_their_node_has_closed(transport):
     assert_same(kept, [noise(70_000, number) for number in range(20)])
 
 
-async def test_a_block_is_split_although_a_peer_was_mapping_its_slab():
+@pytest.mark.parametrize("is_given", [False, True])
+async def test_a_block_is_split_although_a_peer_was_mapping_its_slab(is_given):
     async with workers("a") as (a,):
         await a.send("x", [noise(70_000, number) for number in range(58)], to="a")
         tree = await a.recv("x", src="a")
         with open(block_at(tree[0].ctypes.data, 1).slab.descriptor_to_pass()):
             kept = tree[7]
             del tree
+            if is_given:
+                await a.send("y", kept, to="a", mode="give")
+                del kept
             split_blocks()
             assert (await a.stats()).idle_bytes < MIB
         async with asyncio.timeout(10):
             while (await a.stats()).idle_bytes < 3 * MIB:
                 await asyncio.sleep(0.1)
-        assert_same(kept, noise(70_000, 7))
+        assert_same(await a.recv("y", src="a") if is_given else kept, noise(70_000, 7))
 
 
 async def test_a_result_pins_nothing_else_of_a_holder_that_was_killed():

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
@@ -43,7 +43,13 @@ class ChunkReader:
         self._peers = peers
         self._blocklist: dict[str, float] = {}
 
-    async def read(self, key: Key, read: pb.Read, into: RegionDestination) -> None:
+    async def read(
+        self,
+        key: Key,
+        read: pb.Read,
+        into: RegionDestination,
+        on_ask: Callable[[WorkerName], None] = lambda _: None,
+    ) -> None:
         """Ask the publisher, and then any relay that it names, until one of them serves it."""
         while True:
             now = time.monotonic()
@@ -52,11 +58,13 @@ class ChunkReader:
             }
             read.unreachable[:] = [*self._blocklist, *read.failed]
             read.direct = read.direct or len(read.unreachable) >= MOST_FAILURES
+            on_ask(key.src.worker)
             try:
                 return await _take(self._peers[key.src.worker], key, read, into)
             except RedirectError as redirect:
                 name, address = redirect.relay
-            relay = self._peers[DeviceName.parse(name).worker]
+            on_ask(worker := DeviceName.parse(name).worker)
+            relay = self._peers[worker]
             if not (relay.is_configured or relay.connections):
                 relay.address = Address.parse("a relay's address", address)
             try:
@@ -97,8 +105,14 @@ class _Cached:
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
 
+    def __post_init__(self) -> None:
+        self.source = self.publisher  # or the relay that is being asked
+
+    def on_ask(self, source: WorkerName) -> None:
+        self.source = source
+
     def give_way(self) -> None:
-        self.scope.fail(_StalledError("the relay gave up the chunk, since its publisher is busy"))
+        self.scope.fail(_StalledError("the relay gave up the chunk, since its source is busy"))
 
 
 class ChunkCache:
@@ -132,7 +146,7 @@ class ChunkCache:
             if not may_load:
                 break
             patience *= 2
-            await self._until_awake(key.src.worker)
+            await self._until_awake(cached.source)
         raise NotFoundError("the relay does not have this chunk")
 
     def _use(self, name: Hashable, key: Key, read: pb.Read, patience: float) -> _Cached:
@@ -145,9 +159,9 @@ class ChunkCache:
         cached.users += 1
         return cached
 
-    async def _until_awake(self, publisher: WorkerName) -> None:
+    async def _until_awake(self, source: WorkerName) -> None:
         await asyncio.sleep(0)  # for the load's other users to let it go
-        for connection in self._peers[publisher].connections[:1]:
+        for connection in self._peers[source].connections[:1]:
             with suppress(SessionLostError):
                 await connection.session.call(ping=pb.Nothing())
 
@@ -166,7 +180,7 @@ class ChunkCache:
             cached.nbytes = nbytes
             regions = await self._endpoint.allocator.allocate(sizes)
             own = pb.Read(serial=read.serial, boxes=read.boxes, will_serve=True)
-            await self._reader.read(key, own, RegionDestination(regions))
+            await self._reader.read(key, own, RegionDestination(regions), cached.on_ask)
         return chunk_payload(regions)
 
     def _drop_other_versions(self, wanted: _Cached) -> None:
@@ -189,8 +203,7 @@ class ChunkCache:
             return self._drop(name)
         self._idle[name] = cached
         cached.expiry = asyncio.get_running_loop().call_later(KEEP_SECONDS, self._drop, name)
-        self._headroom.make_room(0)
-        self._headroom.wake()
+        self._headroom.on_evictable()
 
     def _drop(self, name: Hashable) -> None:
         cached = self._chunks.pop(name)

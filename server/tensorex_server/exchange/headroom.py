@@ -70,6 +70,12 @@ class Headroom:
         self.wake()
         self._on_free()
 
+    def on_evictable(self) -> None:
+        """A chunk has become idle, so it can make way for whoever waits."""
+        self.make_room(0)
+        self.wake()
+        self._on_free()
+
     def wake(self) -> None:
         """Something may have made room."""
         self._changed.set()

@@ -51,7 +51,7 @@ class StallWatch:
                 if is_in_the_way and self._has_stalled(self._parties(served), served.patience):
                     served.give_way()
             for chunk in self._cache.loading() if needs_headroom else ():
-                if self._has_stalled(self._sessions(chunk.publisher), chunk.patience):
+                if self._has_stalled(self._sessions(chunk.source), chunk.patience):
                     chunk.give_way()
 
     def _parties(self, served: ServedRequest) -> list[Session]:
