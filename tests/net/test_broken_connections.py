@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 import tensorex as tx
+from tensorex.net.session import Session
 from tensorex.transfer.offers import Offer
 from tensorex_server.rpc.served_requests import GRACE_SECONDS
 from tests.harness import (
@@ -80,6 +81,41 @@ async def test_a_lost_acknowledgement_repeats_nothing(through):
             assert (await a.stats()).leases == 1
             cable.cut()
             assert await node.recv("x", src="a") == "second"
+
+
+async def test_a_value_that_two_cuts_revoke_from_a_slow_client_is_not_repeated():
+    async with (
+        workers("a") as (a,),
+        Proxy(a.address) as cable,
+        tx.Worker("b", peers={"a": cable.address}) as b,
+        tx.connect(b.address, transports=["grpc"]) as client,
+    ):
+        receiving = asyncio.create_task(client.recv("x", src="a"))
+        await until_stat(a, "waiters", 1)
+        session, unread = client._backend.daemon.connections[0].session, []
+        session.on_frame = lambda *frame: unread.append(frame)
+        for value in ("first", "second"):
+            await a.send("x", value, to="b")
+
+        def offers():
+            return sum(b"first" in frame for frame, _ in unread)
+
+        await eventually(lambda: offers() == 1)
+        cable.cut()
+        await eventually(lambda: offers() == 2)
+        before_second_cut = len(unread)
+        cable.cut()
+        cable.silent = True
+        await eventually(lambda: len(unread) > before_second_cut)
+        for frame in unread[:before_second_cut]:
+            Session.on_frame(session, *frame)
+        assert await receiving == "first"
+        del session.on_frame
+        for frame in unread[before_second_cut:]:
+            session.on_frame(*frame)
+        await client.stats()  # so the daemon has handled the ack
+        cable.cut()
+        assert await client.recv("x", src="a") == "second"
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])

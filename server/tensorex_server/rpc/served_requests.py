@@ -116,10 +116,11 @@ class ServedRequest(Listener):
             return None
         doubt: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         withdrawn = self._withdrawn = self._withdrawn or {}
-        withdrawn[sequence] = Origin(lease.source, lease.incarnation)
+        origin = withdrawn[sequence] = Origin(lease.source, lease.incarnation)
 
         def on_reply(reply: pb.Message | None) -> None:
-            withdrawn.pop(sequence, None)
+            if withdrawn.get(sequence) is origin:  # else it was offered and lost again meanwhile
+                del withdrawn[sequence]
             resolve(doubt, reply is None or reply.settle.done)
 
         session.ask(on_reply, revoked=revoked)
