@@ -85,7 +85,7 @@ async def open_session(
     """Call a worker at an IP address, which is that of `host`, and exchange hellos."""
     name = (endpoint.tls and endpoint.tls.name) or host
     if endpoint.name:  # a worker's server keeps gRPC running
-        check_free_files(1)
+        check_free_files(GRPC_FILES)  # if it finds none, it logs a traceback
     else:
         check_grpc_can_start()
     async with open_channel(address, endpoint.tls, name) as channel:
@@ -143,6 +143,7 @@ async def _greet(
     if await call.code() == grpc.StatusCode.UNAUTHENTICATED:
         raise UnauthenticatedError(await call.details())
     cause = (await call.details()).rpartition("last error: ")[2]
+    cause = cause.partition("\n\0")[0]  # gRPC may append the raw bytes of an address
     for sign, meaning in _TLS_FAILURES.items():
         if sign in cause:
             raise UnauthenticatedError(f"{meaning} ({cause})")

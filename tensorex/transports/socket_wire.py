@@ -33,7 +33,7 @@ class SocketWire(Wire):
         self._sock, self._fd = sock, sock.fileno()
         self._loop = asyncio.get_running_loop()
         self._put: Callable[[bytes | memoryview, int], int] = sock.send
-        self._get: Callable[[], bytes] = partial(os.read, self._fd, READ_BYTES)
+        self._get: Callable[[int], bytes] = partial(os.read, self._fd)
         self._readable = select.poll()
         self._readable.register(self._fd, select.POLLIN)
         self._sink: Sink | None = None
@@ -134,9 +134,13 @@ class SocketWire(Wire):
 
     def _read(self) -> bool:
         """Deliver the frames that have come. False if the stream has ended."""
-        if not (data := self._get()):
+        wanted = READ_BYTES
+        if len(unread := self._unread) >= _HEADER_BYTES:  # an ack may wait behind a large frame
+            missing = _HEADER_BYTES + _unpack(unread)[0] - len(unread)
+            wanted = max(wanted, min(missing, MAX_EAGER_BYTES))
+        if not (data := self._get(wanted)):
             return False
-        if unread := self._unread:
+        if unread:
             unread += data
             if len(unread) >= _HEADER_BYTES:
                 size: int = _unpack(unread)[0]

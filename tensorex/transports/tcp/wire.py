@@ -12,7 +12,7 @@ from tensorex.errors import ResourceExhaustedError
 from tensorex.memory.allocator import ALIGNMENT
 from tensorex.memory.pool import Pool
 from tensorex.memory.regions import Region
-from tensorex.transports.socket_wire import READ_BYTES, SocketWire, eager_size, pack_header
+from tensorex.transports.socket_wire import SocketWire, eager_size, pack_header
 from tensorex.transports.tcp.progress import is_readable, tcp_info
 from tensorex.transports.tcp.sockets import tune
 from tensorex.transports.wire import EagerData
@@ -99,7 +99,7 @@ class _TlsWire(TcpWire):
 
     def __init__(self, sock: ssl.SSLSocket, pool: Pool) -> None:
         super().__init__(sock, pool)
-        self._put, self._get = partial(_put_records, sock), partial(sock.recv, READ_BYTES)
+        self._put, self._get = partial(_put_records, sock), sock.recv
 
     def _write(self, data: bytes, more: Sequence[bytes | memoryview] = ()) -> None:
         # Joined, since OpenSSL requires that an unfinished write is retried with no fewer bytes.
