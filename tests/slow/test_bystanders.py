@@ -47,6 +47,18 @@ STALLER = """
         else:
             stall_before(Session, "tell", lambda body: argv[1] in body)
 """
+# It holds a value, and then blocks its loop again and again: so many times, for so many seconds.
+SLOW_TASK = """
+        async def main():
+            async with tx.Worker("a:1", peers={"hub": argv[0]}, linger=0) as node:
+                await node.send("x", noise(3 << 20), to="hub")
+                await asyncio.sleep(0.5)
+                print("sent")
+                for _ in range(int(argv[1])):
+                    time.sleep(float(argv[2]))
+                    await asyncio.sleep(0.001)
+        asyncio.run(main())
+"""
 BUSY_IN_CLAIM = """
         from tensorex.transfer.outbound import Outbound
         def on_claim(self, claim, real=Outbound.on_claim):
@@ -128,19 +140,8 @@ async def test_a_wildcard_leaves_a_task_that_turns_busy_in_mid_transfer():
 
 
 async def test_a_slow_task_gets_its_turn_although_a_quick_one_always_has_a_value():
-    source = """
-        async def main():
-            async with tx.Worker("a:1", peers={"hub": argv[0]}, linger=0) as node:
-                await node.send("x", noise(3 << 20), to="hub")
-                await asyncio.sleep(0.5)
-                print("sent")
-                for _ in range(400):
-                    time.sleep(0.15)
-                    await asyncio.sleep(0.001)
-        asyncio.run(main())
-    """
     async with workers("hub", "a:0") as (hub, quick):
-        with Program(source, hub.address) as program:
+        with Program(SLOW_TASK, hub.address, "400", "0.15") as program:
             assert await program.line() == "sent"
             async with asyncio.timeout(30):
                 while True:
@@ -155,20 +156,9 @@ async def test_a_slow_task_gets_its_turn_although_a_quick_one_always_has_a_value
 
 @pytest.mark.parametrize("through", ["worker", "daemon"])
 async def test_the_wait_for_a_slow_task_never_uses_up_a_timeout(through):
-    source = """
-        async def main():
-            async with tx.Worker("a:1", peers={"hub": argv[0]}, linger=0) as node:
-                await node.send("x", noise(3 << 20), to="hub")
-                await asyncio.sleep(0.5)
-                print("sent")
-                for _ in range(40):
-                    time.sleep(1.5)
-                    await asyncio.sleep(0.001)
-        asyncio.run(main())
-    """
     async with workers("hub", "a:0") as (hub, quick), tx.connect(hub.address) as client:
         node = hub if through == "worker" else client
-        with Program(source, hub.address) as program:
+        with Program(SLOW_TASK, hub.address, "40", "1.5") as program:
             assert await program.line() == "sent"
             end = time.monotonic() + 14  # long enough for the wait to double to 1.6 s
             while time.monotonic() < end:
