@@ -9,6 +9,9 @@ from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+# Of each cache whose keys are shapes. A job repeats fewer than this, or else it seldom repeats one,
+# and then a larger cache would only look like a leak for hours while it filled.
+MAX_ENTRIES = 1024
 
 
 class BoundedCache(Generic[K, V]):
@@ -25,6 +28,7 @@ class BoundedCache(Generic[K, V]):
     def add(self, key: K, value: V, nbytes: int) -> None:
         with self._lock:
             self.discard(key)
+            nbytes = max(nbytes, self._limit // MAX_ENTRIES)
             while self._sizes and self.nbytes + nbytes > self._limit:
                 oldest = next(iter(self._sizes))
                 evicted = self._entries[oldest]

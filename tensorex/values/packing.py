@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorex.caches import BoundedCache
+from tensorex.caches import MAX_ENTRIES, BoundedCache
 from tensorex.concurrency import paced
 from tensorex.dtypes import DType
 from tensorex.errors import InvalidArgumentError
@@ -131,13 +131,13 @@ class _Tensor(Unpacked):
         return Payload(self.descriptor, b"", regions)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MAX_ENTRIES)
 def _single_descriptor(spec: Spec) -> Descriptor:
     check_value_size(spec.nbytes)
     return Descriptor(Manifest(SINGLE, [spec], (), [0], [0]).serialise(), (spec.nbytes,))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MAX_ENTRIES)
 def _array_descriptor(dtype: DType, shape: tuple[int, ...]) -> Descriptor | None:
     """None for an array that must be encoded, or refused with its reason."""
     with suppress(InvalidArgumentError):

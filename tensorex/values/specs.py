@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from tensorex.caches import MAX_ENTRIES
 from tensorex.dtypes import DType, dtype_name, is_string
 from tensorex.errors import InvalidArgumentError
 from tensorex.limits import MAX_RANK
@@ -27,7 +28,7 @@ class Spec:
 
 
 # Specs are compared by identity, which is quick. One that was forgotten only misses a cache.
-spec_of = lru_cache(maxsize=16_384)(Spec)
+spec_of = lru_cache(maxsize=4 * MAX_ENTRIES)(Spec)  # a tree has several
 
 
 def check_shape(shape: Sequence[int], itemsize: int) -> None:

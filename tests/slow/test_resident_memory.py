@@ -261,3 +261,23 @@ async def test_relays_and_cached_chunks_share_one_headroom():
             assert peak <= 32 * MIB
             assert (await b.stats()).cached_bytes <= 8 * MIB
         await a.unpublish("w")
+
+
+async def test_small_values_of_ever_new_shapes_stop_taking_memory_early():
+    program = """
+        async def exchange(a, b, sizes):
+            for size in sizes:
+                await a.send("x", [np.zeros((0, size)), np.zeros((size, 0))], to="b")
+                await b.recv("x", src="a")
+            gc.collect()
+            return sys.getallocatedblocks()
+
+        async def main():
+            async with workers("a", "b") as (a, b):
+                early = await exchange(a, b, range(2500))
+                print(await exchange(a, b, range(2500, 5000)) - early)
+        import gc
+        asyncio.run(main())
+    """
+    with Program(program) as process:
+        assert int(await process.line()) < 2500
