@@ -9,6 +9,7 @@ from __future__ import annotations
 import hmac
 import os
 import secrets
+import select
 import socket
 import struct
 from contextlib import suppress
@@ -33,6 +34,12 @@ def pid_of_peer(sock: socket.socket) -> int:
     if user != (own := os.geteuid()):
         raise TransportError(f"the two ends run as different users, {own} and {user}")
     return int(pid)
+
+
+def has_hung_up(fd_socket: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(fd_socket, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _new_socket() -> socket.socket:

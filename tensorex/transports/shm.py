@@ -33,7 +33,7 @@ from tensorex.transports.base import (
     require_host,
     unpack,
 )
-from tensorex.transports.local import accept_invitation, answer_wire, invite, open_wire
+from tensorex.transports.local import accept_invitation, answer_wire, has_hung_up, invite, open_wire
 from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import LocalDial, ShmBorrow, ShmForget, ShmMap, ShmOptions, ShmReturn
 
@@ -112,7 +112,9 @@ class ShmManager(PromptManager):
         elif (dial := unpack(question, LocalDial)).wire:
             answer_wire(self.control, dial, with_rings=True)
         else:
-            self._fds_out = accept_invitation(dial)
+            replaced, self._fds_out = self._fds_out, accept_invitation(dial)
+            if replaced is not None:
+                replaced.close()
 
     def _offered(self, ticket: int) -> list[Block]:
         if ticket not in self._offers:
@@ -193,10 +195,13 @@ class ShmManager(PromptManager):
         return slabs
 
     async def _fetch(self, ticket: int, slab_id: int) -> SharedSlab:
-        assert self._fds_in is not None
         async with self._mapping:
             if slab := SharedSlab.find(slab_id):
                 return slab
+            if self._fds_in is not None and has_hung_up(self._fds_in):
+                self._fds_in.close()
+                self._fds_in = None
+            self._fds_in = self._fds_in or await invite(self.control)
             await self.control.ask(ShmMap(ticket=ticket, slab=slab_id))
             while True:
                 label, fds, _, _ = socket.recv_fds(self._fds_in, 8, 1)

@@ -1,6 +1,7 @@
 """Transports are chosen by trying, and a fall back says why."""
 
 import asyncio
+import gc
 import itertools
 import logging
 import socket
@@ -215,3 +216,23 @@ async def test_a_worker_listens_on_loopback_and_advertises_what_it_is_told():
         await a.add_peer("b", b.address)
         await a.send("x", noise(), to="b")
         assert_same(await b.recv("x", src="a"), noise())
+
+
+async def test_shm_replaces_a_broken_fd_socket():
+    program = """
+        with tx.blocking.Worker("a") as node:
+            print(node.address)
+            node.send("x", noise(), to="b")
+            input()
+            node.send("x", noise(160 << 20), to="b")  # which needs a slab of its own
+    """
+    with Program(program) as holder:
+        async with tx.Worker("b", peers={"a": await holder.line()}) as b:
+            await b.recv("x", src="a")
+            (shm,) = [
+                each for each in gc.get_objects() if type(each) is ShmManager and each._mapped
+            ]
+            shm._fds_in.shutdown(socket.SHUT_RDWR)
+            holder.tell()
+            assert_same(await b.recv("x", src="a"), noise(160 << 20))
+            assert list((await b.stats()).bytes_received) == ["shm"]
