@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import errno
+import os
+import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -11,8 +14,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from tensorex.concurrency import resolve
 from tensorex.errors import ProtocolError, UnauthenticatedError, UnavailableError
-from tensorex.forks import guard_endpoint
+from tensorex.forks import guard_endpoint, guard_socket
 from tensorex.limits import GREETING_SECONDS, MAX_FRAME_BYTES
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint, check_protocol
@@ -21,10 +25,12 @@ from tensorex.net.tokens import authorization
 from tensorex.threads import start_thread
 from tensorex.tls import Tls
 from tensorex.transports.open_files import check_free_files
+from tensorex.transports.tcp.sockets import family_of
 from tensorex.v1 import worker_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 GREETING_ATTEMPTS = 5
+CONNECT_SECONDS = 5
 GRPC_FILES = 8
 
 # gRPC's own threads answer pings, so these tell a frozen peer (seen within 7 s) from one whose
@@ -52,8 +58,8 @@ CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),
     # Each attempt has a channel of its own, which must not inherit another's back-off.
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.min_reconnect_backoff_ms", 5000),  # in fact the time allowed for connecting
-    ("grpc.max_reconnect_backoff_ms", 5000),
+    ("grpc.min_reconnect_backoff_ms", 1000 * CONNECT_SECONDS),  # in fact the time to connect
+    ("grpc.max_reconnect_backoff_ms", 1000 * CONNECT_SECONDS),
 ]
 _TLS_FAILURES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate is not valid, or not signed by `tls_ca`",
@@ -78,9 +84,28 @@ def open_channel(address: Address, tls: Tls | None, name: str) -> grpc.aio.Chann
     return channel
 
 
+async def check_listens(address: Address) -> None:
+    """Call this before dialling again, since gRPC leaks a little at each dial that fails."""
+    loop = asyncio.get_running_loop()
+    # Not `sock_connect`: it starts libuv's threads, and a forked child then crashes at exit.
+    with guard_socket(socket.socket(family_of(address.host))) as sock:
+        sock.setblocking(False)
+        if (code := sock.connect_ex(address)) == errno.EINPROGRESS:
+            ended: asyncio.Future[int] = loop.create_future()
+            timer = loop.call_later(CONNECT_SECONDS, resolve, ended, errno.ETIMEDOUT)
+            loop.add_writer(sock.fileno(), resolve, ended, 0)
+            try:
+                code = await ended or sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            finally:
+                timer.cancel()
+                loop.remove_writer(sock.fileno())
+    if code:
+        raise UnavailableError(f"cannot connect to {address}: {os.strerror(code)}")
+
+
 @asynccontextmanager
 async def open_session(
-    address: Address, endpoint: Endpoint, expects: str, host: str
+    address: Address, endpoint: Endpoint, expects: str, host: str, is_retry: bool = False
 ) -> AsyncIterator[Session]:
     """Call a worker at an IP address, which is that of `host`, and exchange hellos."""
     name = (endpoint.tls and endpoint.tls.name) or host
@@ -88,6 +113,8 @@ async def open_session(
         check_free_files(GRPC_FILES)  # if it finds none, it logs a traceback
     else:
         check_grpc_can_start()
+    if is_retry:
+        await check_listens(address)
     async with open_channel(address, endpoint.tls, name) as channel:
         for attempt in range(1, GREETING_ATTEMPTS + 1):
             async with _exchange_on(channel, endpoint) as call:

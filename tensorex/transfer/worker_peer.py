@@ -131,11 +131,12 @@ class WorkerPeer(Peer):
     async def _dial(self) -> None:
         """One attempt, and the whole life of the session if it succeeds."""
         assert self.address is not None
-        host = self.address.host
+        host, is_retry = self.address.host, self.problem is not None
         try:
             for address in await self.address.resolve():
                 try:
-                    async with open_session(address, self.endpoint, self.name, host) as session:
+                    opening = open_session(address, self.endpoint, self.name, host, is_retry)
+                    async with opening as session:
                         return await self._serve(session)
                 except UnavailableError as error:
                     self.problem = error

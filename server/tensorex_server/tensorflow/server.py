@@ -19,6 +19,7 @@ from tensorex.errors import PeerRestartedError, ProtocolError, TensorexError, Un
 from tensorex.forks import guard_endpoint
 from tensorex.keys import ANY_INCARNATION, Key
 from tensorex.net.addresses import Address
+from tensorex.net.dialing import check_listens
 from tensorex.net.endpoint import Endpoint
 from tensorex.quoting import quoted
 from tensorex.transfer.peer import LONGEST_PAUSE, PAUSE_WHILE_WANTED, Peer
@@ -125,10 +126,20 @@ class TensorFlowServer(Peer):
         while self.address is not None:
             try:
                 for address in await self.address.resolve():
-                    await self._watch(address)
+                    if await self._is_worth_dialling(address):
+                        await self._watch(address)
             except (OSError, UnicodeError) as error:
                 self.problem = UnavailableError(str(error))
             await self._rest()
+
+    async def _is_worth_dialling(self, address: Address) -> bool:
+        try:
+            if self.problem is not None:
+                await check_listens(address)
+        except UnavailableError as error:
+            self.problem = error
+            return False
+        return True
 
     async def _rest(self) -> None:
         await self._pause(PAUSE_WHILE_WANTED if self._waiters else LONGEST_PAUSE)

@@ -72,7 +72,7 @@ async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
     return data
 
 
-def _family(ip: str) -> socket.AddressFamily:
+def family_of(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
@@ -81,7 +81,7 @@ class Listener:
         self._tls = tls
         try:
             sock = socket.create_server(
-                (ip, port), family=_family(ip), backlog=1024, dualstack_ipv6=ip == "::"
+                (ip, port), family=family_of(ip), backlog=1024, dualstack_ipv6=ip == "::"
             )
         except OSError as error:
             raise FailedPreconditionError(
@@ -143,7 +143,7 @@ async def dial(control: ControlChannel, port: int, secret: bytes, tls: Tls | Non
     check_spare_files()
     ip, name = control.dialed_ip, control.dialed_name
     assert ip is not None
-    sock = socket.socket(_family(ip))
+    sock = socket.socket(family_of(ip))
     if tls is not None:
         sock = tls.calling.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False)
     guard_socket(sock).setblocking(True)
