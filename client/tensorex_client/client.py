@@ -20,7 +20,6 @@ from tensorex.errors import (
 )
 from tensorex.keys import ANY_INCARNATION, Key, QueueId, Step, queue_of, step_to_wire
 from tensorex.memory.allocator import Allocator
-from tensorex.memory.results import narrow
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.addresses import Address
 from tensorex.net.endpoint import Endpoint
@@ -130,7 +129,7 @@ class DaemonBackend(Backend):
                     payload = await call.pack(self.endpoint.allocator, snapshot=False)
                     call.fence = payload.fence_off()
                     if call.mode == "give":
-                        narrow(payload.regions)
+                        payload.narrow()
                         payload.allow_handover(given=True)
                     while not await self._transfer(request_id, call, payload):
                         pass

@@ -13,7 +13,6 @@ from tensorex.concurrency import run_all
 from tensorex.errors import InvalidArgumentError, NameTakenError
 from tensorex.keys import Key, QueueId, Step
 from tensorex.memory.allocator import Allocator
-from tensorex.memory.results import narrow
 from tensorex.names import DeviceName, WorkerName
 from tensorex.net.addresses import Address, TensorFlowAddress
 from tensorex.net.endpoint import Endpoint
@@ -254,8 +253,8 @@ def _mark(call: SendCall, payload: Payload) -> Payload:
     if call.mode == "lend":
         call.fence = payload.fence_off()
         return payload
-    if call.mode == "give" and payload.inline is None:
-        narrow(payload.regions)
+    if call.mode == "give":
+        payload.narrow()
     if call.route.has_one_receiver:
         payload.allow_handover(given=call.mode == "give")
     return payload

@@ -59,11 +59,11 @@ class _Arena:
     def free_unseen(self, offset: int, nbytes: int) -> bool:
         """Withhold the rest. Returns whether there was any to free."""
         for piece in (unseen := self.slab.unseen(offset, nbytes)):
-            self.merge_free(*piece)
+            self.take_back(*piece)
         self.withheld += without(offset, nbytes, unseen)
         return bool(unseen)
 
-    def merge_free(self, offset: int, nbytes: int) -> None:
+    def take_back(self, offset: int, nbytes: int) -> None:
         (self.slab.discard if self.is_retired else self.free.add)(offset, nbytes)
 
     def retire(self) -> None:
@@ -213,7 +213,7 @@ class Pool:
                 if arena.withheld and not (arena.is_retired or arena.slab.can_be_reclaimed()):
                     self._retire(arena)  # the kernel frees it when the last process lets go
             else:
-                arena.merge_free(offset, nbytes)
+                arena.take_back(offset, nbytes)
             self._forget_if_unused(arena)
 
     def _retire(self, arena: _Arena) -> None:

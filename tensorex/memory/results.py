@@ -34,7 +34,7 @@ def mark_as_users(regions: Iterable[Region]) -> None:
 
 
 def narrow(regions: Iterable[Region]) -> None:
-    """Keep the regions of a given value from pinning the rest of their blocks while it waits."""
+    """Split the blocks of which some regions use little, as if no other result were in them."""
     by_block: dict[Block, list[Region]] = defaultdict(list)
     for region in regions:
         if (block := shared_block(region)) and block.is_users and region.nbytes:

@@ -13,6 +13,7 @@ from tensorex.errors import ProtocolError, TensorexError, error_named
 from tensorex.memory.fences import Fence
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region, Segment, carve, overlap
+from tensorex.memory.results import narrow
 from tensorex.quantities import MIB
 from tensorex.v1.worker_pb2 import Status
 from tensorex.values.descriptors import Descriptor
@@ -88,6 +89,11 @@ class Payload:
             whole = region_of(np.frombuffer(self.inline or b"", np.uint8))
             self._regions = carve(whole, self.descriptor.sizes)
         return self._regions
+
+    def narrow(self) -> None:
+        """Keep a given value from pinning the rest of its blocks while it waits."""
+        if self.inline is None:
+            narrow(self.regions)
 
     def allow_handover(self, *, given: bool) -> None:
         """Leaves that overlap must arrive apart, so such a value is copied all the same."""

@@ -209,7 +209,7 @@ class Budget:
 
     def release(self, reservation: Reservation) -> None:
         del self._reservations[reservation]
-        if self.headroom.is_contended:
+        if self.headroom.waiters:
             self.headroom.wake()
         self.memory -= reservation.size.memory
         self.device_memory -= reservation.size.device_memory

@@ -203,7 +203,8 @@ class ChunkCache:
             return self._drop(name)
         self._idle[name] = cached
         cached.expiry = asyncio.get_running_loop().call_later(KEEP_SECONDS, self._drop, name)
-        self._headroom.on_evictable()
+        self._headroom.make_room(0)
+        self._headroom.on_freed()
 
     def _drop(self, name: Hashable) -> None:
         cached = self._chunks.pop(name)

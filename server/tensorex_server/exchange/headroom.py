@@ -23,7 +23,7 @@ class Headroom:
         self.taken: dict[Use, int] = dict.fromkeys(get_args(Use), 0)
         self.evict: Callable[[], bool] = bool  # drops one idle chunk, if there is one
         self.on_wait: Callable[[], None] = lambda: None
-        self.is_contended = 0  # how many wait
+        self.waiters = 0
         self.holds_up_a_send = False  # until the budget next looks at the sends that wait
         self._lines = {use: asyncio.Lock() for use in self.taken}
         self._changed = asyncio.Event()
@@ -31,6 +31,10 @@ class Headroom:
     @property
     def used(self) -> int:
         return sum(self.taken.values()) + max(0, self._overflow())
+
+    @property
+    def is_contended(self) -> bool:
+        return bool(self.waiters) or self.holds_up_a_send
 
     def make_room(self, nbytes: int) -> bool:
         while self.used + nbytes > self.limit:
@@ -57,22 +61,20 @@ class Headroom:
         async with self._lines[use]:
             while not self.make_room(nbytes) and self.taken[use]:
                 self._changed.clear()
-                self.is_contended += 1
+                self.waiters += 1
                 try:
                     self.on_wait()
                     await self._changed.wait()
                 finally:
-                    self.is_contended -= 1
+                    self.waiters -= 1
             self.taken[use] += nbytes
 
     def give(self, use: Use, nbytes: int) -> None:
         self.taken[use] -= nbytes
-        self.wake()
-        self._on_free()
+        self.on_freed()
 
-    def on_evictable(self) -> None:
-        """A chunk has become idle, so it can make way for whoever waits."""
-        self.make_room(0)
+    def on_freed(self) -> None:
+        """Some memory is free, or a chunk has become idle and so can make way."""
         self.wake()
         self._on_free()
 

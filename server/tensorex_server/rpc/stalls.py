@@ -39,7 +39,7 @@ class StallWatch:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(ROUND_SECONDS)
-            needs_headroom = bool(self._headroom.is_contended or self._headroom.holds_up_a_send)
+            needs_headroom = self._headroom.is_contended
             needs_staging = any(limiter.is_contended for limiter in self._staging)
             if not (needs_headroom or needs_staging):
                 return
