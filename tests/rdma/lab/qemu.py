@@ -54,7 +54,7 @@ class Qemu:
             ).result(_STOP_TIMEOUT)
 
     def stop(self) -> None:
-        """RemoteLease the plug: a guest has no disk to flush."""
+        """Pull the plug: a guest has no disk to flush."""
         self._process.kill()
         self._process.wait(_STOP_TIMEOUT)
         self._parent.shutdown()
