@@ -530,3 +530,23 @@ async def test_a_client_that_froze_hears_why_its_lend_ended():
             await until_stat(a, "buffered_bytes", 0)
             client.thaw()
             assert "froze or was cut off" in await client.line()
+
+
+async def test_old_aborts_are_passed_on_without_a_task_for_each():
+    """Each such task had a deadline, and missing it made every worker tell every other."""
+    steps, most_tasks = 2000, 0
+
+    async def has_heard(node):
+        nonlocal most_tasks
+        most_tasks = max(most_tasks, len(asyncio.all_tasks()))
+        return len(node._backend.exchange.aborts._aborts) == steps
+
+    async with workers("a") as (a,), workers("b", "c") as (b, c):
+        await until_connected(b, c, peers=1)
+        for step in range(steps):
+            await a.abort(step, "long ago")
+        await b.add_peer("a", a.address)
+        await eventually(lambda: has_heard(c))
+        assert most_tasks < 100
+        with pytest.raises(tx.AbortedError, match="long ago"):
+            await c.recv("x", src="b", step=steps - 1)

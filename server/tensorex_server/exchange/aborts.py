@@ -4,6 +4,9 @@ A worker tells each of its peers, and lists them in the message as informed. So 
 only to those that the first cannot reach, and a full mesh needs one message for each worker. If a
 reply is late, or a connection breaks just after it carried the abort, that is sent again with no
 list, and then everyone tells all their peers once.
+
+A worker that connects gets a replay of the aborts that it may have missed. A replay never lists its
+own receiver as informed.
 """
 
 from __future__ import annotations
@@ -78,25 +81,29 @@ class Aborts:
             return self._wait_for(self._tell_all(abort))
         if not is_news:
             return None
-        if self._endpoint.incarnation in abort.informed:  # else it is a replay
-            # Its sender may die before it has found that it cannot reach the others.
-            session.on_close.append(fall_back := partial(self._tell_all, abort))
-            asyncio.get_running_loop().call_later(ABORT_SECONDS, session.on_close.remove, fall_back)
+        if self._endpoint.incarnation not in abort.informed:
+            self._pass_replay_on(abort)
+            return None
+        # Its sender may die before it has found that it cannot reach the others.
+        session.on_close.append(fall_back := partial(self._tell_all, abort))
+        asyncio.get_running_loop().call_later(ABORT_SECONDS, session.on_close.remove, fall_back)
         return self._wait_for(self._tell_the_uninformed(abort))
 
     def replay(self, peer: Peer, session: Session) -> None:
         """Tell a peer that has just connected of the aborts that it may have missed."""
-        incarnation, informed = session.peer.incarnation, self._neighbourhood()
+        incarnation = session.peer.incarnation
+        informed = self._neighbourhood() - {incarnation}
         known, first = self._replayed.get(peer, (0, 0))
         missed = [
-            pb.Abort(step=step_to_wire(step), reason=abort.reason, id=abort.id)
+            (step, abort)
             for step, abort in self._aborts.items()
             if (known != incarnation or abort.number >= first)
             and incarnation not in abort.told_by_others
         ]
-        for abort in missed:
-            abort.informed.extend(informed)
-            session.tell(abort=abort)
+        for step, abort in missed:
+            message = pb.Abort(step=step_to_wire(step), reason=abort.reason, id=abort.id)
+            message.informed.extend(informed)
+            session.tell(abort=message)
         following = next(self._numbers)
 
         def on_reply(reply: pb.Message | None) -> None:
@@ -105,6 +112,19 @@ class Aborts:
 
         if missed:
             session.ask(on_reply, ping=pb.Nothing())
+
+    def _pass_replay_on(self, abort: pb.Abort) -> None:
+        """Thousands come at once, so none waits for a reply. One that is lost is replayed."""
+        abort.informed.append(self._endpoint.incarnation)
+        for session in self._sessions_except(set(abort.informed)):
+            session.tell(abort=abort)
+
+    def _sessions_except(self, informed: set[int]) -> list[Session]:
+        return [
+            peer.connections[0].session
+            for peer in self._peers
+            if peer.connections and peer.incarnation not in informed
+        ]
 
     def _apply(self, abort: pb.Abort) -> None:
         """A step keeps its first reason."""
@@ -129,11 +149,7 @@ class Aborts:
 
     def _tell_the_uninformed(self, abort: pb.Abort) -> asyncio.Task[None]:
         informed = set(abort.informed)
-        sessions = [
-            peer.connections[0].session
-            for peer in self._peers
-            if peer.connections and peer.incarnation not in informed
-        ]
+        sessions = self._sessions_except(informed)
         message = pb.Abort(step=abort.step, reason=abort.reason, id=abort.id)
         message.informed.extend(informed | self._neighbourhood())
 
