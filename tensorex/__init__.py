@@ -22,6 +22,7 @@ from tensorex.errors import (
 )
 from tensorex.keys import Key
 from tensorex.stats import PeerStats, Stats, ValueStats, VersionStats, WaiterStats
+from tensorex.values.classes.registry import register
 from tensorex.values.shards import Shard
 from tensorex.values.trees import DEAD
 
@@ -60,6 +61,7 @@ __all__ = [
     "Worker",
     "blocking",
     "connect",
+    "register",
 ]
 
 # Loaded on first use, because those packages import this one.

@@ -32,7 +32,7 @@ class Key:
     iteration: int = 0
 
     def __post_init__(self) -> None:
-        check_text("a tensor's name", self.name)
+        object.__setattr__(self, "name", check_text("a tensor's name", self.name))
         if not self.name or ";" in self.name:
             raise InvalidArgumentError(
                 f"{quoted(self.name)} is not a tensor's name: it must not be empty or hold ';'"
@@ -77,19 +77,20 @@ def shared_queue(queue: QueueId) -> QueueId:
     return queue._replace(receiver=WorkerName(queue.receiver.job, 0, ANY_TASK))
 
 
-def check_text(what: str, text: object) -> None:
+def check_text(what: str, text: object) -> str:
+    """Returns a plain str, since a subclass such as an enum may print as something else."""
     if not isinstance(text, str):
         raise InvalidArgumentError(f"{what} must be a str, not {type(text).__name__}")
     if len(text) > MAX_TEXT or (not text.isascii() and _SURROGATE.search(text)):
         raise InvalidArgumentError(f"{what} must be valid Unicode of at most {MAX_TEXT} characters")
+    return str.__str__(text)
 
 
 def check_step(step: object) -> Step:
     if step is None or (type(step) is int and -(2**63) <= step < 2**63):
         return step
     if isinstance(step, str):
-        check_text("a step", step)
-        return step
+        return check_text("a step", step)
     if isinstance(step, Integral) and not isinstance(step, bool) and -(2**63) <= int(step) < 2**63:
         return int(step)
     raise InvalidArgumentError(f"a step must be a 64-bit int, a str or None, not {quoted(step)}")

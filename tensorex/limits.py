@@ -9,6 +9,7 @@ MAX_RANK = 64  # NumPy's own
 MAX_DEPTH = 100  # containers around a leaf
 MAX_LEAVES = 1 << 20  # tensors, scalars and DEADs, each counted wherever it appears
 MAX_CONTAINERS = 1 << 20  # dicts, lists and tuples, likewise
+MAX_TILES = 1024  # of one leaf, which a strided DTensor has several of
 MAX_VALUE_BYTES = 4096 * GIB
 
 # Beyond the allowance, a value's string arrays may take this many times what travels of them.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from numbers import Real
+from decimal import Decimal
+from numbers import Integral, Real
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.quoting import quoted
@@ -19,8 +20,8 @@ _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]+)?)(?:\s*([a-z]+))?\s*")
 
 
 def parse_size(what: str, size: object) -> int:
-    if isinstance(size, int) and not isinstance(size, bool) and size >= 0:
-        return size
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
+        return int(size)
     match = _SIZE.fullmatch(size.lower()) if isinstance(size, str) else None
     if match is None or (unit := match[2] or "") not in _UNITS:
         raise InvalidArgumentError(
@@ -40,11 +41,11 @@ def check_seconds(what: str, seconds: object) -> float | None:
     """A duration as a float, or None for no limit."""
     if seconds is None:
         return None
-    if isinstance(seconds, float | int | Real) and not isinstance(seconds, bool):
+    if isinstance(seconds, float | int | Real | Decimal) and not isinstance(seconds, bool):
         try:
             if (number := float(seconds)) >= 0:
                 return None if math.isinf(number) else number
-        except OverflowError:
+        except (OverflowError, ValueError):
             pass
     raise InvalidArgumentError(
         f"{what} must be a number of seconds, 0 or more, not {quoted(seconds)}"

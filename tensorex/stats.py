@@ -6,10 +6,30 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
+from typing import Any, NoReturn
 
 from tensorex.keys import Key, Step, step_from_wire, step_to_wire
 from tensorex.v1 import worker_pb2 as pb
+
+
+class _FrozenDict(dict[str, Any]):
+    """A dict, unlike a `MappingProxyType`, can be copied, pickled and written as JSON."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("stats cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+class _FrozenCounts(_FrozenDict):
+    def __missing__(self, key: str) -> int:
+        return 0
+
+    def copy(self) -> Counter[str]:
+        return Counter(self)
 
 
 @dataclass(frozen=True)
@@ -84,8 +104,8 @@ def stats_from_wire(wire: pb.Stats) -> Stats:
         device_pool_bytes=wire.device_pool_bytes,
         waiters=len(wire.waiters),
         leases=wire.leases,
-        bytes_received=MappingProxyType(Counter(dict(wire.bytes_received))),
-        client_bytes_received=MappingProxyType(Counter(dict(wire.client_bytes_received))),
+        bytes_received=_FrozenCounts(wire.bytes_received),
+        client_bytes_received=_FrozenCounts(wire.client_bytes_received),
         bytes_sent=wire.bytes_sent,
         cached_bytes=wire.cached_bytes,
         versions=tuple(
@@ -102,7 +122,7 @@ def stats_from_wire(wire: pb.Stats) -> Stats:
                 peer.connected,
                 peer.incarnation,
                 tuple(peer.transports),
-                MappingProxyType(dict(peer.refused)),
+                _FrozenDict(peer.refused),
                 peer.transport or None,
                 peer.wire or None,
                 peer.problem or None,

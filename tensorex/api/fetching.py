@@ -33,7 +33,6 @@ from tensorex.v1 import worker_pb2 as pb
 from tensorex.values.descriptors import Descriptor
 from tensorex.values.destinations import Destination, NewTensors, OutTree, RegionDestination
 from tensorex.values.outs import Out
-from tensorex.values.trees import Flat
 
 CHUNKS_IN_FLIGHT = 3  # from each source, so that packing, moving and unpacking overlap
 _NO_VERSION = pb.Query(version={"above": 2**63 - 1})  # so only a failure can end it
@@ -57,7 +56,7 @@ def fetch(
     try:
         destination: Destination = NewTensors(device, framework, route.keys[0].dst.gpu, True)
         if out is not None:
-            destination = OutTree(Out(Flat(out), sharded=True))
+            destination = OutTree(Out(out, sharded=True))
     except TensorexError as error:
         raise about(route, error) from error.__cause__
 

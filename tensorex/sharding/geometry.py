@@ -45,7 +45,10 @@ class Tile(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A tile that lies packed in a part."""
+    """A tile that lies packed in a part.
+
+    For one of a leaf's several tiles, it is the whole leaf, shifted to put that tile in its place.
+    """
 
     tile: Tile
     part: int

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,14 +12,19 @@ from tensorex.errors import InvalidArgumentError, ProtocolError
 from tensorex.limits import MAX_CHUNK_BOXES, MAX_CHUNK_BYTES
 from tensorex.memory.allocator import SMALL_LEAF_BYTES
 from tensorex.sharding.geometry import Move, Stored, Tile
+from tensorex.sharding.suggestions import nearest_paths
 from tensorex.values.checks import check_value_size
+from tensorex.values.classes.instances import encode_instances, join_instances
 from tensorex.values.descriptors import Descriptor, Manifest, arrange
+from tensorex.values.flattening import Flat
 from tensorex.values.outs import Out
-from tensorex.values.scalars import encode_scalars
+from tensorex.values.scalars import LONG_RUN, RUN_TYPES, encode_scalars
 from tensorex.values.shards import Placement
 from tensorex.values.specs import Spec, spec_of
-from tensorex.values.trees import DEAD, Flat, Path, build, format_path
+from tensorex.values.trees import DEAD, Path, build, format_path
 
+log = logging.getLogger("tensorex")
+MOST_NAMED = 5  # paths in one warning
 CHUNK_BYTES = MAX_CHUNK_BYTES  # a reader may ask for less
 
 
@@ -25,6 +32,22 @@ class Published(NamedTuple):
     source: str
     descriptor: Descriptor
     scalars: bytes
+
+
+class _Piece(NamedTuple):
+    """One tile of a leaf, and the whole leaf as it lies around that tile."""
+
+    tile: Tile
+    leaf: Tile
+
+
+def _pieces(placement: Placement | None, shape: tuple[int, ...]) -> tuple[_Piece, ...]:
+    if placement is None:
+        return (_Piece(whole := Tile((0,) * len(shape), shape), whole),)
+    return tuple(
+        _Piece(Tile.at(start, size), Tile.at([*map(operator.sub, start, inside)], shape))
+        for start, inside, size in placement.tiles(shape)
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +58,7 @@ class _Held:
     tensor: int
     spec: Spec
     global_shape: tuple[int, ...]
-    tile: Tile
+    pieces: tuple[_Piece, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +70,11 @@ class _Wanted:
     identity: Hashable
 
 
-@dataclass(frozen=True, slots=True)
 class _Made:
     """A tensor leaf of the result."""
 
-    tensor: int
+    def __init__(self, tensor: int) -> None:
+        self.tensor = tensor
 
 
 _ALL = object()
@@ -65,9 +88,16 @@ class Assembly:
         self._numbers: dict[Hashable, int] = {}
         self._specs: list[Spec] = []
         self._sizes: list[int] = []
-        self._covers: list[tuple[Tile, list[tuple[_Held, Tile]]]] = []
-        trees = [(index, _tree_of(index, each)) for index, each in enumerate(sources)]
+        self._covers: list[tuple[int, Tile, list[tuple[_Held, _Piece]]]] = []
+        self._left_out: list[Path] = []
+        trees = self._trees = [(index, _tree_of(index, each)) for index, each in enumerate(sources)]
         result = Flat(self._select(trees, _ALL if out is None else _wishes_of(out), ()))
+        if self._left_out:
+            log.warning(
+                "fetch reads nothing into %s, which is empty although %s published more there",
+                " or ".join(format_path("out", path) for path in self._left_out[:MOST_NAMED]),
+                sources[0].source if len(sources) == 1 else "the sources",
+            )
         ties = [leaf.tensor for leaf in result.tensors]
         unbundled = [
             index
@@ -78,12 +108,16 @@ class Assembly:
         parts, offsets, sizes = arrange(self._sizes, unbundled)
         self.descriptor, self.scalars = Descriptor(b"", sizes), encode_scalars(result.scalars)
         tied = ties if len(ties) > len(self._specs) else ()
-        self.descriptor.parsed = Manifest(tuple(result.nodes), self._specs, tied, parts, offsets)
+        listed = (each.descriptor.parsed.instances for each in sources)
+        instances = encode_instances(join_instances(each.decode() for each in listed if each))
+        self.descriptor.parsed = Manifest(
+            tuple(result.nodes), self._specs, tied, parts, offsets, instances=instances
+        )
         moves: list[list[Move]] = [[] for _ in sources]
-        for index, (wanted, cover) in enumerate(self._covers):
-            target = Stored(wanted, parts[index], offsets[index])
-            for held, tile in cover:
-                moves[held.source] += self._move(held, tile, target).split(CHUNK_BYTES)
+        for index, leaf, cover in self._covers:
+            target = Stored(leaf, parts[index], offsets[index])
+            for held, piece in cover:
+                moves[held.source] += self._move(held, piece, target).split(CHUNK_BYTES)
         # In the source's order, so that readers who want the same bytes ask for the same chunks.
         self.chunks = [list(_chunks(sorted(each))) for each in moves]
 
@@ -98,23 +132,27 @@ class Assembly:
             return self._select_tensor([node for _, node in found], wanted, path)
         if not isinstance(first, dict | list | tuple):
             return first
+        if _are_alike_runs([node for _, node in found], wanted):
+            return first
         below = [(source, _children(node)) for source, node in found]
         if _kind(wanted) == _kind(first):
             wishes = _children(wanted)
+            if not wishes and any(children for _, children in below):
+                self._left_out.append(path)
         else:  # what does not fit is refused when it is written to `out`
             wishes = {key: _ALL for _, children in below for key in children}
         result = {}
         for key, wish in wishes.items():
             holders = [(source, children[key]) for source, children in below if key in children]
             if not holders:
-                raise self._refusal((*path, key), "was not published")
+                raise self._not_published((*path, key))
             result[key] = self._select(holders, wish, (*path, key))
         return result if isinstance(first, dict) else type(first)(result.values())
 
     def _select_tensor(self, holders: list[_Held], wanted: Any, path: Path) -> _Made:
         first = holders[0]
         self._check_agreement(path, [(held.source, _describe(held)) for held in holders])
-        tile = Tile.at([0] * len(first.global_shape), first.global_shape)
+        pieces = _pieces(None, first.global_shape)
         if isinstance(wanted, _Wanted) and wanted.placement is not None:
             if wanted.placement.global_shape != first.global_shape:
                 raise self._refusal(
@@ -122,56 +160,58 @@ class Assembly:
                     f"has global shape {wanted.placement.global_shape}, "
                     f"but {first.global_shape} was published",
                 )
-            tile = Tile.at(wanted.placement.offset, wanted.shape)
-        identity = tile, *((held.source, held.tensor, held.tile) for held in holders)
+            pieces = _pieces(wanted.placement, wanted.shape)
+        identity = pieces, *((held.source, held.tensor, held.pieces) for held in holders)
         if isinstance(wanted, _Wanted):
             # Leaves of `out` that are tied are one tensor if any source says so too.
-            aliases = [(wanted.identity, tile, held.source, held.tensor) for held in holders]
+            aliases = [(wanted.identity, pieces, held.source, held.tensor) for held in holders]
             for alias in aliases:
                 if alias in self._numbers:
                     return _Made(self._numbers[alias])
             self._numbers |= dict.fromkeys(aliases, self._numbers.get(identity, len(self._specs)))
         if identity not in self._numbers:
             self._numbers[identity] = len(self._specs)
-            self._add(holders, tile, path)
+            self._add(holders, pieces, path)
         return _Made(self._numbers[identity])
 
-    def _add(self, holders: list[_Held], wanted: Tile, path: Path) -> None:
-        first = holders[0]
-        spec = spec_of(first.spec.framework, first.spec.dtype, wanted.shape)
+    def _add(self, holders: list[_Held], wanted: tuple[_Piece, ...], path: Path) -> None:
+        first, index = holders[0], len(self._specs)
+        spec = spec_of(first.spec.framework, first.spec.dtype, wanted[0].leaf.shape)
         if spec.is_raw:
-            size, cover = spec.nbytes, self._cover(holders, wanted, path)
-        elif first.tile == wanted:
-            size = self._encoded_size(first)
-            cover = [(first, wanted)] if size else []
-        else:
+            size = spec.nbytes
+            self._covers += [
+                (index, leaf, self._cover(holders, tile, path)) for tile, leaf in wanted
+            ]
+        elif first.pieces != wanted:
             raise self._refusal(path, "holds strings, which cannot be resharded")
+        elif size := self._encoded_size(first):
+            self._covers.append((index, wanted[0].leaf, [(first, wanted[0])]))
         self._specs.append(spec)
         self._sizes.append(size)
-        self._covers.append((wanted, cover))
 
-    def _cover(self, holders: list[_Held], wanted: Tile, path: Path) -> list[tuple[_Held, Tile]]:
+    def _cover(self, holders: list[_Held], wanted: Tile, path: Path) -> list[tuple[_Held, _Piece]]:
         """Tiles that make up the wanted one with no overlap."""
         cover, missing = [], [] if wanted.is_empty else [wanted]
         turn = holders[0].tensor % len(holders)  # so that replicas share the work
         for held in holders[turn:] + holders[:turn]:
-            still_missing: list[Tile] = []
-            for gap in missing:
-                if (common := gap & held.tile).is_empty:
-                    still_missing.append(gap)
-                else:
-                    cover.append((held, common))
-                    still_missing += gap.without(common)
-            missing = still_missing
+            for tile, leaf in held.pieces if missing else ():
+                still_missing: list[Tile] = []
+                for gap in missing:
+                    if (common := gap & tile).is_empty:
+                        still_missing.append(gap)
+                    else:
+                        cover.append((held, _Piece(common, leaf)))
+                        still_missing += gap.without(common)
+                missing = still_missing
         if missing:
             raise self._refusal(path, f"needs the block {missing[0]}, which no source holds")
         return cover
 
-    def _move(self, held: _Held, tile: Tile, target: Stored) -> Move:
+    def _move(self, held: _Held, piece: _Piece, target: Stored) -> Move:
         manifest = self._sources[held.source].descriptor.parsed
-        source = Stored(held.tile, manifest.parts[held.tensor], manifest.offsets[held.tensor])
+        source = Stored(piece.leaf, manifest.parts[held.tensor], manifest.offsets[held.tensor])
         if held.spec.dtype is not None and held.spec.is_raw:
-            return Move.of(tile, source, target, held.spec.dtype.itemsize)
+            return Move.of(piece.tile, source, target, held.spec.dtype.itemsize)
         whole = Tile((), ())
         ends = source._replace(tile=whole), target._replace(tile=whole)
         return Move.of(whole, *ends, self._encoded_size(held))
@@ -182,6 +222,12 @@ class Assembly:
 
     def _refusal(self, path: Path, problem: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{format_path(self._root, path)} {problem}")
+
+    def _not_published(self, path: Path) -> InvalidArgumentError:
+        nearest = nearest_paths(path, [tree for _, tree in self._trees])
+        names = ", ".join(format_path("value", each) for each in nearest)
+        hint = f"; the nearest published paths are {names}" if names else ""
+        return self._refusal(path, f"was not published{hint}")
 
     def _check_agreement(self, path: Path, descriptions: list[tuple[int, str]]) -> None:
         """Raises unless every source has the same description of a node."""
@@ -201,8 +247,9 @@ def _tree_of(source: int, published: Published) -> Any:
 
     def held(leaf: int, tensor: int) -> _Held:
         spec = manifest.specs[tensor]
-        offset, whole = manifest.placements.get(leaf) or ((0,) * len(spec.shape), spec.shape)
-        return _Held(source, tensor, spec, whole, Tile.at(offset, spec.shape))
+        placement = manifest.placements.get(leaf)
+        whole = spec.shape if placement is None else placement.global_shape
+        return _Held(source, tensor, spec, whole, _pieces(placement, spec.shape))
 
     leaves = (held(*each) for each in enumerate(manifest.ties or range(len(manifest.specs))))
     return build(manifest.nodes, leaves, scalars)
@@ -215,6 +262,17 @@ def _wishes_of(out: Out) -> Any:
         for leaf, spec in enumerate(specs)
     )
     return build(tree.nodes, leaves, tree.scalars)
+
+
+def _are_alike_runs(found: list[Any], wanted: Any) -> bool:
+    """Whether they are all long lists of numbers, which need not be joined one by one."""
+    nodes = found if wanted is _ALL else [*found, wanted]
+    return all(
+        type(node) in (list, tuple)
+        and LONG_RUN <= len(node) == len(nodes[0])
+        and RUN_TYPES.issuperset(map(type, node))
+        for node in nodes
+    )
 
 
 def _kind(node: Any) -> str:
@@ -230,7 +288,7 @@ def _children(node: Any) -> dict[Any, Any]:
 def _describe(held: _Held) -> str:
     if held.spec.dtype is None:
         return f"a {held.spec.framework}"
-    return f"of dtype {held.spec.dtype} and global shape {held.global_shape}"
+    return f"of dtype {held.spec.dtype_name} and global shape {held.global_shape}"
 
 
 def _chunks(moves: list[Move]) -> Iterator[list[Move]]:

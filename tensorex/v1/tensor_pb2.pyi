@@ -76,7 +76,7 @@ class TensorProto(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., tensor_shape: _Optional[_Union[TensorShapeProto, _Mapping]] = ..., tensor_content: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("distinct_nodes", "nodes", "distinct_specs", "specs", "parts", "offsets", "ties", "placements")
+    __slots__ = ("distinct_nodes", "nodes", "distinct_specs", "specs", "parts", "offsets", "ties", "placements", "instances", "instance_scalars")
     DISTINCT_NODES_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     DISTINCT_SPECS_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,8 @@ class Manifest(_message.Message):
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     TIES_FIELD_NUMBER: _ClassVar[int]
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCES_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_SCALARS_FIELD_NUMBER: _ClassVar[int]
     distinct_nodes: _containers.RepeatedCompositeFieldContainer[Node]
     nodes: _containers.RepeatedScalarFieldContainer[int]
     distinct_specs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
@@ -93,17 +95,30 @@ class Manifest(_message.Message):
     offsets: _containers.RepeatedScalarFieldContainer[int]
     ties: _containers.RepeatedScalarFieldContainer[int]
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
-    def __init__(self, distinct_nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes: _Optional[_Iterable[int]] = ..., distinct_specs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., specs: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., ties: _Optional[_Iterable[int]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
+    instances: Manifest
+    instance_scalars: bytes
+    def __init__(self, distinct_nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes: _Optional[_Iterable[int]] = ..., distinct_specs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., specs: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., ties: _Optional[_Iterable[int]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., instances: _Optional[_Union[Manifest, _Mapping]] = ..., instance_scalars: _Optional[bytes] = ...) -> None: ...
 
 class Placement(_message.Message):
-    __slots__ = ("leaf", "offset", "global_shape")
+    __slots__ = ("leaf", "offset", "global_shape", "gaps")
+    class Gap(_message.Message):
+        __slots__ = ("axis", "at", "size")
+        AXIS_FIELD_NUMBER: _ClassVar[int]
+        AT_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        axis: int
+        at: int
+        size: int
+        def __init__(self, axis: _Optional[int] = ..., at: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
     LEAF_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
     leaf: int
     offset: _containers.RepeatedScalarFieldContainer[int]
     global_shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, leaf: _Optional[int] = ..., offset: _Optional[_Iterable[int]] = ..., global_shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    gaps: _containers.RepeatedCompositeFieldContainer[Placement.Gap]
+    def __init__(self, leaf: _Optional[int] = ..., offset: _Optional[_Iterable[int]] = ..., global_shape: _Optional[_Iterable[int]] = ..., gaps: _Optional[_Iterable[_Union[Placement.Gap, _Mapping]]] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("kind", "size", "keys", "flat")
@@ -132,10 +147,21 @@ class Node(_message.Message):
     def __init__(self, kind: _Optional[_Union[Node.Kind, str]] = ..., size: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., flat: bool = ...) -> None: ...
 
 class Scalars(_message.Message):
-    __slots__ = ("values",)
+    __slots__ = ("values", "runs")
+    class Run(_message.Message):
+        __slots__ = ("first", "count", "offset")
+        FIRST_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        first: int
+        count: int
+        offset: int
+        def __init__(self, first: _Optional[int] = ..., count: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
     values: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, values: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    runs: _containers.RepeatedCompositeFieldContainer[Scalars.Run]
+    def __init__(self, values: _Optional[_Iterable[bytes]] = ..., runs: _Optional[_Iterable[_Union[Scalars.Run, _Mapping]]] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("dtype", "shape", "framework")

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from tensorex.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorex.limits import (
-    MAX_DEPTH,
     MAX_DESCRIPTION_BYTES,
     MAX_STRING_GROWTH,
     MAX_VALUE_BYTES,
@@ -24,7 +23,6 @@ from tensorex.values.scalars import description_too_large
 from tensorex.values.shards import Placement
 from tensorex.values.specs import Spec, check_shape
 from tensorex.values.strings import encode_strings
-from tensorex.values.trees import TENSOR, Branch, Node, check_counts, too_deep
 
 _BYTES_PER_SIZE = 8  # the most that a part's size takes on the wire
 _BYTES_PER_STRING = 128  # of Python objects, while an array is being encoded
@@ -60,31 +58,6 @@ def check_encodable(strings: NDArray[Any]) -> None:
             f"encoding strings of shape {quoted(strings.shape)} would take {format_size(needed)}, "
             f"and this machine has {format_size(ram)}"
         )
-
-
-def count_tensor_leaves(nodes: Sequence[Node]) -> int:
-    """Raises unless the nodes are exactly one tree, within the limits."""
-    above: list[int] = []  # how many more children each open container has
-    left, containers, in_flat = 1, 0, 0
-    for node in nodes:
-        if not left:
-            raise InvalidArgumentError("there are nodes beyond the end of the tree")
-        left -= 1
-        if type(node) is Branch:
-            containers += 1
-            if node.keys and len(above) >= MAX_DEPTH:
-                raise too_deep()
-            if node.flat:
-                in_flat += len(node.keys)
-            else:
-                above.append(left)
-                left = len(node.keys)
-        while not left and above:
-            left = above.pop()
-    if left:
-        raise InvalidArgumentError("the nodes end before the tree does")
-    check_counts(len(nodes) - containers + in_flat, containers)
-    return in_flat + nodes.count(TENSOR)
 
 
 def check_ties(ties: Sequence[int], leaves: int, tensors: int) -> None:

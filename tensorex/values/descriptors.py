@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tensorex.caches import BoundedCache
-from tensorex.dtypes import dtype_named
+from tensorex.dtypes import dtype_named, is_opaque
 from tensorex.errors import InvalidArgumentError, ProtocolError
-from tensorex.limits import MAX_CONTAINERS, MAX_LEAVES, MAX_RANK
+from tensorex.limits import MAX_RANK, MAX_TILES
 from tensorex.memory.allocator import ALIGNMENT, BUNDLE_BYTES, SMALL_LEAF_BYTES
 from tensorex.quantities import KIB, MIB
 from tensorex.quoting import quoted
@@ -29,16 +28,14 @@ from tensorex.values.checks import (
     check_strings,
     check_ties,
     check_value_size,
-    count_tensor_leaves,
 )
+from tensorex.values.classes.instances import EncodedInstances
 from tensorex.values.frameworks import FRAMEWORKS
-from tensorex.values.scalars import decode_scalar, decode_scalars, encode_each
-from tensorex.values.shards import Placement
+from tensorex.values.scalars import decode_scalars
+from tensorex.values.shards import Gap, Placement
 from tensorex.values.specs import Spec, spec_of
 from tensorex.values.trees import (
-    KEY_TYPES,
     NOTHING,
-    SCALAR,
     SINGLE,
     TENSOR,
     Branch,
@@ -46,13 +43,18 @@ from tensorex.values.trees import (
     Path,
     build,
     check_counts,
+    count_scalars,
+    count_tensor_leaves,
+    look_up,
+    nodes_from_wire,
+    nodes_to_wire,
+    numbered,
     walk,
 )
 
-T = TypeVar("T")
 PARSED_BYTES = 32 * MIB  # of opened manifests, in the whole process
-_BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.Node.TUPLE: tuple}
-_KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
+# The first release refuses a framework that it does not know, and quotes it in its error.
+_UPGRADE = ": upgrade tensorex to read this value"
 
 
 @dataclass(eq=False, repr=False)
@@ -65,10 +67,12 @@ class Manifest:
     parts: Sequence[int]
     offsets: Sequence[int]
     placements: Mapping[int, Placement] = field(default_factory=dict)  # of leaves that are shards
+    instances: EncodedInstances | None = None
 
     def __post_init__(self) -> None:
         self.fits = list(map(attrgetter("fit"), self.specs))
-        self.single = self.specs[0] if self.nodes == SINGLE and self.specs[0].is_raw else None
+        is_single = self.nodes == SINGLE and self.specs[0].is_raw and self.instances is None
+        self.single = self.specs[0] if is_single else None
 
     @cached_property
     def _sharers(self) -> NDArray[np.intp]:
@@ -105,14 +109,18 @@ class Manifest:
 
     @cached_property
     def other_leaves(self) -> list[tuple[Path, Node]]:
-        """The scalars and `DEAD`s."""
-        if SCALAR not in self.nodes and NOTHING not in self.nodes:
+        """The scalars, the long lists of them, and the `DEAD`s."""
+        if not self.scalar_count and NOTHING not in self.nodes:
             return []
-        return [(path, node) for path, node in walk(self.nodes) if node in (SCALAR, NOTHING)]
+        return [
+            (path, node)
+            for path, node in walk(self.nodes)
+            if (node.of_scalars if isinstance(node, Branch) else node != TENSOR)
+        ]
 
     @cached_property
     def scalar_count(self) -> int:
-        return self.nodes.count(SCALAR)
+        return count_scalars(self.nodes)
 
     def build(self, tensors: list[Any], scalars: list[Any]) -> Any:
         """The tree, from one object for each tensor however many leaves are tied to it."""
@@ -121,19 +129,24 @@ class Manifest:
         )
 
     def serialise(self) -> bytes:
-        nodes, specs = _numbered(self.nodes), _numbered(self.specs)
-        dicts = (node for node in nodes if isinstance(node, Branch) and node.kind is dict)
-        keys = encode_each(chain.from_iterable(node.keys for node in dicts))
-        return pb.Manifest(
-            distinct_nodes=[_node_to_wire(node, keys) for node in nodes],
-            nodes=map(nodes.__getitem__, self.nodes),
-            distinct_specs=map(_spec_to_wire, specs),
-            specs=map(specs.__getitem__, self.specs),
-            parts=self.parts,
-            offsets=self.offsets,
-            ties=self.ties,
-            placements=[{"leaf": leaf, **its._asdict()} for leaf, its in self.placements.items()],
-        ).SerializeToString()
+        wire, specs = nodes_to_wire(self.nodes), numbered(self.specs)
+        is_new = any(each.gaps for each in self.placements.values()) or any(
+            spec.dtype is not None and is_opaque(spec.dtype) for spec in specs
+        )
+        for spec in specs:
+            framework = spec.framework + _UPGRADE * is_new
+            wire.distinct_specs.add(dtype=spec.dtype_name, shape=spec.shape, framework=framework)
+        wire.specs.extend(map(specs.__getitem__, self.specs))
+        wire.parts.extend(self.parts)
+        wire.offsets.extend(self.offsets)
+        wire.ties.extend(self.ties)
+        for leaf, (offset, whole, gaps) in self.placements.items():
+            its_gaps = [gap._asdict() for gap in gaps]
+            wire.placements.add(leaf=leaf, offset=offset, global_shape=whole, gaps=its_gaps)
+        if self.instances is not None:
+            wire.instances.CopyFrom(nodes_to_wire(self.instances.nodes))
+            wire.instance_scalars = self.instances.scalars
+        return wire.SerializeToString()
 
 
 class Descriptor:
@@ -161,6 +174,7 @@ class Descriptor:
     def parsed_bytes(self, parsed: Manifest) -> int:
         """An estimate, which errs on the high side."""
         objects = len(parsed.specs) + len(parsed.nodes) + len(parsed.ties) + len(parsed.placements)
+        objects += len(parsed.instances.nodes) if parsed.instances else 0
         return 2 * KIB + 160 * objects + 8 * len(self.manifest)
 
     def read_scalars(self, scalars: bytes) -> list[Any]:
@@ -180,35 +194,34 @@ _opened = BoundedCache(PARSED_BYTES, _close)
 def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Manifest:
     # Lengths come first, so that no Python object is made for what is beyond a limit.
     per_leaf = wire.distinct_specs, wire.specs, wire.ties, wire.placements
-    check_counts(max(map(len, per_leaf)), len(wire.nodes) - MAX_LEAVES)
-    if len(wire.distinct_nodes) > len(wire.nodes) or len(wire.distinct_specs) > len(wire.specs):
-        raise InvalidArgumentError("it defines more nodes or specs than it uses")
+    check_counts(max(map(len, per_leaf)), 0)
+    if len(wire.distinct_specs) > len(wire.specs):
+        raise InvalidArgumentError("it defines more specs than it uses")
     if not len(wire.specs) == len(wire.parts) == len(wire.offsets):
         raise InvalidArgumentError("its tensors' specs, parts and offsets differ in number")
-    check_counts(sum(len(node.keys) for node in wire.distinct_nodes) - MAX_CONTAINERS, 0)
-    nodes = tuple(_look_up("node", list(map(_node_from_wire, wire.distinct_nodes)), wire.nodes[:]))
+    nodes = nodes_from_wire(wire)
     distinct, numbers = list(map(_spec_from_wire, wire.distinct_specs)), wire.specs[:]
-    specs = _look_up("spec", distinct, numbers)
+    specs = look_up("spec", distinct, numbers)
     ties, parts, offsets = wire.ties[:], wire.parts[:], wire.offsets[:]
     check_ties(ties, count_tensor_leaves(nodes), len(specs))
     check_parts(distinct, numbers, parts, offsets, sizes)
     if not all(spec.is_raw for spec in distinct):
         check_strings(specs, parts, sizes)
-    placements = {
-        each.leaf: Placement(_dimensions(each.offset), _dimensions(each.global_shape))
-        for each in wire.placements
-    }
+    placements = {each.leaf: _placement_from_wire(each) for each in wire.placements}
     if len(placements) < len(wire.placements):
         raise InvalidArgumentError("a leaf has two placements")
     check_placements(placements, specs, ties)
-    return Manifest(nodes, specs, ties, parts, offsets, placements)
+    instances = None
+    if wire.HasField("instances"):
+        instances = EncodedInstances(nodes_from_wire(wire.instances), wire.instance_scalars)
+        if count_tensor_leaves(instances.nodes):
+            raise InvalidArgumentError("its list of classes holds tensors")
+    return Manifest(nodes, specs, ties, parts, offsets, placements, instances)
 
 
-def _look_up(what: str, distinct: list[T], numbers: list[int]) -> list[T]:
-    try:
-        return list(map(distinct.__getitem__, numbers))
-    except IndexError:
-        raise InvalidArgumentError(f"it names {what} {max(numbers)} of {len(distinct)}") from None
+def _placement_from_wire(wire: pb.Placement) -> Placement:
+    gaps = tuple(Gap(gap.axis, gap.at, gap.size) for gap in wire.gaps[:MAX_TILES])
+    return Placement(_dimensions(wire.offset), _dimensions(wire.global_shape), gaps)
 
 
 def arrange(
@@ -240,39 +253,8 @@ def arrange(
     return parts.tolist(), offsets.tolist(), part_sizes
 
 
-def _numbered(items: Sequence[Any]) -> dict[Any, int]:
-    return {item: number for number, item in enumerate(dict.fromkeys(items))}
-
-
-def _node_to_wire(node: Any, keys: Iterator[bytes]) -> pb.Node:
-    if isinstance(node, int):
-        return pb.Node(kind=pb.Node.Kind.Name(node))
-    own = islice(keys, len(node.keys)) if node.kind is dict else ()
-    return pb.Node(kind=_KINDS[node.kind], size=len(node.keys), keys=own, flat=node.flat)
-
-
-def _node_from_wire(node: pb.Node) -> Node:
-    if node.kind in (TENSOR, SCALAR, NOTHING):
-        return node.kind
-    kind = _BRANCHES.get(node.kind)
-    if kind is None:
-        raise InvalidArgumentError(f"a node is of the unknown kind {node.kind}")
-    if kind is not dict:
-        return Branch(kind, range(node.size), node.flat)
-    keys = tuple(map(decode_scalar, node.keys[:]))
-    if not KEY_TYPES.issuperset(map(type, keys)):
-        raise InvalidArgumentError("a dict has a key that is no str or int")
-    if not node.size == len(keys) == len(set(keys)):
-        raise InvalidArgumentError(f"a dict of size {node.size} has {len(set(keys))} distinct keys")
-    return Branch(dict, keys, node.flat)
-
-
-def _spec_to_wire(spec: Spec) -> pb.TensorSpec:
-    return pb.TensorSpec(dtype=spec.dtype_name, shape=spec.shape, framework=spec.framework)
-
-
 def _spec_from_wire(spec: pb.TensorSpec) -> Spec:
-    framework, shape = spec.framework, _dimensions(spec.shape)
+    framework, shape = spec.framework.removesuffix(_UPGRADE), _dimensions(spec.shape)
     if not spec.dtype:
         if shape or framework not in ("str", "bytes"):
             raise InvalidArgumentError("a tensor that is no str or bytes has no dtype")

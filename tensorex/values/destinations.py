@@ -22,6 +22,8 @@ from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.results import mark_as_users
 from tensorex.quoting import quoted
 from tensorex.threads import waiters
+from tensorex.values.classes.adapters import Instance
+from tensorex.values.classes.instances import build_instances, buildable, runs_users_code
 from tensorex.values.descriptors import Descriptor, Manifest
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.frameworks.base import Framework
@@ -30,7 +32,6 @@ from tensorex.values.outs import NOWHERE, Out
 from tensorex.values.payloads import Payload
 from tensorex.values.specs import Spec
 from tensorex.values.strings import decode_strings, decode_text
-from tensorex.values.trees import Flat
 
 NOT_NOW: Any = object()  # stands for no result, since None is a value
 _MAX_WRAPPERS = 4096
@@ -96,7 +97,7 @@ def destination_of(
             return results
     if out is not None:
         found = locate(out, True)
-        return OutTree(Out(Flat(out))) if found is None else _OutTensor(out, *found)
+        return OutTree(Out(out)) if found is None else _OutTensor(out, *found)
     for each in FRAMEWORKS.values():
         if is_full_key or (each.on_gpu and each.streams()):
             return NewTensors(None, None, None, is_full_key)
@@ -127,7 +128,7 @@ class _OutTensor(Destination):
 
     async def write(self, source: Source) -> Any:
         if not self._fits(source):
-            return await OutTree(Out(Flat(self._tensor))).write(source)
+            return await OutTree(Out(self._tensor)).write(source)
         await source.fill([host_region(self._address, self._spec.nbytes, self._owner)])
         await source.claim()
         return self._tensor
@@ -153,6 +154,7 @@ class OutTree(Destination):
 class NewTensors(Destination):
     """With no `out`. It never changes, so calls can share one."""
 
+    builds_objects = True
     _framework: Framework | None = None
 
     def __init__(
@@ -189,7 +191,8 @@ class NewTensors(Destination):
         inline, manifest = payload.inline, payload.descriptor.parsed
         if inline is None or self._gpu_for(senders_gpu) is not None:
             return NOT_NOW
-        if len(manifest.specs) > LEAVES_PER_TURN or manifest.inline_offsets is None:
+        is_large = len(manifest.specs) > LEAVES_PER_TURN
+        if is_large or manifest.inline_offsets is None or manifest.instances:
             return NOT_NOW
         tensors = []
         for spec, offset in zip(manifest.specs, manifest.inline_offsets, strict=True):
@@ -221,7 +224,11 @@ class NewTensors(Destination):
         return framework
 
     async def write(self, source: Source) -> Any:
+        has_torch = self._framework in (None, FRAMEWORKS["torch"])
         manifest, scalars = await _open(source)
+        instances = (
+            await _instances_in(manifest, has_torch=has_torch) if self.builds_objects else []
+        )
         gpu, specs = self._gpu_for(source.destination_gpu), manifest.specs
         raw = [spec for spec in dict.fromkeys(specs) if spec.is_raw]
         if raw and gpu is not None:
@@ -238,7 +245,8 @@ class NewTensors(Destination):
             except ResourceExhaustedError:
                 await source.allocator.devices.make_room()
                 targets = await waiters.run(allocate)
-        regions = await _read(source, manifest, targets, keep=True)
+        # An `unflatten` could change memory that was handed over, and then fail to take the value.
+        regions = await _read(source, manifest, targets, keep=not runs_users_code(instances))
         mark_as_users(regions[manifest.parts[index]] for index in manifest.large)
         parts = [None if each.gpu is not None else np.asarray(each) for each in regions]
         tensors: list[Any] = []
@@ -254,7 +262,8 @@ class NewTensors(Destination):
                     tensors.append(frameworks[spec].from_numpy(array))
                 else:
                     tensors.append(_decode(spec, regions[part]))
-        return manifest.build(tensors, scalars)
+        tree = manifest.build(tensors, scalars)
+        return build_instances(tree, instances) if instances else tree
 
     def _allocate(
         self, specs: Sequence[Spec], frameworks: dict[Spec, Framework], gpu: int
@@ -284,10 +293,17 @@ async def _open(source: Source) -> tuple[Manifest, list[Any]]:
     return manifest, scalars
 
 
+async def _instances_in(manifest: Manifest, *, has_torch: bool) -> list[Instance]:
+    encoded = manifest.instances
+    return [] if encoded is None else await buildable(encoded.decode(), has_torch=has_torch)
+
+
 async def _write_into(out: Out, source: Source, manifest: Manifest, scalars: list[Any]) -> Any:
     fit, leaves = await out.fit(manifest), out.leaves
+    instances = await _instances_in(manifest, has_torch=False)
     first, layouts = fit.first, leaves.layouts
     special = {*manifest.unbundled, *fit.more}
+    special.update(index for _, index in fit.blobs if first[index] == NOWHERE)
     if layouts:
         special.update(index for index in manifest.bundled if first[index] in layouts)
     targets = {
@@ -313,7 +329,11 @@ async def _write_into(out: Out, source: Source, manifest: Manifest, scalars: lis
     for index, strings in decoded.items():
         for leaf in () if first[index] == NOWHERE else (first[index], *fit.more.get(index, ())):
             leaves.tree.tensors[leaf][...] = strings
-    return out.merge(manifest, fit, decoded, scalars)
+    for _, index in fit.blobs:
+        if (spec := specs[index]).is_raw:
+            data = regions[parts[index]].slice(offsets[index], spec.nbytes).view()
+            decoded[index] = np.frombuffer(bytes(data), spec.dtype)[0]
+    return out.merge(manifest, fit, decoded, scalars, instances)
 
 
 async def _read(

@@ -16,10 +16,11 @@ from tensorex.memory.allocator import SMALL_LEAF_BYTES
 from tensorex.memory.layouts import Layout, ObjectOwner, address_of
 from tensorex.memory.regions import Owner, Region
 from tensorex.memory.slabs import block_at
+from tensorex.values.classes.adapters import blame
+from tensorex.values.flattening import Flat
 from tensorex.values.frameworks import framework_of
 from tensorex.values.frameworks.base import Framework
 from tensorex.values.specs import Spec, spec_of
-from tensorex.values.trees import Flat
 
 LEAVES_PER_TURN = 256  # to work on before the loop serves others
 NO_TENSOR = spec_of("", None, ())
@@ -32,9 +33,9 @@ class Leaves:
     address. It has no `Layout`, since ten thousand of those would set off the garbage collector.
     """
 
-    def __init__(self, tree: Flat, root: str, *, writing: bool) -> None:
+    def __init__(self, tree: Flat, *, writing: bool) -> None:
         """A large tree is left to `complete`, unless only this thread knows its streams."""
-        self.tree, self._root, self._writing = tree, root, writing
+        self.tree, self._writing = tree, writing
         self.specs: list[Spec] = []
         self.addresses: list[int] = []
         self.layouts: dict[int, Layout] = {}  # of the tensors that are not bundled
@@ -74,7 +75,7 @@ class Leaves:
         return spec.framework, spec.fit, self.addresses[index], place
 
     def where(self, index: int) -> str:
-        return self.tree.where(self._root, index)
+        return self.tree.where(index)
 
     def _describe(self, count: int) -> None:
         first, specs, addresses = len(self.specs), self.specs, self.addresses
@@ -96,6 +97,11 @@ class Leaves:
                 spec = spec_of(framework.name, layout.dtype, layout.shape)
             except InvalidArgumentError as error:
                 raise error.reworded(f"{self.where(index)}: {error}") from None
+            except Exception:
+                with blame(
+                    self.where(index), (), f"cannot read the memory of a {type(leaf).__name__}"
+                ):
+                    raise
             if self._writing and not (layout.writable and layout.strides is None):
                 self._check_writable(index, layout)
             specs.append(spec)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -12,11 +12,15 @@ import numpy as np
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.quoting import quoted
+from tensorex.values.classes.adapters import Instance
 from tensorex.values.descriptors import Manifest
+from tensorex.values.flattening import FlatOut
 from tensorex.values.frameworks import framework_of
 from tensorex.values.leaves import LEAVES_PER_TURN, NO_TENSOR, Leaves
-from tensorex.values.shards import unwrap_shards
-from tensorex.values.trees import DEAD, SCALAR, Flat, Path, build, format_path
+from tensorex.values.merging import Change, Merge
+from tensorex.values.shards import unwrap
+from tensorex.values.specs import Spec
+from tensorex.values.trees import DEAD, SCALAR, Branch, Path, build, format_path, walk
 
 NOWHERE = -1
 _CONTAINERS = (dict, list, tuple)
@@ -26,9 +30,9 @@ class Fit:
     """Which leaves of `out` each tensor of a value fills."""
 
     def __init__(self, first: Sequence[int]) -> None:
-        self.first = first  # NOWHERE for a long str or bytes
+        self.first = first  # NOWHERE if it only replaces scalars
         self.more: dict[int, list[int]] = {}  # tied leaves may fill separate tensors
-        self.blobs: list[tuple[Path, int]] = []
+        self.blobs: list[tuple[Path, int]] = []  # each long str or bytes, or NumPy scalar
 
 
 def _misfit(path: Path, problem: str) -> InvalidArgumentError:
@@ -36,10 +40,10 @@ def _misfit(path: Path, problem: str) -> InvalidArgumentError:
 
 
 class Out:
-    def __init__(self, flat: Flat, *, sharded: bool = False) -> None:
-        self._flat = flat
-        self.placements = unwrap_shards(flat, "out") if sharded else {}
-        self.leaves = Leaves(flat, "out", writing=True)
+    def __init__(self, out: Any, *, sharded: bool = False) -> None:
+        flat = self._flat = FlatOut(out)
+        self.placements = unwrap(flat, sharded=sharded)
+        self.leaves = Leaves(flat, writing=True)
         self._apart: bool | None = None
 
     @property
@@ -101,14 +105,16 @@ class Out:
         self, theirs: Any, mine: Any, path: Path, sent: Manifest, fit: Fit
     ) -> Iterator[tuple[int, int]]:
         is_tensor = isinstance(mine, int) and self.leaves.specs[mine] is not NO_TENSOR
-        if isinstance(theirs, int) and (spec := sent.specs[theirs]).dtype is not None:
+        if isinstance(theirs, int) and _replaces_a_number(sent.specs[theirs], mine):
+            fit.blobs.append((path, theirs))
+        elif isinstance(theirs, int) and (spec := sent.specs[theirs]).dtype is not None:
             if not is_tensor:
                 raise _misfit(path, f"is a {self._type_of(mine)}, but a tensor was sent")
             if (own := self.leaves.specs[mine]).fit != spec.fit:
                 raise _misfit(
                     path,
-                    f"has dtype {own.dtype} and shape {own.shape}, "
-                    f"but dtype {spec.dtype} and shape {spec.shape} were sent",
+                    f"has dtype {own.dtype_name} and shape {own.shape}, "
+                    f"but dtype {spec.dtype_name} and shape {spec.shape} were sent",
                 )
             yield theirs, mine
         elif isinstance(theirs, _CONTAINERS):
@@ -154,26 +160,44 @@ class Out:
             reaching.append((end, leaf))
 
     def merge(
-        self, sent: Manifest, fit: Fit, tensors: Mapping[int, Any], scalars: list[Any]
+        self,
+        sent: Manifest,
+        fit: Fit,
+        blobs: Mapping[int, Any],
+        scalars: list[Any],
+        instances: Sequence[Instance],
     ) -> Any:
-        """`out` itself with the value's scalars put in, or a like tree where it cannot be changed.
-
-        `DEAD` shows in the result and leaves `out` alone, so its containers are new ones too.
-        """
-        values = iter(scalars)
+        """`out` itself with the value's scalars put in, or a like tree if it cannot be changed."""
         changes = [
             *self._renewed(),
-            *((path, tensors[tensor]) for path, tensor in fit.blobs),
-            *((path, next(values) if node == SCALAR else DEAD) for path, node in sent.other_leaves),
+            *((path, blobs[tensor]) for path, tensor in fit.blobs),
+            *self._scalar_changes(sent, iter(scalars)),
         ]
-        return _merge(self._flat.root, changes, 0)[0] if changes else self._flat.root
+        if not (changes or self._flat.objects):
+            return self._flat.root
+        return Merge(self._flat, instances).result(changes)
+
+    def _scalar_changes(self, sent: Manifest, scalars: Iterator[Any]) -> Iterator[Change]:
+        own_runs: set[Path] | None = None
+        for path, node in sent.other_leaves:
+            if not isinstance(node, Branch):
+                yield path, next(scalars) if node == SCALAR else DEAD
+                continue
+            if own_runs is None:
+                nodes = walk(self._flat.nodes)
+                own_runs = {at for at, its in nodes if isinstance(its, Branch) and its.of_scalars}
+            run = list(islice(scalars, len(node.keys)))
+            if path in own_runs:
+                yield path, run
+            else:
+                yield from (((*path, index), each) for index, each in enumerate(run))
 
     def _renewed(self) -> Iterator[tuple[Path, Any]]:
         """Tensors whose library must be told that they were filled, which only happens on GPUs."""
         if self.gpus:
-            paths = self._flat.tensor_paths()
+            paths, wrappers = self._flat.tensor_paths(), set(self._flat.wrappers)
             for leaf, (path, tensor) in enumerate(zip(paths, self._flat.tensors, strict=True)):
-                if leaf not in self.placements and (framework := framework_of(tensor)) is not None:
+                if leaf not in wrappers and (framework := framework_of(tensor)) is not None:
                     yield path, framework.written(tensor)
 
 
@@ -182,22 +206,7 @@ class _Scalar:
         self.value = value
 
 
-def _merge(mine: Any, changes: list[tuple[Path, Any]], depth: int) -> tuple[Any, bool]:
-    """Put in the changes below a node. Also says whether the result holds a `DEAD`."""
-    if whole := [value for path, value in changes if len(path) == depth]:
-        return whole[-1], whole[-1] is DEAD
-    below: dict[Any, list[tuple[Path, Any]]] = {}
-    for change in changes:
-        below.setdefault(change[0][depth], []).append(change)
-    merged = {key: _merge(mine[key], some, depth + 1) for key, some in below.items()}
-    news = {key: new for key, (new, _) in merged.items() if new is not mine[key]}
-    if isinstance(mine, MutableMapping | list):
-        for key in [key for key in news if not merged[key][1]]:
-            mine[key] = news.pop(key)
-    if not news:
-        return mine, False
-    holds_dead = any(dead for _, dead in merged.values())
-    if isinstance(mine, Mapping):
-        return {**mine, **news}, holds_dead
-    items = [news.get(index, item) for index, item in enumerate(mine)]
-    return (items if isinstance(mine, list) else tuple(items)), holds_dead
+def _replaces_a_number(sent: Spec, mine: Any) -> bool:
+    """A NumPy scalar travels as an array with no axes."""
+    is_number = isinstance(mine, _Scalar) and isinstance(mine.value, int | float | np.generic)
+    return is_number and sent.framework == "numpy" and sent.is_raw and not sent.shape

@@ -28,7 +28,9 @@ from tensorex.values.checks import (
     check_strings,
     check_value_size,
 )
+from tensorex.values.classes.instances import encode_instances
 from tensorex.values.descriptors import PARSED_BYTES, Descriptor, Manifest, arrange
+from tensorex.values.flattening import Flat
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.leaves import (
     LEAVES_PER_TURN,
@@ -40,10 +42,10 @@ from tensorex.values.leaves import (
 )
 from tensorex.values.payloads import Payload
 from tensorex.values.scalars import encode_scalars
-from tensorex.values.shards import unwrap_shards
+from tensorex.values.shards import unwrap
 from tensorex.values.specs import Spec, spec_of
 from tensorex.values.strings import encode_strings, encode_text
-from tensorex.values.trees import SINGLE, Flat, with_plain_keys
+from tensorex.values.trees import SINGLE
 
 _FEW_LEAVES = 64
 _CONTAINERS = {tuple, list, dict}
@@ -90,7 +92,7 @@ def take_apart(value: Any, sharded: bool = False) -> Payload | Unpacked:
 
 def _pack_small_tree(tree: Flat) -> Payload | None:
     """The short cut for a few small, untied tensors, whose descriptor is worked out only once."""
-    if tree.odd_keys or len(tree.tensors) > _FEW_LEAVES:
+    if tree.instances or len(tree.tensors) > _FEW_LEAVES:
         return None
     specs, views, addresses = [], [], set()
     for tensor in tree.tensors:
@@ -102,7 +104,7 @@ def _pack_small_tree(tree: Flat) -> Payload | None:
         specs.append(spec)
         addresses.add(address)
         views.append(MEMORY[address : address + spec.nbytes])
-    signature: Any = tuple(tree.nodes), tuple(specs), ()
+    signature: Any = tuple(tree.nodes), tuple(specs), (), None
     descriptor = _descriptors.get(signature)
     if descriptor is None or descriptor.nbytes > SMALL_BYTES:
         return None
@@ -148,11 +150,10 @@ def _array_descriptor(dtype: DType, shape: tuple[int, ...]) -> Descriptor | None
 
 class _Tree(Unpacked):
     def __init__(self, tree: Flat, sharded: bool) -> None:
-        self._placements = unwrap_shards(tree, "value") if sharded else {}
-        if tree.odd_keys:
-            tree.nodes = with_plain_keys(tree.nodes)
+        self._placements = unwrap(tree, sharded=sharded)
+        self._instances = encode_instances(tree.instances)
         self.scalars = encode_scalars(tree.scalars) if tree.scalars else b""
-        self._leaves = Leaves(tree, "value", writing=False)
+        self._leaves = Leaves(tree, writing=False)
         self.is_described = False
         if self._leaves.is_complete:
             self._describe_now()
@@ -203,8 +204,9 @@ class _Tree(Unpacked):
             data = encode_text(leaf) if isinstance(leaf, str) else leaf
         else:
             raise InvalidArgumentError(
-                f"{self._leaves.where(index)}: a {type(leaf).__name__} cannot be sent: leaves are "
-                "tensors, None, bool, int, float, str, bytes or DEAD, and in `publish` a Shard"
+                f"{self._leaves.where(index)}: a {type(leaf).__name__} cannot be sent: convert it "
+                "to a tensor, a dict, list or tuple, or None, bool, int, float, str or bytes, or "
+                "give its class a `flatten` and an `unflatten` with tensorex.register"
             )
         return spec, FRAMEWORKS["numpy"].describe(np.frombuffer(data, np.uint8))
 
@@ -218,6 +220,7 @@ class _Tree(Unpacked):
             nodes,
             tuple(specs),
             tuple(self._ties),
+            self._instances,
             *unbundled.items(),
             *self._placements.items(),
         )
@@ -228,7 +231,9 @@ class _Tree(Unpacked):
             yield
             parts, offsets, part_sizes = arrange(sizes, list(unbundled))
             check_strings([specs[i] for i in unbundled], [parts[i] for i in unbundled], part_sizes)
-            manifest = Manifest(nodes, specs, self._ties, parts, offsets, self._placements)
+            manifest = Manifest(
+                nodes, specs, self._ties, parts, offsets, self._placements, self._instances
+            )
             yield
             descriptor = Descriptor(manifest.serialise(), part_sizes)
             descriptor.keep(manifest)
@@ -259,7 +264,7 @@ class _Tree(Unpacked):
         sizes = (getattr(leaf, "nbytes", 0) for leaf in self._leaves.tree.tensors)
         try:
             return all(total <= SMALL_BYTES for total in accumulate(sizes))
-        except RuntimeError:  # a sparse tensor, which `describe` refuses with its path
+        except Exception:  # an odd tensor, which `describe` refuses with its path
             return False
 
     async def pack(self, allocator: Allocator, *, snapshot: bool) -> Payload:

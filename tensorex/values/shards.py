@@ -1,31 +1,71 @@
-"""Leaves that are one block of a larger tensor."""
+"""Leaves that are a part of a larger tensor, and other leaves that only stand for a tensor."""
 
 from __future__ import annotations
 
+import math
 import operator
-import sys
 from collections.abc import Sequence
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.limits import MAX_TILES
 from tensorex.quoting import quoted
+from tensorex.values.classes.adapters import blame
+from tensorex.values.flattening import Flat
+from tensorex.values.frameworks.dtensor import local_ranges
+from tensorex.values.frameworks.torch import finished, is_instance
 from tensorex.values.specs import check_shape
-from tensorex.values.trees import Flat
+
+Indexes = tuple[int, ...]
+
+
+class Gap(NamedTuple):
+    """Before its index `at` on an axis, a leaf leaves out `size` indexes of the whole tensor."""
+
+    axis: int
+    at: int
+    size: int
 
 
 class Placement(NamedTuple):
-    offset: tuple[int, ...]
-    global_shape: tuple[int, ...]
+    """Where a leaf lies in the whole tensor. Gaps, which are in order, make it several tiles."""
 
-    def check(self, shape: tuple[int, ...]) -> None:
-        """Raise unless a block of this shape can lie here."""
+    offset: Indexes
+    global_shape: Indexes
+    gaps: tuple[Gap, ...] = ()
+
+    def check(self, shape: Indexes) -> None:
+        """Raise unless a leaf of this shape can lie here."""
+        spans, cuts = list(shape), [1] * len(shape)
+        for before, gap in pairwise((Gap(0, 0, 0), *self.gaps)):
+            is_inside = gap.axis < len(shape) and 0 < gap.at < shape[gap.axis] and gap.size > 0
+            if not is_inside or gap[:2] <= before[:2]:
+                raise InvalidArgumentError(f"a leaf of shape {quoted(shape)} cannot have {gap}")
+            spans[gap.axis] += gap.size
+            cuts[gap.axis] += 1
+        if math.prod(cuts) > MAX_TILES:
+            raise InvalidArgumentError(f"a leaf is over the limit of {MAX_TILES} separate tiles")
         if not len(shape) == len(self.offset) == len(self.global_shape) or not all(
-            0 <= start <= limit - size for size, start, limit in zip(shape, *self, strict=True)
+            0 <= start <= limit - span for span, start, limit in zip(spans, *self[:2], strict=True)
         ):
             raise InvalidArgumentError(
                 f"a block of shape {quoted(shape)} at offset {quoted(self.offset)} "
                 f"does not lie in shape {quoted(self.global_shape)}"
             )
+
+    def tiles(self, shape: Indexes) -> list[tuple[Indexes, Indexes, Indexes]]:
+        """For each, its offset in the whole tensor, its offset in the leaf, and its shape."""
+        if not self.gaps:
+            return [(self.offset, (0,) * len(shape), shape)]
+        axes = []
+        for axis, (shift, length) in enumerate(zip(self.offset, shape, strict=True)):
+            own = (gap for gap in self.gaps if gap.axis == axis)
+            axes.append(runs := list[tuple[int, int, int]]())
+            for gap, following in pairwise((Gap(axis, 0, 0), *own, Gap(axis, length, 0))):
+                shift += gap.size
+                runs.append((shift + gap.at, gap.at, following.at - gap.at))
+        return [tuple(zip(*runs, strict=True)) for runs in product(*axes)]  # type: ignore[misc]
 
 
 class Shard:
@@ -50,42 +90,56 @@ class Shard:
         return f"Shard({self.local!r}, offset={self.offset}, global_shape={self.global_shape})"
 
 
-def unwrap_shards(tree: Flat, root: str) -> dict[int, Placement]:
-    """Put each shard's own tensor in its place, and say where those leaves lie in the whole."""
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+def unwrap(tree: Flat, *, sharded: bool) -> dict[int, Placement]:
+    """Put each wrapper's own tensor in its place, and say where shards lie in the whole."""
     placements = {}
-    for index, leaf in enumerate(tree.tensors):
-        if isinstance(leaf, dtensor):
-            try:
-                leaf = _shard_of(leaf)
-            except InvalidArgumentError as error:
-                raise error.reworded(f"{tree.where(root, index)}: {error}") from None
-        if isinstance(leaf, Shard):
-            tree.tensors[index] = leaf.local
-            placements[index] = Placement(leaf.offset, leaf.global_shape)
+    for index in tree.wrappers:
+        leaf = tree.tensors[index]
+        try:
+            tree.tensors[index], placement = _unwrap(leaf, sharded)
+        except InvalidArgumentError as error:
+            raise error.reworded(f"{tree.where(index)}: {error}") from None
+        except Exception:
+            with blame(tree.where(index), (), f"cannot read a {type(leaf).__name__}"):
+                raise
+        if placement is not None:
+            placements[index] = placement
     return placements
 
 
-def _shard_of(dtensor: Any) -> Shard:
-    mesh, sizes = dtensor.device_mesh, list(dtensor.shape)
-    offset, coordinate = [0] * len(sizes), mesh.get_coordinate()
-    if coordinate is None:
-        raise InvalidArgumentError("this rank is not in the DTensor's mesh: leave the leaf out")
-    for axis, placement in enumerate(dtensor.placements):
-        if type(placement).__name__ == "Shard":  # as torch.chunk splits
-            dim = placement.dim
-            step = -(-sizes[dim] // mesh.size(axis))
-            start = min(step * coordinate[axis], sizes[dim])
-            offset[dim], sizes[dim] = offset[dim] + start, min(step, sizes[dim] - start)
-        elif not placement.is_replicate():
+def _unwrap(leaf: Any, sharded: bool) -> tuple[Any, Placement | None]:
+    if isinstance(leaf, Shard):
+        if not sharded:
             raise InvalidArgumentError(
-                f"a DTensor placed as {placement!r} is no block: redistribute it first"
+                "a Shard is only for `publish` and `fetch`: use those, or its `local` tensor"
             )
-    local = dtensor.detach().to_local()
-    local = local.wait() if hasattr(local, "wait") else local  # a collective may be filling it
-    if list(local.shape) != sizes:
+        return finished(leaf.local), Placement(leaf.offset, leaf.global_shape)
+    if not is_instance(leaf, "torch.distributed.tensor", "DTensor"):
+        return finished(leaf), None
+    if not sharded and not all(each.is_replicate() for each in leaf.placements):
+        raise InvalidArgumentError(
+            f"a DTensor placed as {leaf.placements} is not whole on this rank: use its "
+            "`full_tensor()` or `to_local()`, or `publish` and `fetch`, which reshard"
+        )
+    ranges, local = local_ranges(leaf), finished(leaf._local_tensor)
+    shape = tuple(sum(map(len, axis)) for axis in ranges)
+    if 0 in shape and not local.numel():  # FSDP gives an empty shard any shape
+        local = local.new_empty(shape)
+    if tuple(local.shape) != shape:
         raise InvalidArgumentError(
             f"the DTensor's local shape is {tuple(local.shape)}, but its placements give "
-            f"{tuple(sizes)}: wrap its local tensor in a tensorex.Shard"
+            f"{shape}: wrap its local tensor in a tensorex.Shard"
         )
-    return Shard(local, offset=offset, global_shape=dtensor.shape)
+    placement = _placement_of(ranges, tuple(leaf.shape))
+    placement.check(shape)
+    return local, placement if sharded else None
+
+
+def _placement_of(ranges: list[list[range]], global_shape: Indexes) -> Placement:
+    gaps = []
+    for axis, its in enumerate(ranges if all(ranges) else ()):
+        at = 0
+        for before, after in pairwise(its):
+            at += len(before)
+            gaps.append(Gap(axis, at, after.start - before.stop))
+    return Placement(tuple(its[0].start if its else 0 for its in ranges), global_shape, (*gaps,))

@@ -1,10 +1,10 @@
-"""Trees of dicts, lists and tuples, to and from flat lists of nodes, tensors and scalars."""
+"""A tree of dicts, lists and tuples as a flat list of nodes, here and on the wire."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,10 +12,8 @@ import numpy as np
 from tensorex.errors import InvalidArgumentError
 from tensorex.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_LEAVES
 from tensorex.quoting import quoted
-from tensorex.values.scalars import decode_scalar, encode_scalar
-
-MAX_SCALAR_LENGTH = 1024  # a longer str or bytes takes the bulk path, as a tensor does
-UNCOUNTED_ITEMS = 1 << 15  # a tree with more is checked against the limits before it is unfolded
+from tensorex.v1 import tensor_pb2 as pb
+from tensorex.values.scalars import LONG_RUN, decode_scalar, encode_each
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -36,99 +34,15 @@ class Branch(NamedTuple):
     kind: type[Any]  # dict, list or tuple
     keys: Sequence[Any]  # a range, unless it is a dict
     flat: bool  # every child is a tensor, and has no node of its own
+    of_scalars: bool = False  # likewise for a long list or tuple, whose scalars travel with nodes
 
 
 Node: TypeAlias = int | Branch
 TENSOR, SCALAR, NOTHING = range(3)
 SINGLE: Final = (TENSOR,)
 KEY_TYPES = {str, int}
-_CONTAINERS = (list, tuple, Mapping)
-_tensor_types: set[type] = {np.ndarray}  # those met so far that are no container or scalar
-
-
-class Flat:
-    """A tree taken apart in pre-order. Whatever is no container or scalar counts as a tensor."""
-
-    __slots__ = ("_items", "nodes", "odd_keys", "root", "scalars", "tensors")
-
-    def __init__(self, tree: Any) -> None:
-        self.nodes: list[Node] = []
-        self.tensors: list[Any] = []
-        self.scalars: list[Any] = []
-        self.odd_keys = False  # some key is not exactly a str or an int
-        self.root, self._items = tree, 0
-        self._add(tree, 0)
-
-    def tensor_paths(self) -> Iterator[Path]:
-        for path, node in walk(self.nodes):
-            if node == TENSOR:
-                yield path
-            elif isinstance(node, Branch) and node.flat:
-                yield from ((*path, key) for key in node.keys)
-
-    def where(self, root: str, index: int) -> str:
-        """Names a tensor for an error, as in `value['w'][0]`."""
-        return format_path(root, next(islice(self.tensor_paths(), index, None)))
-
-    def _add(self, node: Any, depth: int) -> None:
-        if type(node) in _tensor_types:
-            self.nodes.append(TENSOR)
-            self.tensors.append(node)
-        elif isinstance(node, (list, tuple)):
-            self._add_branch(
-                list if isinstance(node, list) else tuple, range(len(node)), node, depth
-            )
-        elif isinstance(node, Mapping):
-            self.odd_keys |= not KEY_TYPES.issuperset(map(type, node))
-            self._add_branch(dict, tuple(node), list(node.values()), depth)
-        elif node is DEAD:
-            self.nodes.append(NOTHING)
-        elif _is_scalar(node):
-            self.nodes.append(SCALAR)
-            self.scalars.append(node)
-        else:
-            if not isinstance(node, str | bytes):
-                _tensor_types.add(type(node))
-            self.nodes.append(TENSOR)
-            self.tensors.append(node)
-
-    def _add_branch(
-        self, kind: type[Any], keys: Sequence[Any], below: Sequence[Any], depth: int
-    ) -> None:
-        if depth >= MAX_DEPTH and below:
-            raise too_deep()
-        self._items += len(below)
-        if self._items > UNCOUNTED_ITEMS >= self._items - len(below):
-            _count(self.root, 0, {})
-        nodes, place = self.nodes, len(self.nodes)
-        if _tensor_types.issuperset(map(type, below)):
-            self.tensors += below
-            return nodes.append(Branch(kind, keys, True))
-        nodes.append(NOTHING)
-        for child in below:
-            self._add(child, depth + 1)
-        flat = not any(islice(reversed(nodes), len(nodes) - place - 1))
-        if flat:
-            del nodes[place + 1 :]
-        nodes[place] = Branch(kind, keys, flat)
-
-
-def _count(container: Any, depth: int, known: dict[int, tuple[int, int, Any]]) -> tuple[int, int]:
-    """Leaves and containers. One that is shared counts wherever it appears, but is visited once."""
-    if id(container) not in known:
-        below = list(container.values()) if isinstance(container, Mapping) else container
-        if depth >= MAX_DEPTH and below:
-            raise too_deep()
-        kinds = {kind for kind in set(map(type, below)) if issubclass(kind, _CONTAINERS)}
-        inner = [child for child in below if type(child) in kinds] if kinds else []
-        leaves, containers = len(below) - len(inner), 1
-        check_counts(leaves, containers + len(inner))
-        for child in inner:
-            its_leaves, its_containers = _count(child, depth + 1, known)
-            leaves, containers = leaves + its_leaves, containers + its_containers
-            check_counts(leaves, containers)
-        known[id(container)] = leaves, containers, container  # kept, or its id could be reused
-    return known[id(container)][:2]
+_BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.Node.TUPLE: tuple}
+_KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
 
 
 def check_counts(leaves: int, containers: int) -> None:
@@ -148,11 +62,36 @@ def too_deep() -> InvalidArgumentError:
     )
 
 
-def _is_scalar(leaf: Any) -> bool:
-    if isinstance(leaf, str | bytes):
-        return len(leaf) <= MAX_SCALAR_LENGTH
-    # np.float64 is also a float.
-    return leaf is None or (isinstance(leaf, int | float) and not isinstance(leaf, np.number))
+def count_tensor_leaves(nodes: Sequence[Node]) -> int:
+    """Raises unless the nodes are exactly one tree, within the limits."""
+    above: list[int] = []  # how many more children each open container has
+    left, containers, in_flat, scalars = 1, 0, 0, 0
+    for node in nodes:
+        if not left:
+            raise InvalidArgumentError("there are nodes beyond the end of the tree")
+        left -= 1
+        if type(node) is Branch:
+            containers += 1
+            if node.keys and len(above) >= MAX_DEPTH:
+                raise too_deep()
+            if node.flat:
+                in_flat += len(node.keys)
+            elif node.of_scalars:
+                scalars += len(node.keys)
+            else:
+                above.append(left)
+                left = len(node.keys)
+        while not left and above:
+            left = above.pop()
+    if left:
+        raise InvalidArgumentError("the nodes end before the tree does")
+    check_counts(len(nodes) - containers + in_flat + scalars, containers)
+    return in_flat + nodes.count(TENSOR)
+
+
+def count_scalars(nodes: Sequence[Node]) -> int:
+    runs = (len(node.keys) for node in nodes if type(node) is Branch and node.of_scalars)
+    return nodes.count(SCALAR) + sum(runs)
 
 
 def build(nodes: Iterable[Node], tensors: Iterable[Any], scalars: Iterable[Any]) -> Any:
@@ -164,45 +103,108 @@ def _build(nodes: Iterator[Node], tensors: Iterator[Any], scalars: Iterator[Any]
     node = next(nodes)
     if isinstance(node, int):
         return DEAD if node == NOTHING else next(scalars if node == SCALAR else tensors)
-    kind, keys, flat = node
+    kind, keys, flat, of_scalars = node
+    if of_scalars:
+        return kind(islice(scalars, len(keys)))
     below = islice(tensors, len(keys)) if flat else [_build(nodes, tensors, scalars) for _ in keys]
     return dict(zip(keys, below, strict=True)) if kind is dict else kind(below)
 
 
 def walk(nodes: Iterable[Node], path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    """Every node with its path. The tensors of a flat branch have no nodes."""
+    """Every node with its path."""
     rest = iter(nodes)
     node = next(rest)
     yield path, node
-    if isinstance(node, Branch) and not node.flat:
+    if isinstance(node, Branch) and not (node.flat or node.of_scalars):
         for key in node.keys:
             yield from walk(rest, (*path, key))
 
 
-def with_plain_keys(nodes: list[Node]) -> list[Node]:
-    """Turn keys such as enums into the str or int that will arrive, and refuse any other."""
-    return [
-        node._replace(keys=_plain_keys(node.keys, path))
-        if isinstance(node, Branch) and node.kind is dict
-        else node
-        for path, node in walk(nodes)
-    ]
+def tensor_paths(nodes: Iterable[Node]) -> Iterator[Path]:
+    for path, node in walk(nodes):
+        if node == TENSOR:
+            yield path
+        elif isinstance(node, Branch) and node.flat:
+            yield from ((*path, key) for key in node.keys)
 
 
-def _plain_keys(keys: Sequence[Any], path: Path) -> tuple[Any, ...]:
-    plain: dict[str | int, None] = {}
-    for key in keys:
-        if isinstance(key, bool) or not isinstance(key, str | int):
-            problem = "but keys must be str or int"
-        elif (own := key if type(key) in KEY_TYPES else decode_scalar(encode_scalar(key))) in plain:
-            problem = "which would arrive equal to another"
-        else:
-            plain[own] = None
-            continue
-        where = format_path("value", path)
-        raise InvalidArgumentError(f"{where} has the key {quoted(key)}, {problem}")
-    return tuple(plain)
-
-
-def format_path(root: str, path: Path) -> str:
+def format_path(root: str, path: Sequence[Any]) -> str:
     return root + "".join(f"[{quoted(key)}]" for key in path)
+
+
+def numbered(items: Iterable[Any]) -> dict[Any, int]:
+    return {item: number for number, item in enumerate(dict.fromkeys(items))}
+
+
+def look_up(what: str, distinct: list[Any], numbers: list[int]) -> list[Any]:
+    try:
+        return list(map(distinct.__getitem__, numbers))
+    except IndexError:
+        raise InvalidArgumentError(f"it names {what} {max(numbers)} of {len(distinct)}") from None
+
+
+def nodes_to_wire(nodes: Sequence[Node]) -> pb.Manifest:
+    distinct = numbered(nodes)
+    branches = [node for node in distinct if isinstance(node, Branch)]
+    keys = encode_each(chain.from_iterable(node.keys for node in branches if node.kind is dict))
+    numbers: Iterable[int] = map(distinct.__getitem__, nodes)
+    if runs := {node for node in branches if node.of_scalars}:
+        scalar, numbers = distinct.setdefault(SCALAR, len(distinct)), []
+        for node in nodes:
+            numbers.append(distinct[node])
+            if node in runs:
+                numbers += [scalar] * len(node.keys)
+    return pb.Manifest(distinct_nodes=[_to_wire(node, keys) for node in distinct], nodes=numbers)
+
+
+def nodes_from_wire(wire: pb.Manifest) -> tuple[Node, ...]:
+    # Lengths come first, so that no Python object is made for what is beyond a limit.
+    check_counts(0, len(wire.nodes) - MAX_LEAVES)
+    if len(wire.distinct_nodes) > len(wire.nodes):
+        raise InvalidArgumentError("it defines more nodes than it uses")
+    check_counts(sum(len(node.keys) for node in wire.distinct_nodes) - MAX_CONTAINERS, 0)
+    distinct = list(map(_from_wire, wire.distinct_nodes))
+    runs = list(map(_possible_run, distinct))
+    if SCALAR not in distinct or not any(runs):
+        return tuple(look_up("node", distinct, wire.nodes[:]))
+    numbers = np.array(wire.nodes)
+    look_up("node", distinct, [int(numbers.max())])
+    others = np.flatnonzero(numbers != distinct.index(SCALAR))
+    scalars_after = np.diff(others, append=len(numbers)) - 1
+    nodes: list[Node] = [SCALAR] * int(others[0] if len(others) else len(numbers))
+    for number, scalars in zip(numbers[others].tolist(), scalars_after.tolist(), strict=True):
+        node = distinct[number]
+        if 0 < runs[number] <= scalars:
+            node, scalars = node._replace(of_scalars=True), scalars - runs[number]
+        nodes.append(node)
+        nodes += [SCALAR] * scalars
+    return tuple(nodes)
+
+
+def _possible_run(node: Node) -> int:
+    """How many scalars must follow a node to be folded into it, or 0 if none can be."""
+    is_sequence = isinstance(node, Branch) and node.kind is not dict and not node.flat
+    return len(node.keys) if is_sequence and len(node.keys) >= LONG_RUN else 0  # type: ignore[union-attr]
+
+
+def _to_wire(node: Any, keys: Iterator[bytes]) -> pb.Node:
+    if isinstance(node, int):
+        return pb.Node(kind=pb.Node.Kind.Name(node))
+    own = islice(keys, len(node.keys)) if node.kind is dict else ()
+    return pb.Node(kind=_KINDS[node.kind], size=len(node.keys), keys=own, flat=node.flat)
+
+
+def _from_wire(node: pb.Node) -> Any:
+    if node.kind in (TENSOR, SCALAR, NOTHING):
+        return node.kind
+    kind = _BRANCHES.get(node.kind)
+    if kind is None:
+        raise InvalidArgumentError(f"a node is of the unknown kind {node.kind}")
+    if kind is not dict:
+        return Branch(kind, range(node.size), node.flat)
+    keys = tuple(map(decode_scalar, node.keys[:]))
+    if not KEY_TYPES.issuperset(map(type, keys)):
+        raise InvalidArgumentError("a dict has a key that is no str or int")
+    if not node.size == len(keys) == len(set(keys)):
+        raise InvalidArgumentError(f"a dict of size {node.size} has {len(set(keys))} distinct keys")
+    return Branch(dict, keys, node.flat)

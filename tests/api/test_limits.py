@@ -10,8 +10,8 @@ import pytest
 
 import tensorex as tx
 from tensorex import limits
+from tensorex.values.flattening import Flat
 from tensorex.values.packing import take_apart
-from tensorex.values.trees import Flat
 from tests.harness import assert_same, nodes
 
 pytestmark = pytest.mark.anyio

@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import json
+import re
 import signal
 import threading
 import tracemalloc
@@ -10,6 +12,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.numpy import load_file, save
 
 import tensorex as tx
@@ -302,3 +305,30 @@ def test_a_damaged_file_is_one_line_and_allocates_nothing(tmp_path, name):
         tracemalloc.stop()
     assert str(path) in str(raised.value)
     assert "\n" not in str(raised.value)
+
+
+def safetensors_file(entries, content, **header):
+    text = json.dumps(header | entries).encode()
+    return len(text).to_bytes(8, "little") + text + content
+
+
+async def test_every_dtype_of_safetensors_and_the_metadata_are_kept(pair, tmp_path):
+    with pytest.raises(SafetensorError) as raised:  # the library lists them only in this error
+        deserialize(safetensors_file({"x": {"dtype": "?"}}, b""))
+    codes = re.findall(r"`(\w+)`", str(raised.value).partition("expected one of")[2])
+    assert {"F4", "F6_E2M3", "BOOL"} < set(codes)
+    entries, end = {}, 0
+    for code in codes:
+        nbytes = 3 * int(re.search(r"\d+|$", code)[0] or 8)
+        entries[code] = {"dtype": code, "shape": [3, 8], "data_offsets": [end, end := end + nbytes]}
+    metadata = {"format": "pt", "config": "caf\u00e9" * 1000}
+    source, copy = tmp_path / "source.safetensors", tmp_path / "copy.safetensors"
+    source.write_bytes(safetensors_file(entries, noise(end).tobytes(), __metadata__=metadata))
+    await send(pair[0], source)
+    await recv(pair[1], copy)
+    assert dict(deserialize(copy.read_bytes())) == dict(deserialize(source.read_bytes()))
+    assert safe_open(copy, "numpy").metadata() == metadata
+
+    await send(pair[0], source)
+    got = await pair[1].recv("x", src="a")
+    assert type(got) is dict and list(got) == codes and got["F4"].shape == (3, 4)

@@ -23,11 +23,11 @@ from tensorex.transfer.leases import Lease
 from tensorex.v1.worker_pb2 import Boxes
 from tensorex.values.descriptors import Descriptor
 from tensorex.values.destinations import NOT_NOW, OutTree, destination_of
+from tensorex.values.flattening import Flat
 from tensorex.values.outs import Out
 from tensorex.values.payloads import Payload
 from tensorex.values.scalars import decode_scalars, encode_scalars
 from tensorex.values.strings import decode_strings, encode_strings
-from tensorex.values.trees import Flat
 from tests.fuzz.descriptors import (
     WORDS,
     Described,
@@ -50,7 +50,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60 * SCALE)]
 
 def destination(out=None, sharded=False):
     if sharded and out is not None:
-        return OutTree(Out(Flat(out), sharded=True))
+        return OutTree(Out(out, sharded=True))
     return destination_of(out, None, "numpy", None, True)
 
 

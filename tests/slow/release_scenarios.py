@@ -4,6 +4,7 @@ A scenario is two functions, `send_X` and `recv_X`, which run at once in two pro
 its node, the other end's name, and a name for its values that no other run uses.
 """
 
+import collections
 import itertools
 
 import numpy as np
@@ -61,6 +62,42 @@ async def recv_values(node, other, name):
         results.append((await node.recv(name, src=other, step=name, out=out), value))
     for got, value in results:  # at the end, so that a result that was overwritten shows
         assert_same(got, value)
+
+
+Pair = collections.namedtuple("Pair", "tokens rewards")
+IS_NEW = hasattr(tx, "register")
+LISTS = [list(range(-300 * n, 300 * n, n)) for n in (1, 1000, 2**40)], [0.5] * 40 + [True] * 40
+if IS_NEW:
+    tx.register(Pair)
+
+
+async def send_objects(node, other, name):
+    (state := collections.OrderedDict(w=noise(8), pair=Pair(*LISTS)))._metadata = {"": {"v": 2}}
+    await node.publish(name, state, version=1)
+    await node.send(name, (IS_NEW, state), to=other, step=name)
+    await node.recv(f"{name}/done", src=other)
+    await node.unpublish(name)
+
+
+async def recv_objects(node, other, name):
+    """Classes pass through an old daemon, and an old end sees plain containers."""
+    sender_is_new, state = await node.recv(name, src=other, step=name)
+    for got in (state, (await node.fetch(name, src=other))[1]):
+        if sender_is_new and IS_NEW:
+            assert got._metadata == {"": {"v": 2}}
+            assert_same(dict(got), {"w": noise(8), "pair": Pair(*LISTS)})
+        else:
+            assert_same(got, {"w": noise(8), "pair": LISTS})
+    await node.send(f"{name}/done", None, to=other, mode="lend")
+
+
+async def send_float4(node, other):
+    packed = np.zeros(4, np.dtype([("float4_e2m1fn_x2", "u1")], align=True))
+    await node.send("float4", packed, to=other)
+
+
+async def recv_float4(node, other):
+    await node.recv("float4", src=other, timeout=20)
 
 
 async def send_pool_memory(node, other, name):

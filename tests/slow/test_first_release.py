@@ -25,6 +25,7 @@ PAIRINGS = {
 }
 SCENARIOS = [
     "values",
+    "objects",
     "pool_memory",
     "channel",
     "broken_channel",
@@ -141,6 +142,16 @@ def test_the_versions_do_not_fall_back_to_a_slower_transport(ends, transports):
         used = receiver.call("transports_used")
         assert used
         assert set(used) <= expected
+
+
+def test_the_first_release_says_to_upgrade_for_a_dtype_that_it_lacks(start):
+    with start("a:1", "new") as a, start("b:1", "old") as b, start("c:1", "old", "new") as c:
+        a.call("add_peer", b.name, b.address)
+        a.call("send_float4", b.name)
+        b.begin("recv_float4", a.name)
+        c.begin("send_float4", c.name)
+        for refusing in (b, c):
+            assert "upgrade tensorex to read this value" in refusing.reply()["error"]
 
 
 @pytest.mark.parametrize(("outer", "middle"), [("old", "new"), ("new", "old")])

@@ -132,5 +132,5 @@ async def test_a_jax_array_on_the_host_is_read_only(cross):
 async def test_a_sparse_tensor_among_many_leaves_is_refused_with_its_path():
     value = [*(torch.zeros(1) for _ in range(300)), torch.zeros(2).to_sparse()]
     async with workers("a") as (a,):
-        with pytest.raises(tx.InvalidArgumentError, match=r"value\[300\]: sparse"):
+        with pytest.raises(tx.InvalidArgumentError, match=r"value\[300\]: this Tensor is sparse"):
             await a.send("x", value, to="a")

@@ -25,8 +25,9 @@ from tensorex.quoting import printable
 from tensorex.transports import TRANSPORTS, preference
 from tensorex.v1.worker_pb2 import MEMORY_HOST
 from tensorex_client.cli.console import figures, plain_console, plain_table
-from tensorex_client.cli.files.formats import FORMATS, Tensors
+from tensorex_client.cli.files.formats import FORMATS
 from tensorex_client.cli.files.meter import Meter
+from tensorex_client.cli.files.safetensors import Tensors
 from tensorex_client.client import Client
 from tensorex_server.cli.children import START_SECONDS, ChildDaemon
 

@@ -52,6 +52,10 @@ class Framework(ABC):
     def owns(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get(self.name), self.tensor_class, ()))
 
+    def is_wrapper(self, tensor: Any) -> bool:
+        """Whether tensors of its class may only stand for another, as a shard does."""
+        return False
+
     @abstractmethod
     def describe(self, tensor: Any) -> Layout:
         """Where a tensor's elements lie, without a copy."""

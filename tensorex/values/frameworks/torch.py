@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from tensorex.dtypes import DType, is_extended, parse_dtype
+from tensorex.dtypes import DType, dtype_name, is_extended, is_opaque, parse_dtype
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
@@ -22,6 +22,11 @@ _numpy_dtype = lru_cache(maxsize=64)(parse_dtype)
 @lru_cache(maxsize=1024)
 def _spec(dtype: Any, shape: Sequence[int]) -> Spec:
     return spec_of("torch", _numpy_dtype(dtype), tuple(shape))
+
+
+def _is_foreign(dtype: DType) -> bool:
+    """Whether `torch.from_numpy` refuses it."""
+    return is_extended(dtype) or is_opaque(dtype)
 
 
 @dataclass(slots=True, eq=False)
@@ -55,28 +60,110 @@ class _TorchEvent:
         return bool(self.event.query())
 
 
+def is_instance(leaf: Any, module: str, name: str) -> bool:
+    """Of a class whose module need not be loaded."""
+    return isinstance(leaf, getattr(sys.modules.get(module), name, ()))
+
+
+def finished(leaf: Any) -> Any:
+    """Wait for the collective that is filling a tensor, as any use of that tensor would."""
+    is_async = is_instance(
+        leaf, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+    )
+    return leaf.wait() if is_async else leaf
+
+
+def _check_holds_its_elements(tensor: Any, torch: Any) -> None:
+    """Raise unless a tensor's own memory is all that there is to it."""
+    cls = type(tensor)
+    convert = "or give its class a `flatten` and an `unflatten` with tensorex.register"
+    if torch.nn.parameter.is_lazy(tensor):
+        problem = "has no elements yet: run its module once"
+    elif hasattr(cls, "local_shards"):
+        problem = "is split over ranks: `publish` one of its `local_shards()` as a tensorex.Shard"
+    elif torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        problem = "is inside `vmap`, `grad` or another transform: use what that returns"
+    elif tensor.is_nested:
+        problem = "is nested: use the list from its `unbind()`, or `to_padded_tensor()`"
+    elif tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
+        problem = "is fake or on the meta device, so it has no elements"
+    elif cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or _has_side_tensors(tensor):
+        problem = f"computes its elements from more than its own memory: make it plain, {convert}"
+    elif tensor.is_quantized:
+        problem = "is quantised: use its `dequantize()`, or its `int_repr()` and its scales"
+    elif tensor.layout != torch.strided:
+        problem = f"is sparse or opaque ({tensor.layout}): use its `to_dense()`, or its components"
+    elif not (tensor.is_cpu or tensor.is_cuda):
+        problem = f"is on the {tensor.device} device: move it to the host or to a CUDA GPU"
+    else:
+        return
+    raise InvalidArgumentError(f"this {cls.__name__} {problem}")
+
+
+def _has_side_tensors(tensor: Any) -> bool:
+    """Whether a subclass may apply tensors that it keeps, such as scales, in its operations."""
+    bases = type(tensor).__mro__
+    handler = next(base for base in bases if "__torch_function__" in vars(base))
+    if handler.__module__.partition(".")[0] == "torch":
+        return False
+    kept = list(vars(tensor).values())
+    kept += [inner for each in kept for inner in getattr(each, "__dict__", {}).values()]
+    return any(isinstance(each, sys.modules["torch"].Tensor) for each in kept)
+
+
 class Torch(Framework):
     name = "torch"
     tensor_class = "Tensor"
 
+    def is_wrapper(self, tensor: Any) -> bool:
+        return type(tensor).__torch_dispatch__ is not self.module.Tensor.__torch_dispatch__
+
+    def _is_plain(self, tensor: Any) -> bool:
+        return type(tensor) is self.module.Tensor or type(tensor) is self.module.nn.Parameter
+
     def describe(self, tensor: Any) -> Layout:
-        if tensor.layout != self.module.strided or tensor.is_quantized or tensor.is_nested:
-            raise InvalidArgumentError(
-                "sparse, quantised and nested tensors cannot be sent: send their dense components"
-            )
-        if not (tensor.is_cpu or tensor.is_cuda):
-            raise InvalidArgumentError(f"tensors on the {tensor.device} device cannot be sent")
+        torch = self.module
+        is_usual = self._is_plain(tensor) and (tensor.is_cpu or tensor.is_cuda)
+        if (
+            not is_usual
+            or tensor.layout != torch.strided
+            or tensor.is_quantized
+            or tensor.is_nested
+        ):
+            _check_holds_its_elements(tensor, torch)
+        try:
+            return self._describe(tensor)
+        except RuntimeError:
+            _check_holds_its_elements(tensor, torch)
+            raise
+
+    def _describe(self, tensor: Any) -> Layout:
         lazy = tensor.is_conj() or tensor.is_neg()  # its memory does not hold its values
         plain = tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()
+        if not self._is_plain(tensor):
+            plain, lazy = self._without_subclass(tensor, plain, lazy)
         address, dtype = plain.data_ptr(), _numpy_dtype(plain.dtype)
         if plain.numel() and not (address and plain.untyped_storage().nbytes()):
+            _check_holds_its_elements(tensor, self.module)
             raise InvalidArgumentError(
-                f"this {type(tensor).__name__} has no memory of its own: send its local tensor"
+                f"this {type(tensor).__name__} has no memory: it was freed, or is being traced"
             )
         packed = plain.is_contiguous()
         strides = None if packed else tuple(step * dtype.itemsize for step in plain.stride())
         gpu = None if plain.is_cpu else plain.get_device()
         return Layout(address, dtype, tuple(plain.shape), strides, TorchOwner(plain), gpu, not lazy)
+
+    def _without_subclass(self, tensor: Any, detached: Any, lazy: bool) -> tuple[Any, bool]:
+        """A subclass's `detach` may compute its elements, which then are no place to write."""
+        said = detached.shape, detached.dtype
+        with self.module._C.DisableTorchFunctionSubclass():
+            plain = self.module.Tensor.detach(detached)
+            if (plain.shape, plain.dtype) != said:
+                raise InvalidArgumentError(
+                    f"this {type(tensor).__name__} stores its elements in another form: make it "
+                    "plain, or give its class a `flatten` and an `unflatten` with tensorex.register"
+                )
+            return plain, lazy or plain.data_ptr() != self.module.Tensor.data_ptr(tensor)
 
     def locate(self, tensor: Any, writing: bool) -> tuple[Spec, int] | None:
         torch = self.module
@@ -90,7 +177,7 @@ class Torch(Framework):
             return None
         assert spec.dtype is not None
         has_memory = address > tensor.storage_offset() * spec.dtype.itemsize
-        if not has_memory or (spec.dtype.kind == "c" and tensor.is_conj()):
+        if not has_memory or (spec.dtype.kind in "cV" and tensor.is_conj()):
             return None
         return None if torch.cuda.is_initialized() and tensor.is_pinned() else (spec, address)
 
@@ -136,17 +223,18 @@ class Torch(Framework):
 
     def wrapper(self, dtype: DType) -> Callable[[NDArray[Any]], Any]:
         self.check(dtype)
-        return self.from_numpy if is_extended(dtype) else self.module.from_numpy
+        return self.from_numpy if _is_foreign(dtype) else self.module.from_numpy
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
-        if is_extended(array.dtype):
+        if _is_foreign(array.dtype):
             bits = array.view(f"i{array.itemsize}")
             return self.module.from_numpy(bits).view(self._dtype(array.dtype))
         return self.module.from_numpy(array)
 
     @lru_cache(maxsize=64)  # noqa: B019
     def _dtype(self, dtype: DType) -> Any:
-        found = getattr(self.module, dtype.name, None)
+        name = dtype_name(dtype)
+        found = getattr(self.module, name, None)
         if not dtype.isnative or not isinstance(found, self.module.dtype):
-            raise InvalidArgumentError(f"PyTorch has no dtype {dtype}: pass framework='numpy'")
+            raise InvalidArgumentError(f"PyTorch has no dtype {name}: pass framework='numpy'")
         return found

@@ -21,8 +21,9 @@ from tensorex.errors import InvalidArgumentError
 from tensorex.memory.regions import Region
 from tensorex.quoting import quoted
 from tensorex.values.destinations import Destination, NewTensors, Source
-from tensorex_client.cli.files.formats import Tensors, cause_of, format_of
+from tensorex_client.cli.files.formats import cause_of, format_of
 from tensorex_client.cli.files.meter import Meter
+from tensorex_client.cli.files.safetensors import CLASS_NAME, Tensors, TensorsWithMetadata
 
 
 class OutputFile(Destination):
@@ -41,9 +42,10 @@ class OutputFile(Destination):
     async def write(self, source: Source) -> Tensors:
         self._meter.begin("receiving")
         arrays = NewTensors(device=None, framework="numpy", key_gpu=None, is_full_key=True)
-        return await self.save(await arrays.write(_Copied(source)))
+        arrays.builds_objects = False
+        return await self.save(await arrays.write(_Copied(source)), _metadata_of(source))
 
-    async def save(self, value: Any) -> Tensors:
+    async def save(self, value: Any, metadata: dict[str, str] | None = None) -> Tensors:
         """Nothing is awaited after the rename, so a cancelled call leaves the old file."""
         try:
             if _is_tree(value) and not self._format.holds_trees:
@@ -51,6 +53,8 @@ class OutputFile(Destination):
                     f"it holds one array, not a {type(value).__name__}: use .npz or .safetensors"
                 )
             tensors = flatten(value, self._name)
+            if metadata is not None:
+                tensors = TensorsWithMetadata(tensors, metadata)
             with self._scratch() as folder:
                 draft = Path(folder, "draft")
                 await self._meter.run(partial(self._write, draft, tensors))
@@ -73,7 +77,6 @@ class OutputFile(Destination):
             raise OSError("it is read-only")
 
     def _scratch(self) -> TemporaryDirectory[str]:
-        """A folder, because safetensors makes a temporary file of its own beside the draft."""
         return TemporaryDirectory(prefix=".tensorex-", dir=self._path.parent)
 
     def _write(self, draft: Path, tensors: Tensors) -> None:
@@ -83,6 +86,12 @@ class OutputFile(Destination):
         self._meter.begin("flushing to disk")
         draft.chmod(stat.S_IMODE(mode))
         _sync(draft)
+
+
+def _metadata_of(source: Source) -> Any:
+    listed = source.descriptor.parsed.instances
+    instances = [] if listed is None else listed.decode()
+    return next((each.context for each in instances if each[:2] == ((), CLASS_NAME)), None)
 
 
 def _sync(path: Path) -> None:

@@ -68,7 +68,7 @@ class Counted:
         self._meter.advance(len(content))
         return content
 
-    def write(self, content: bytes) -> None:
+    def write(self, content: bytes | memoryview) -> None:
         self._meter.advance(self._stream.write(content))
 
 

@@ -14,8 +14,9 @@ from tensorex.quantities import format_size
 from tensorex.quoting import printable
 from tensorex_client.cli.console import run_until_stopped
 from tensorex_client.cli.files.destination import OutputFile, flatten
-from tensorex_client.cli.files.formats import Tensors, format_of
+from tensorex_client.cli.files.formats import format_of
 from tensorex_client.cli.files.meter import Meter
+from tensorex_client.cli.files.safetensors import Tensors
 from tensorex_client.client import Client
 
 Report = dict[str, Any]

@@ -1,0 +1,153 @@
+"""The containers of the `tensordict` library, which is imported only when one of them arrives."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tensorex.values.classes.adapters import Adapter
+from tensorex.values.scalars import is_same
+
+LIBRARY = "tensordict"
+_TENSOR_DICT, _LAZY_STACK = "tensordict.TensorDict", "tensordict.LazyStackedTensorDict"
+_DATA, _DATA_STACK = "tensordict.NonTensorData", "tensordict.NonTensorStack"
+
+
+def adapter_for(cls: type[Any], name: str | None) -> Adapter | None:
+    library = sys.modules.get(LIBRARY)
+    if library is None or not hasattr(library, "NonTensorStack"):  # it may be half imported
+        return None
+    if issubclass(cls, library.NonTensorStack):
+        return _DataStackAdapter(cls, _DATA_STACK)
+    if _is_data(cls):
+        return _DataAdapter(cls, _DATA)
+    if issubclass(cls, library.TensorDictBase):
+        return _TensorDictAdapter(cls, _TENSOR_DICT)
+    return _TensorClassAdapter(cls, name) if library.is_tensorclass(cls) else None
+
+
+class _TensorDictAdapter(Adapter):
+    """A dict of its entries. A lazy stack whose members do not match is a list of those."""
+
+    def flatten(self, obj: Any) -> Any:
+        if _is_ragged(obj):
+            return list(obj.tensordicts)
+        return {key: obj.get(key) for key in obj.keys()}  # noqa: SIM118
+
+    def context(self, obj: Any) -> Any:
+        names = obj.names if any(obj.names) else None
+        return list(obj.batch_size), names, obj.device is not None
+
+    def classes(self, obj: Any, tree: Any) -> list[tuple[str, Any]]:
+        return [(_LAZY_STACK, obj.stack_dim)] if type(tree) is list else super().classes(obj, tree)
+
+    def update(self, out: Any, tree: Any) -> Any:
+        if type(tree) is list:
+            is_held = all(a is b for a, b in zip(tree, out.tensordicts, strict=True))
+            return out if is_held else _lazy_stack(tree, out.stack_dim)
+        library, torch = sys.modules[LIBRARY], sys.modules["torch"]
+        is_view = isinstance(out, library.TensorDictBase) and not isinstance(
+            out, library.TensorDict | library.TensorDictParams
+        )
+        for key, item in self.changes(out, tree).items():
+            if torch.is_tensor(item) or (is_view and not _is_data(item)):  # `out` gave a copy
+                with torch.no_grad():
+                    out.set_(key, item)
+                if torch.cuda.is_initialized():  # the caller's streams know nothing of this copy
+                    torch.cuda.synchronize(item.device)
+            else:
+                out = out.copy().unlock_() if out.is_locked else out
+                out.set(key, item)
+        return out
+
+
+def _is_lazy(obj: Any) -> bool:
+    return isinstance(obj, sys.modules[LIBRARY].LazyStackedTensorDict)
+
+
+def _is_data(entry: Any) -> bool:
+    """Whether it is an entry, or the class of one, that holds Python objects and no tensors."""
+    return bool(getattr(entry, "_is_non_tensor", False))
+
+
+def _is_ragged(obj: Any) -> bool:
+    if not _is_lazy(obj):
+        return False
+    outlines = map(_outline, obj.tensordicts)
+    first = next(outlines, None)
+    return first is None or any(outline != first for outline in outlines)
+
+
+def _outline(entry: Any) -> Any:
+    library = sys.modules[LIBRARY]
+    if library.is_tensor_collection(entry) and not _is_data(entry):
+        if _is_lazy(entry):
+            return list(map(_outline, entry.tensordicts))
+        return entry.shape, {key: _outline(item) for key, item in entry.items()}
+    is_tensor = isinstance(entry, sys.modules["torch"].Tensor)
+    return (entry.shape, entry.dtype, entry.device) if is_tensor else None
+
+
+class _DataAdapter(Adapter):
+    """An entry that is no tensor, and is the same for the whole batch."""
+
+    def flatten(self, obj: Any) -> Any:
+        return obj.data
+
+    def context(self, obj: Any) -> Any:
+        return list(obj.batch_size)
+
+    def update(self, out: Any, tree: Any) -> Any:
+        return out if tree is out.data else _data(tree, self.context(out))
+
+
+class _DataStackAdapter(_DataAdapter):
+    """An entry that has an object for each element of the batch, as nested lists."""
+
+    def flatten(self, obj: Any) -> Any:
+        return obj.tolist()
+
+    def update(self, out: Any, tree: Any) -> Any:
+        return out if is_same(tree, out.tolist()) else _data_stack(tree, self.context(out))
+
+
+class _TensorClassAdapter(_TensorDictAdapter):
+    def flatten(self, obj: Any) -> Any:
+        absent = dict.fromkeys(field.name for field in dataclasses.fields(obj))
+        entries = obj._tensordict
+        return absent | {key: entries.get(key) for key in entries.keys()}  # noqa: SIM118
+
+    def unflatten(self, tree: Any, context: Any) -> Any:
+        entries = {key: item for key, item in tree.items() if item is not None}
+        absent = dict.fromkeys(tree.keys() - entries.keys())
+        return self.cls.from_tensordict(_tensor_dict(entries, context), absent)
+
+
+def _tensor_dict(entries: dict[str, Any], context: Any) -> Any:
+    batch_size, names, has_device = context
+    made = sys.modules[LIBRARY].TensorDict(entries, batch_size, names=names)
+    return made.auto_device_() if has_device else made
+
+
+def _lazy_stack(members: list[Any], stack_dim: int) -> Any:
+    return sys.modules[LIBRARY].LazyStackedTensorDict(*members, stack_dim=stack_dim)
+
+
+def _data(data: Any, batch_size: list[int]) -> Any:
+    return sys.modules[LIBRARY].NonTensorData(data=data, batch_size=batch_size)
+
+
+def _data_stack(rows: Any, batch_size: list[int]) -> Any:
+    if not batch_size:
+        return _data(rows, [])
+    return sys.modules[LIBRARY].NonTensorStack(*(_data_stack(row, batch_size[1:]) for row in rows))
+
+
+BUILDERS: dict[str, Callable[[Any, Any], Any]] = {
+    _TENSOR_DICT: _tensor_dict,
+    _LAZY_STACK: _lazy_stack,
+    _DATA: _data,
+    _DATA_STACK: _data_stack,
+}
