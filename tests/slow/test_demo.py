@@ -135,7 +135,7 @@ BAD_FILES = {
     "empty": (b"", "as safetensors"),
     "text": (b"these are not tensors", "as safetensors"),
     "truncated": (one_tensor("F32", [4], bytes(16))[:-1], "as safetensors"),
-    "half bytes": (one_tensor("F4", [4], bytes(2)), "F4"),
+    "half bytes": (one_tensor("F4", [2, 3], bytes(3)), "F4"),
     "no tensors": (safetensors_bytes({}), "no tensors"),
 }
 

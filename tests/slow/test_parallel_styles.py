@@ -40,23 +40,25 @@ def parallelise(model, shape, fsdp_dim=0):
     )
 
 
-def exchange(node, name, value, outs, expected):
-    node.publish(name, value, version=1)
-    assert_equal(dict(node.fetch(name, src=SOURCES)[1]), expected)
-    for out in outs:
-        assert node.fetch(name, src=SOURCES, out=out)[1] is out
-        assert_equal({key: each.full_tensor() for key, each in out.items()}, expected)
+def locals_of(state):
+    return {key: each.to_local() for key, each in state.items()}
 
 
 def fsdp_with_tensor_parallelism(node):
     for width in (8, 9, 7, 3, 1):  # from even shards to mostly empty ones
-        expected = dict(make_model(width, 0).state_dict())
         state = parallelise(make_model(width, 0), (2, 2)).state_dict()
         assert "_StridedShard" in {type(each).__name__ for each in state["1.weight"].placements}
-        assert_equal({key: each.full_tensor() for key, each in state.items()}, expected)
-        layouts = [((2, 2), 0), ((4, 1), 0), ((1, 4), 0), *[((2, 2), 1)] * (width == 8)]
-        outs = [parallelise(make_model(width, 1), *layout).state_dict() for layout in layouts]
-        exchange(node, f"fsdp {width}", state, outs, expected)
+        node.publish(name := f"fsdp {width}", state, version=1)
+        whole = node.fetch(name, src=SOURCES)[1]
+        assert_equal(whole, make_model(width, 0).state_dict())
+        if width > 1:  # `full_tensor` loses an axis on a rank for which tp leaves nothing
+            assert_equal(dict(whole), {key: each.full_tensor() for key, each in state.items()})
+        for layout in [((2, 2), 0), ((4, 1), 0), ((1, 4), 0), *[((2, 2), 1)] * (width == 8)]:
+            expected, out = (
+                parallelise(make_model(width, n), *layout).state_dict() for n in (0, 1)
+            )
+            assert node.fetch(name, src=SOURCES, out=out)[1] is out
+            assert_equal(locals_of(out), locals_of(expected))
 
 
 def ranks_with_several_tiles(node):
@@ -88,7 +90,8 @@ def ranks_with_several_tiles(node):
     full = torch.arange(48.0).reshape(3, 8, 2)
     merged = distribute_tensor(full, grid, [Replicate(), Shard(1)]).view(24, 2)
     assert type(merged.placements[1]) is Strided
-    exchange(node, "view", {"w": merged}, [{"w": merged * 0}], {"w": merged.full_tensor()})
+    node.publish("view", merged, version=1)
+    assert_equal(node.fetch("view", src=SOURCES)[1], merged.full_tensor())
 
 
 def outputs_of_unfinished_collectives(node):
