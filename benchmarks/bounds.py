@@ -8,7 +8,7 @@ import sys
 from entries import PLACEMENTS
 from layout import figure, markdown
 from loopback import only_loopback
-from probes import holds, idle, scaling
+from probes import holds, idle, lists, scaling
 from probes.finding import Finding
 
 HEAD = ("Measure", "Path", "Figure", "Bound", "Verdict", "Detail")
@@ -42,7 +42,7 @@ def main() -> int:
         return all(word in what for word in args.words)
 
     lines, verdicts = [], []
-    for probe in (idle.probe, holds.probe, scaling.probe):
+    for probe in (idle.probe, holds.probe, scaling.probe, lists.probe):
         for placement in [args.placement] if args.placement else PLACEMENTS:
             for finding in probe(placement, wanted):
                 lines.append(line(finding, placement))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -48,6 +48,7 @@ class Flat:
     objects: Sequence[Path] = ()  # where the objects of every class but dict, list and tuple are
     wrappers: Sequence[int] = ()  # the leaves in `tensors` that may only stand for a tensor
     _flattened: dict[int, tuple[Adapter, Any, Any]] | None = None
+    _of_numbers: Container[int] = ()  # the ids of containers that `_count` has looked through
     _items = 0
 
     def __init__(self, tree: Any, name: str = "value") -> None:
@@ -141,13 +142,15 @@ class Flat:
         self._items += len(below)
         if self._items > UNCOUNTED_ITEMS >= self._items - len(below):
             path, self._path = self._path, []
-            self._count(self.root, 0, {})
+            self._of_numbers = of_numbers = set[int]()
+            self._count(self.root, 0, {}, of_numbers)
             self._path = path
         nodes, place = self.nodes, len(self.nodes)
         if plain_tensor_types.issuperset(map(type, below)):
             self.tensors += below
             return nodes.append(Branch(kind, keys, True))
-        if len(below) >= LONG_RUN and kind is not dict and RUN_TYPES.issuperset(map(type, below)):
+        is_long = len(below) >= LONG_RUN and kind is not dict
+        if is_long and (id(below) in self._of_numbers or RUN_TYPES.issuperset(map(type, below))):
             self.scalars += below
             return nodes.append(Branch(kind, keys, False, True))
         nodes.append(NOTHING)
@@ -175,22 +178,27 @@ class Flat:
             raise InvalidArgumentError(f"{where} has the key {quoted(key)}, {problem}")
         return tuple(plain)
 
-    def _count(self, node: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    def _count(
+        self, node: Any, depth: int, known: dict[int, tuple[int, int]], of_numbers: set[int]
+    ) -> tuple[int, int]:
         """Leaves and containers. One that is shared counts wherever it is, but is visited once."""
         if type(node) not in _CONTAINERS:
             if (adapter := adapter_of(node)) is None:
                 return 1, 0
             tree = self._flatten(node, adapter)
-            return self._count(tree, depth if type(tree) in _CONTAINERS else _deeper(depth), known)
+            depth = depth if type(tree) in _CONTAINERS else _deeper(depth)
+            return self._count(tree, depth, known, of_numbers)
         if id(node) not in known:
             below = node.values() if type(node) is dict else node
             leaves, containers, inner = len(below), 1, _deeper(depth) if below else depth
             check_counts(0, leaves - MAX_LEAVES)
-            if kinds := set(map(type, below)) - plain_tensor_types - RUN_TYPES - {str}:
+            if RUN_TYPES.issuperset(map(type, below)):
+                of_numbers.add(id(node))
+            elif kinds := set(map(type, below)) - plain_tensor_types - RUN_TYPES - {str}:
                 self._path.append(None)
                 for self._path[-1], child in _items(node):
                     if type(child) in kinds:
-                        its_leaves, its_containers = self._count(child, inner, known)
+                        its_leaves, its_containers = self._count(child, inner, known, of_numbers)
                         leaves, containers = leaves + its_leaves - 1, containers + its_containers
                         check_counts(leaves - len(below), containers)
                 self._path.pop()

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, Final, NamedTuple, TypeAlias
-
-import numpy as np
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_LEAVES
@@ -148,12 +146,12 @@ def nodes_to_wire(nodes: Sequence[Node]) -> pb.Manifest:
     branches = [node for node in distinct if isinstance(node, Branch)]
     keys = encode_each(chain.from_iterable(node.keys for node in branches if node.kind is dict))
     numbers: Iterable[int] = map(distinct.__getitem__, nodes)
-    if runs := {node for node in branches if node.of_scalars}:
-        scalar, numbers = distinct.setdefault(SCALAR, len(distinct)), []
+    if any(node.of_scalars for node in branches):
+        distinct, numbers = numbered([SCALAR, *distinct]), []  # 0 takes one byte
         for node in nodes:
             numbers.append(distinct[node])
-            if node in runs:
-                numbers += [scalar] * len(node.keys)
+            if isinstance(node, Branch) and node.of_scalars:
+                numbers += [0] * len(node.keys)
     return pb.Manifest(distinct_nodes=[_to_wire(node, keys) for node in distinct], nodes=numbers)
 
 
@@ -163,28 +161,23 @@ def nodes_from_wire(wire: pb.Manifest) -> tuple[Node, ...]:
     if len(wire.distinct_nodes) > len(wire.nodes):
         raise InvalidArgumentError("it defines more nodes than it uses")
     check_counts(sum(len(node.keys) for node in wire.distinct_nodes) - MAX_CONTAINERS, 0)
-    distinct = list(map(_from_wire, wire.distinct_nodes))
-    runs = list(map(_possible_run, distinct))
-    if SCALAR not in distinct or not any(runs):
-        return tuple(look_up("node", distinct, wire.nodes[:]))
-    numbers = np.array(wire.nodes)
-    look_up("node", distinct, [int(numbers.max())])
-    others = np.flatnonzero(numbers != distinct.index(SCALAR))
-    scalars_after = np.diff(others, append=len(numbers)) - 1
-    nodes: list[Node] = [SCALAR] * int(others[0] if len(others) else len(numbers))
-    for number, scalars in zip(numbers[others].tolist(), scalars_after.tolist(), strict=True):
-        node = distinct[number]
-        if 0 < runs[number] <= scalars:
-            node, scalars = node._replace(of_scalars=True), scalars - runs[number]
-        nodes.append(node)
-        nodes += [SCALAR] * scalars
+    distinct, numbers = list(map(_from_wire, wire.distinct_nodes)), wire.nodes[:]
+    if SCALAR not in distinct or not any(map(_is_long_sequence, distinct)):
+        return tuple(look_up("node", distinct, numbers))
+    nodes: list[Any] = []
+    for number, repeats in groupby(numbers):
+        (node,), count = look_up("node", distinct, [number]), len(list(repeats))
+        above = nodes[-1] if nodes and node == SCALAR else None
+        if above and _is_long_sequence(above) and len(above.keys) <= count:
+            nodes[-1], count = above._replace(of_scalars=True), count - len(above.keys)
+        nodes += [node] * count
     return tuple(nodes)
 
 
-def _possible_run(node: Node) -> int:
-    """How many scalars must follow a node to be folded into it, or 0 if none can be."""
-    is_sequence = isinstance(node, Branch) and node.kind is not dict and not node.flat
-    return len(node.keys) if is_sequence and len(node.keys) >= LONG_RUN else 0  # type: ignore[union-attr]
+def _is_long_sequence(node: Node) -> bool:
+    if not isinstance(node, Branch) or node.flat or node.of_scalars:
+        return False
+    return node.kind is not dict and len(node.keys) >= LONG_RUN
 
 
 def _to_wire(node: Any, keys: Iterator[bytes]) -> pb.Node:
