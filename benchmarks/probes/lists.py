@@ -19,7 +19,7 @@ ROUNDS = 15
 LISTS, TOKENS, VOCABULARY = 512, 1024, 150_000
 # How many tokens a list may lack. Lists of new lengths need a new manifest at each send.
 SHORTFALLS = {"of one length": 0, "of new lengths": 200}
-_TRANSPORTS = {"host": None, "tcp": ["tcp"]}
+_TRANSPORTS = {"same-host": None, "tcp": ["tcp"]}
 
 
 def probe(placement: str, wanted: Callable[[str], bool]) -> Iterator[Finding]:

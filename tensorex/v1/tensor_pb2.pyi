@@ -121,7 +121,7 @@ class Placement(_message.Message):
     def __init__(self, leaf: _Optional[int] = ..., offset: _Optional[_Iterable[int]] = ..., global_shape: _Optional[_Iterable[int]] = ..., gaps: _Optional[_Iterable[_Union[Placement.Gap, _Mapping]]] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("kind", "size", "keys", "flat")
+    __slots__ = ("kind", "size", "keys", "flat", "of_scalars")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TENSOR: _ClassVar[Node.Kind]
@@ -140,11 +140,13 @@ class Node(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     FLAT_FIELD_NUMBER: _ClassVar[int]
+    OF_SCALARS_FIELD_NUMBER: _ClassVar[int]
     kind: Node.Kind
     size: int
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     flat: bool
-    def __init__(self, kind: _Optional[_Union[Node.Kind, str]] = ..., size: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., flat: bool = ...) -> None: ...
+    of_scalars: bool
+    def __init__(self, kind: _Optional[_Union[Node.Kind, str]] = ..., size: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., flat: bool = ..., of_scalars: bool = ...) -> None: ...
 
 class Scalars(_message.Message):
     __slots__ = ("values", "runs")

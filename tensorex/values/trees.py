@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_LEAVES
 from tensorex.quoting import quoted
 from tensorex.v1 import tensor_pb2 as pb
-from tensorex.values.scalars import LONG_RUN, decode_scalar, encode_each
+from tensorex.values.scalars import decode_scalar, encode_each
+from tensorex.values.strings import encode_lengths
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -32,13 +33,14 @@ class Branch(NamedTuple):
     kind: type[Any]  # dict, list or tuple
     keys: Sequence[Any]  # a range, unless it is a dict
     flat: bool  # every child is a tensor, and has no node of its own
-    of_scalars: bool = False  # likewise for a long list or tuple, whose scalars travel with nodes
+    of_scalars: bool = False  # every child is a scalar, and has a node only on the wire
 
 
 Node: TypeAlias = int | Branch
 TENSOR, SCALAR, NOTHING = range(3)
 SINGLE: Final = (TENSOR,)
 KEY_TYPES = {str, int}
+_NODES_FIELD = bytes([pb.Manifest.NODES_FIELD_NUMBER << 3 | 2])  # how protobuf begins it
 _BRANCHES: dict[int, type[Any]] = {pb.Node.DICT: dict, pb.Node.LIST: list, pb.Node.TUPLE: tuple}
 _KINDS: dict[type[Any], Any] = {branch: kind for kind, branch in _BRANCHES.items()}
 
@@ -145,14 +147,18 @@ def nodes_to_wire(nodes: Sequence[Node]) -> pb.Manifest:
     distinct = numbered(nodes)
     branches = [node for node in distinct if isinstance(node, Branch)]
     keys = encode_each(chain.from_iterable(node.keys for node in branches if node.kind is dict))
-    numbers: Iterable[int] = map(distinct.__getitem__, nodes)
-    if any(node.of_scalars for node in branches):
-        distinct, numbers = numbered([SCALAR, *distinct]), []  # 0 takes one byte
-        for node in nodes:
-            numbers.append(distinct[node])
-            if isinstance(node, Branch) and node.of_scalars:
-                numbers += [0] * len(node.keys)
-    return pb.Manifest(distinct_nodes=[_to_wire(node, keys) for node in distinct], nodes=numbers)
+    if has_runs := any(node.of_scalars for node in branches):
+        distinct = numbered([SCALAR, *distinct])
+    wire = pb.Manifest(distinct_nodes=[_to_wire(node, keys) for node in distinct])
+    if not has_runs:
+        wire.nodes.extend(map(distinct.__getitem__, nodes))
+        return wire
+    for node in nodes:
+        wire.nodes.append(distinct[node])
+        if isinstance(node, Branch) and node.of_scalars:  # parsing zeros beats appending them
+            zeros = bytes(len(node.keys))
+            wire.MergeFromString(_NODES_FIELD + encode_lengths([zeros]) + zeros)
+    return wire
 
 
 def nodes_from_wire(wire: pb.Manifest) -> tuple[Node, ...]:
@@ -161,30 +167,30 @@ def nodes_from_wire(wire: pb.Manifest) -> tuple[Node, ...]:
     if len(wire.distinct_nodes) > len(wire.nodes):
         raise InvalidArgumentError("it defines more nodes than it uses")
     check_counts(sum(len(node.keys) for node in wire.distinct_nodes) - MAX_CONTAINERS, 0)
-    distinct, numbers = list(map(_from_wire, wire.distinct_nodes)), wire.nodes[:]
-    if SCALAR not in distinct or not any(map(_is_long_sequence, distinct)):
-        return tuple(look_up("node", distinct, numbers))
-    nodes: list[Any] = []
-    for number, repeats in groupby(numbers):
-        (node,), count = look_up("node", distinct, [number]), len(list(repeats))
-        above = nodes[-1] if nodes and node == SCALAR else None
-        if above and _is_long_sequence(above) and len(above.keys) <= count:
-            nodes[-1], count = above._replace(of_scalars=True), count - len(above.keys)
-        nodes += [node] * count
+    distinct, numbers = list(map(_from_wire, wire.distinct_nodes)), wire.nodes
+    skips = [len(node.keys) if type(node) is Branch and node.of_scalars else 0 for node in distinct]
+    if not any(skips):
+        return tuple(look_up("node", distinct, numbers[:]))
+    nodes, index, end = [], 0, len(numbers)
+    while index < end:
+        nodes += look_up("node", distinct, [number := numbers[index]])
+        index += 1 + skips[number]
+    if index > end:
+        raise InvalidArgumentError("the nodes end before the tree does")
     return tuple(nodes)
-
-
-def _is_long_sequence(node: Node) -> bool:
-    if not isinstance(node, Branch) or node.flat or node.of_scalars:
-        return False
-    return node.kind is not dict and len(node.keys) >= LONG_RUN
 
 
 def _to_wire(node: Any, keys: Iterator[bytes]) -> pb.Node:
     if isinstance(node, int):
         return pb.Node(kind=pb.Node.Kind.Name(node))
     own = islice(keys, len(node.keys)) if node.kind is dict else ()
-    return pb.Node(kind=_KINDS[node.kind], size=len(node.keys), keys=own, flat=node.flat)
+    return pb.Node(
+        kind=_KINDS[node.kind],
+        size=len(node.keys),
+        keys=own,
+        flat=node.flat,
+        of_scalars=node.of_scalars,
+    )
 
 
 def _from_wire(node: pb.Node) -> Any:
@@ -194,7 +200,7 @@ def _from_wire(node: pb.Node) -> Any:
     if kind is None:
         raise InvalidArgumentError(f"a node is of the unknown kind {node.kind}")
     if kind is not dict:
-        return Branch(kind, range(node.size), node.flat)
+        return Branch(kind, range(node.size), node.flat, node.of_scalars and not node.flat)
     keys = tuple(map(decode_scalar, node.keys[:]))
     if not KEY_TYPES.issuperset(map(type, keys)):
         raise InvalidArgumentError("a dict has a key that is no str or int")
