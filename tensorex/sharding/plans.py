@@ -16,9 +16,9 @@ from tensorex.sharding.suggestions import nearest_paths
 from tensorex.values.checks import check_value_size
 from tensorex.values.classes.instances import encode_instances, join_instances
 from tensorex.values.descriptors import Descriptor, Manifest, arrange
-from tensorex.values.flattening import Flat
+from tensorex.values.flattening import LONG_LIST, Flat
 from tensorex.values.outs import Out
-from tensorex.values.scalars import LONG_RUN, RUN_TYPES, encode_scalars
+from tensorex.values.scalars import RUN_TYPES, encode_scalars
 from tensorex.values.shards import Placement
 from tensorex.values.specs import Spec, spec_of
 from tensorex.values.trees import DEAD, Path, build, format_path
@@ -269,7 +269,7 @@ def _are_alike_runs(found: list[Any], wanted: Any) -> bool:
     nodes = found if wanted is _ALL else [*found, wanted]
     return all(
         type(node) in (list, tuple)
-        and LONG_RUN <= len(node) == len(nodes[0])
+        and LONG_LIST <= len(node) == len(nodes[0])
         and RUN_TYPES.issuperset(map(type, node))
         for node in nodes
     )

@@ -14,7 +14,7 @@ from tensorex.quoting import quoted
 from tensorex.values.classes.adapters import Adapter, Instance, blame
 from tensorex.values.classes.registry import adapter_of, plain_tensor_types
 from tensorex.values.frameworks import framework_of
-from tensorex.values.scalars import LONG_RUN, NO_SCALAR, RUN_TYPES, plain_scalar
+from tensorex.values.scalars import NO_SCALAR, RUN_TYPES, plain_scalar
 from tensorex.values.trees import (
     DEAD,
     KEY_TYPES,
@@ -31,6 +31,7 @@ from tensorex.values.trees import (
 )
 
 MAX_SCALAR_LENGTH = 1024  # a longer str or bytes takes the bulk path, as a tensor does
+LONG_LIST = 8  # so many numbers are quicker to handle as one node
 UNCOUNTED_ITEMS = 1 << 15  # a tree with more is checked against the limits before it is unfolded
 _CONTAINERS = {dict, list, tuple}
 
@@ -45,7 +46,7 @@ class Flat:
     _max_scalar_length: float = MAX_SCALAR_LENGTH
     # Most trees have none of these, so each is made when it is first needed.
     instances: Sequence[Instance] = ()  # the objects whose class travels with them
-    objects: Sequence[Path] = ()  # where the objects of every class but dict, list and tuple are
+    objects: Sequence[tuple[Path, Adapter]] = ()  # of every class but dict, list and tuple
     wrappers: Sequence[int] = ()  # the leaves in `tensors` that may only stand for a tensor
     _flattened: dict[int, tuple[Adapter, Any, Any]] | None = None
     _of_numbers: Container[int] = ()  # the ids of containers that `_count` has looked through
@@ -116,7 +117,7 @@ class Flat:
 
     def _add_object(self, node: Any, adapter: Adapter, depth: int) -> None:
         tree, path = self._flatten(node, adapter), tuple(self._path)
-        self.objects = _grown(self.objects, path)
+        self.objects = _grown(self.objects, (path, adapter))
         with blame(self.name, path, f"cannot take a {type(node).__name__} apart"):
             for name, context in adapter.classes(node, tree):
                 self.instances = _grown(self.instances, Instance(path, name, context))
@@ -149,7 +150,7 @@ class Flat:
         if plain_tensor_types.issuperset(map(type, below)):
             self.tensors += below
             return nodes.append(Branch(kind, keys, True))
-        is_long = len(below) >= LONG_RUN and kind is not dict
+        is_long = len(below) >= LONG_LIST and kind is not dict
         if is_long and (id(below) in self._of_numbers or RUN_TYPES.issuperset(map(type, below))):
             self.scalars += below
             return nodes.append(Branch(kind, keys, False, True))

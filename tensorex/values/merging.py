@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,25 +29,28 @@ class Merge:
             self._instances[instance.path].append(instance)
 
     def result(self, changes: list[Change]) -> Any:
-        changes = [*((path, _NO_CHANGE) for path in self._out.objects), *changes]
+        changes = [*((path, _NO_CHANGE) for path, _ in self._out.objects), *changes]
         return self._merge(self._out.root, changes, (), False)[0] if changes else self._out.root
 
     def _merge(
         self, mine: Any, changes: list[Change], path: Path, is_flattened: bool
     ) -> tuple[Any, bool]:
         """Put in the changes at and below a node. Also says whether the result holds a `DEAD`."""
-        if found := self._out.flattened(mine):
+        here = [new for at, new in changes if len(at) == len(path) and new is not _NO_CHANGE]
+        found = self._out.flattened(mine)
+        is_scalar = here and type(here[-1]) not in (list, tuple)
+        if found and not (is_scalar and type(found[1]) in (dict, list, tuple)):
             tree, holds_dead = self._merge(found[1], changes, path, True)
             if holds_dead:
                 return tree, True
             with blame("out", path, f"cannot fill a {type(mine).__name__}"):
                 return self._add_metadata(found[0].update(mine, tree), path), False
+        if here:
+            return self._replace(mine, here[-1], path, is_flattened), here[-1] is DEAD
         below: dict[Any, list[Change]] = defaultdict(list)
         for change in changes:
             if len(change[0]) > len(path):
                 below[change[0][len(path)]].append(change)
-            elif change[1] is not _NO_CHANGE:
-                return self._replace(mine, change[1], path, is_flattened), change[1] is DEAD
         merged = {k: self._merge(mine[k], some, (*path, k), False) for k, some in below.items()}
         news = {key: new for key, (new, _) in merged.items() if new is not mine[key]}
         if type(mine) is not tuple:
@@ -72,6 +75,6 @@ class Merge:
 
     def _add_metadata(self, mine: Any, path: Path) -> Any:
         for instance in self._instances.get(path, ()):
-            if instance.name == STATE_DICT and isinstance(mine, dict) and type(mine) is not dict:
+            if instance.name == STATE_DICT and isinstance(mine, OrderedDict):
                 with_metadata(mine, instance.context)
         return mine

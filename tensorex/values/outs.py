@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -71,6 +73,8 @@ class Out:
 
     async def fit(self, sent: Manifest) -> Fit:
         await self.prepare()
+        if sent.instances is not None and self._flat.instances:
+            self._check_classes(sent.instances.decode())
         alike = sent.nodes == tuple(self._flat.nodes) and sent.fits == self._fits
         if alike and not sent.ties and () not in sent.fits:
             fit = Fit(range(len(sent.specs)))
@@ -80,6 +84,15 @@ class Out:
             filled = [*fit.first, *(leaf for more in fit.more.values() for leaf in more)]
             self._check_apart([leaf for leaf in filled if leaf != NOWHERE])
         return fit
+
+    def _check_classes(self, sent: Sequence[Instance]) -> None:
+        """A dict's keys say what its items mean. Elsewhere only the class does."""
+        mine, theirs = map(_classes_by_path, (self._flat.instances, sent))
+        for path, node in walk(self._flat.nodes):
+            is_dict = isinstance(node, Branch) and node.kind is dict
+            if not is_dict and path in mine and theirs.get(path, mine[path]) != mine[path]:
+                own, other = (" of ".join(each[path]) for each in (mine, theirs))
+                raise _misfit(path, f"is a {own}, but a {other} was sent")
 
     async def _fit_by_path(self, sent: Manifest) -> Fit:
         first = [NOWHERE] * len(sent.specs)
@@ -121,10 +134,18 @@ class Out:
             self._check_container(theirs, mine, path)
             for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
                 yield from self._match(theirs[key], mine[key], (*path, key), sent, fit)
-        elif theirs is not DEAD and (is_tensor or isinstance(mine, _CONTAINERS)):
+        elif theirs is not DEAD and (is_tensor or self._is_container(mine, path)):
             raise _misfit(path, f"is a {self._type_of(mine)}, but a scalar was sent")
         elif isinstance(theirs, int):
             fit.blobs.append((path, theirs))
+
+    def _is_container(self, mine: Any, path: Path) -> bool:
+        """Any other object of `out` may be replaced by a scalar."""
+        return isinstance(mine, _CONTAINERS) and path not in self._replaceable
+
+    @cached_property
+    def _replaceable(self) -> set[Path]:
+        return {path for path, adapter in self._flat.objects if not adapter.is_container}
 
     def _type_of(self, mine: Any) -> str:
         if isinstance(mine, int):
@@ -171,13 +192,15 @@ class Out:
         changes = [
             *self._renewed(),
             *((path, blobs[tensor]) for path, tensor in fit.blobs),
-            *self._scalar_changes(sent, iter(scalars)),
+            *self._scalar_changes(sent, iter(scalars), instances),
         ]
         if not (changes or self._flat.objects):
             return self._flat.root
         return Merge(self._flat, instances).result(changes)
 
-    def _scalar_changes(self, sent: Manifest, scalars: Iterator[Any]) -> Iterator[Change]:
+    def _scalar_changes(
+        self, sent: Manifest, scalars: Iterator[Any], instances: Sequence[Instance]
+    ) -> Iterator[Change]:
         own_runs: set[Path] | None = None
         for path, node in sent.other_leaves:
             if not isinstance(node, Branch):
@@ -186,6 +209,7 @@ class Out:
             if own_runs is None:
                 nodes = walk(self._flat.nodes)
                 own_runs = {at for at, its in nodes if isinstance(its, Branch) and its.of_scalars}
+                own_runs -= {instance.path[:-1] for instance in instances if instance.path}
             run = list(islice(scalars, len(node.keys)))
             if path in own_runs:
                 yield path, run
@@ -206,7 +230,16 @@ class _Scalar:
         self.value = value
 
 
+def _classes_by_path(instances: Sequence[Instance]) -> dict[Path, list[str]]:
+    classes = defaultdict(list)
+    for path, name, context in instances:
+        classes[path].append(quoted(name) + ("" if context is None else f" {context!r:.1000}"))
+    return classes
+
+
 def _replaces_a_number(sent: Spec, mine: Any) -> bool:
     """A NumPy scalar travels as an array with no axes."""
-    is_number = isinstance(mine, _Scalar) and isinstance(mine.value, int | float | np.generic)
+    is_number = isinstance(mine, _Scalar) and isinstance(
+        mine.value, int | float | np.generic | None
+    )
     return is_number and sent.framework == "numpy" and sent.is_raw and not sent.shape

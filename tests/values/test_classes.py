@@ -5,7 +5,7 @@ import logging
 import sys
 from collections import OrderedDict, UserDict, UserList, defaultdict, namedtuple
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from enum import Enum
 from types import MappingProxyType
 
@@ -105,15 +105,58 @@ async def test_a_dataclass_has_the_sent_fields_whatever_its_post_init_does(cross
     @dataclass(kw_only=True)
     class Scaled:
         reward: float
+        tokens: list
+        end: InitVar[int]
         seen: int = field(init=False, default=0)
 
-        def __post_init__(self):
+        def __post_init__(self, end):
             self.reward *= 2
+            self.tokens.append(end)
             self.derived = True
 
-    (sent := Scaled(reward=1.5)).seen = 7
+    (sent := Scaled(reward=1.5, tokens=[5], end=0)).seen = 7
     got = await cross(sent)
-    assert got == sent and got.derived
+    assert (got.reward, got.tokens, got.seen, got.derived) == (3.0, [5, 0], 7, True)
+
+
+async def test_a_tensor_outside_the_fields_is_not_left_behind(cross):
+    (sent := Batch(1)).mask = noise(8)
+    with pytest.raises(tx.InvalidArgumentError, match="mask is no field"):
+        await cross(sent)
+    tx.register(Batch)
+    assert_same((await cross(sent)).mask, noise(8))
+
+
+async def test_an_out_of_another_class_is_refused_unless_keys_say_what_goes_where(cross):
+    Swapped = tx.register(namedtuple("Swapped", "step tokens"))
+    for cls in (Pair, Batch, Frozen):
+        tx.register(cls)
+    with pytest.raises(tx.InvalidArgumentError, match=r"out is a 'Swapped'.*but a 'Pair'"):
+        await cross(Pair(1, 2), out=Swapped(0, 0))
+    assert await cross(Frozen(1, 2), out=Batch(0)) == Batch(1, 2)
+    assert await cross({"k": None}, out={"k": Batch(0)}) == {"k": None}
+
+
+async def test_dicts_whose_keys_are_attributes(cross):
+    class Strict(dict):
+        __slots__ = ()
+        __getattr__ = dict.__getitem__
+
+    class Open(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    assert_same(await cross([Strict(w=1), Open(keys=2)]), [{"w": 1}, {"keys": 2}])
+
+
+async def test_a_fetch_builds_each_object_of_a_long_list_in_out():
+    Level = Enum("Level", "LOW HIGH")
+    tx.register(Level, flatten=lambda it: it.value, unflatten=Level)
+    async with workers("a") as (a,):
+        await a.publish("x", [Level.HIGH] * 40, version=1)
+        assert await a.fetch("x", src="a", out=[None] * 40) == (1, [Level.HIGH] * 40)
+        await a.unpublish("x")
 
 
 async def test_named_tuples_are_matched_by_their_fields_names(forget_classes):
@@ -196,6 +239,7 @@ def test_bad_registrations_are_refused_and_change_nothing():
         (Frozen, {"name": "Batch"}, r"'Batch' is taken by another class, .*\.Batch.*\.Frozen"),
         (Batch, {"name": "Other"}, "is registered as 'Batch'"),
         (Box, {}, "needs two functions"),
+        (defaultdict, {}, "needs two functions"),
         (Frozen, {"flatten": vars}, "needs two functions"),
         (Frozen, {"name": "tensorex.state_dict"}, "reserved"),
         (Frozen, {"name": 7}, "must be a str"),

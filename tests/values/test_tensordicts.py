@@ -6,6 +6,7 @@ from tensordict import (
     LazyStackedTensorDict,
     NonTensorStack,
     TensorDict,
+    UnbatchedTensor,
     lazy_stack,
     tensorclass,
 )
@@ -116,6 +117,35 @@ async def test_a_tensorclass_keeps_its_batch_size_if_it_is_registered(cross):
     for got in (await cross(sent), await cross(sent, out=out)):
         assert (type(got), got.batch_size, got.note, got.reward) == (Step, (4,), "hello", None)
         assert torch.equal(got.obs, sent.obs)
+
+
+async def test_stacked_tensorclasses_keep_what_only_some_of_them_have(cross):
+    @tx.register
+    @tensorclass
+    class Step:
+        obs: torch.Tensor
+        reward: torch.Tensor = None
+
+    def steps(reward):
+        return lazy_stack([Step(torch.ones(1), torch.tensor(reward)), Step(torch.ones(2))])
+
+    out = steps(0.0)
+    assert await cross(steps(7.0), out=out) is out
+    for got in (await cross(steps(7.0)), out):
+        assert (type(got), got[0].reward, len(got[1].obs)) == (Step, 7.0, 2)
+
+
+async def test_an_unbatched_tensor_stays_unbatched(cross):
+    sent, out = (TensorDict({"u": UnbatchedTensor(torch.randn(5))}, [2]) for _ in range(2))
+    for got in (await cross(sent), await cross(sent, out=out)):
+        assert isinstance(got.get("u"), UnbatchedTensor)
+        assert got[0]["u"].tolist() == sent["u"].tolist()
+
+
+async def test_one_object_for_the_batch_does_not_fill_one_for_each_row(cross):
+    sent, out = TensorDict({}, [2]), TensorDict({"s": NonTensorStack(0, 0)}, [2])
+    with pytest.raises(tx.InvalidArgumentError, match=r"out\['s'\] is a .*NonTensorStack"):
+        await cross(sent.set_non_tensor("s", [1, 2]), out=out)
 
 
 async def test_another_framework_gets_a_dict(cross):

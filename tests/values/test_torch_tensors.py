@@ -52,7 +52,9 @@ async def test_a_conjugate_half_is_resolved(cross):
 
 
 class Tagged(torch.Tensor):
-    pass
+    @classmethod
+    def __torch_function__(cls, *arguments, **options):
+        return super().__torch_function__(*arguments, **options)
 
 
 class Scaled(torch.Tensor):
@@ -62,7 +64,7 @@ class Scaled(torch.Tensor):
     def __torch_function__(cls, function, types, arguments=(), options=None):
         with torch._C.DisableTorchFunctionSubclass():
             if function is torch.mul:
-                return arguments[0] * arguments[0].scale * arguments[1]
+                return arguments[0] * arguments[0].factor * arguments[1]
             return function(*arguments, **options or {})
 
 
@@ -73,7 +75,15 @@ class Broken(torch.Tensor):
 
 
 def scaled():
-    (made := torch.ones(3).as_subclass(Scaled)).scale = torch.tensor(0.5)
+    (made := torch.ones(3).as_subclass(Scaled)).factor = 0.5
+    return made
+
+
+def int8_parameter():
+    class Int8Params(torch.nn.Parameter):
+        pass
+
+    (made := Int8Params(torch.ones(3, dtype=torch.int8), False)).SCB = torch.ones(1)
     return made
 
 
@@ -100,6 +110,7 @@ REFUSED = {
     "lazy": (lambda: torch.nn.LazyLinear(3).weight, "UninitializedParameter has no elements yet"),
     "wrapper": (lambda: TwoTensor(torch.ones(3), torch.ones(3)), "TwoTensor computes .*register"),
     "scaled": (scaled, "Scaled computes .*register"),
+    "with scales": (int8_parameter, "Int8Params would arrive without its `SCB`"),
     "freed": (freed, "Tensor has no memory"),
     "broken": (lambda: torch.ones(3).as_subclass(Broken), "of a Broken: NotImplementedError"),
 }

@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorex.errors import InvalidArgumentError
 from tensorex.quoting import printable
+from tensorex.values.frameworks import framework_of
 from tensorex.values.scalars import is_same
 from tensorex.values.trees import Path, format_path
 
@@ -37,6 +39,8 @@ def blame(root: str, path: Sequence[Any], what: str) -> Iterator[None]:
 
 
 class Adapter(ABC):
+    is_container = False  # in `out`, a scalar that is sent in its place is a misfit
+
     def __init__(self, cls: type[Any], name: str | None = None) -> None:
         """Only a class that has a name is built again by a receiver."""
         self.cls, self.name = cls, name
@@ -68,6 +72,8 @@ class Adapter(ABC):
 class SequenceAdapter(Adapter):
     """Named tuples, and other kinds of list and tuple."""
 
+    is_container = True
+
     def flatten(self, obj: Any) -> Any:
         return tuple(obj) if isinstance(obj, tuple) else list(obj)
 
@@ -93,12 +99,14 @@ class SequenceAdapter(Adapter):
 
 
 class MappingAdapter(Adapter):
+    is_container = True
+
     def flatten(self, obj: Any) -> Any:
-        # Some mappings iterate over other things than their keys.
-        return {key: obj[key] for key in obj.keys()}  # noqa: SIM118
+        # Some mappings iterate over other things than their keys, and some make keys attributes.
+        return {key: obj[key] for key in self.cls.keys(obj)}
 
     def classes(self, obj: Any, tree: Any) -> list[tuple[str, Any]]:
-        metadata = getattr(obj, "__dict__", {}).get("_metadata")
+        metadata = _attributes(obj).get("_metadata")
         outer = [(STATE_DICT, metadata)] if isinstance(metadata, Mapping) else []
         return outer + super().classes(obj, tree)
 
@@ -114,6 +122,10 @@ class MappingAdapter(Adapter):
         return out
 
 
+def _attributes(obj: Any) -> dict[str, Any]:
+    return vars(obj) if type(obj).__dictoffset__ else {}
+
+
 def with_metadata(mapping: Any, metadata: Any) -> Any:
     """PyTorch's modules read their versions from a state dict's `_metadata` as they load it."""
     mapping = OrderedDict(mapping) if type(mapping) is dict else mapping
@@ -122,14 +134,36 @@ def with_metadata(mapping: Any, metadata: Any) -> Any:
 
 
 class DataclassAdapter(Adapter):
+    """It is built without its constructor, whose `__post_init__` has run once at the sender."""
+
     def flatten(self, obj: Any) -> Any:
-        names = (field.name for field in dataclasses.fields(obj))
-        return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
+        fields = self._field_names()
+        tree = {name: getattr(obj, name) for name in fields if hasattr(obj, name)}
+        others = {
+            name: item
+            for name, item in _attributes(obj).items()
+            if not (name in tree or name.startswith("__") or self._is_cached(name))
+        }
+        if self.name is not None:
+            return tree | others
+        for name, item in others.items():
+            if framework_of(item) or name == "_modules":  # as a `torch.nn.Module` has
+                raise ValueError(f"{name} is no field, so it would be lost: register the class")
+        return tree
+
+    def _field_names(self) -> list[str]:
+        return [field.name for field in dataclasses.fields(self.cls)]
+
+    def _is_cached(self, name: str) -> bool:
+        return isinstance(getattr(self.cls, name, None), cached_property)
+
+    def context(self, obj: Any) -> Any:
+        return self._field_names()
 
     def unflatten(self, tree: Any, context: Any) -> Any:
-        later = {field.name for field in dataclasses.fields(self.cls) if not field.init}
-        obj = self.cls(**{name: item for name, item in tree.items() if name not in later})
-        # Its `__post_init__` has already changed the fields once, at the sender.
+        if set(context) != set(fields := self._field_names()):
+            raise ValueError(f"it has the fields {fields}, but {context} were sent")
+        obj = object.__new__(self.cls)
         for name, item in tree.items():
             object.__setattr__(obj, name, item)
         return obj

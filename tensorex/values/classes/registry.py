@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections import UserList
+from collections import UserList, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -57,11 +57,12 @@ def register(
     if callable(flatten) and callable(unflatten):
         adapter: Adapter | None = FunctionAdapter(cls, name, flatten, unflatten)
     else:
-        adapter = _standard_adapter(cls, name) if flatten is unflatten is None else None
+        needs_none = flatten is unflatten is None and not issubclass(cls, defaultdict)
+        adapter = _standard_adapter(cls, name) if needs_none else None
     if adapter is None:
         raise InvalidArgumentError(
             f"{_full_name(cls)} needs two functions, `flatten` and `unflatten`: only a dataclass, "
-            "a named tuple or a mapping can do without both"
+            "a named tuple or a mapping that is made from a dict can do without both"
         )
     if adapter.name == name:  # else it is one of tensordict's, which are registered already
         install(adapter)

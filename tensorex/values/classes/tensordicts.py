@@ -13,12 +13,15 @@ from tensorex.values.scalars import is_same
 LIBRARY = "tensordict"
 _TENSOR_DICT, _LAZY_STACK = "tensordict.TensorDict", "tensordict.LazyStackedTensorDict"
 _DATA, _DATA_STACK = "tensordict.NonTensorData", "tensordict.NonTensorStack"
+_UNBATCHED = "tensordict.UnbatchedTensor"
 
 
 def adapter_for(cls: type[Any], name: str | None) -> Adapter | None:
     library = sys.modules.get(LIBRARY)
     if library is None or not hasattr(library, "NonTensorStack"):  # it may be half imported
         return None
+    if issubclass(cls, getattr(library, "UnbatchedTensor", ())):
+        return _UnbatchedAdapter(cls, _UNBATCHED)
     if issubclass(cls, library.NonTensorStack):
         return _DataStackAdapter(cls, _DATA_STACK)
     if _is_data(cls):
@@ -31,6 +34,8 @@ def adapter_for(cls: type[Any], name: str | None) -> Adapter | None:
 class _TensorDictAdapter(Adapter):
     """A dict of its entries. A lazy stack whose members do not match is a list of those."""
 
+    is_container = True
+
     def flatten(self, obj: Any) -> Any:
         if _is_ragged(obj):
             return list(obj.tensordicts)
@@ -41,12 +46,12 @@ class _TensorDictAdapter(Adapter):
         return list(obj.batch_size), names, obj.device is not None
 
     def classes(self, obj: Any, tree: Any) -> list[tuple[str, Any]]:
-        return [(_LAZY_STACK, obj.stack_dim)] if type(tree) is list else super().classes(obj, tree)
+        return [_stack_class(obj)] if type(tree) is list else super().classes(obj, tree)
 
     def update(self, out: Any, tree: Any) -> Any:
         if type(tree) is list:
             is_held = all(a is b for a, b in zip(tree, out.tensordicts, strict=True))
-            return out if is_held else _lazy_stack(tree, out.stack_dim)
+            return out if is_held else _lazy_stack(tree, _stack_class(out)[1])
         library, torch = sys.modules[LIBRARY], sys.modules["torch"]
         is_view = isinstance(out, library.TensorDictBase) and not isinstance(
             out, library.TensorDict | library.TensorDictParams
@@ -61,6 +66,10 @@ class _TensorDictAdapter(Adapter):
                 out = out.copy().unlock_() if out.is_locked else out
                 out.set(key, item)
         return out
+
+
+def _stack_class(stack: Any) -> tuple[str, Any]:
+    return _LAZY_STACK, (stack.stack_dim, stack.names[stack.stack_dim])
 
 
 def _is_lazy(obj: Any) -> bool:
@@ -113,26 +122,61 @@ class _DataStackAdapter(_DataAdapter):
         return out if is_same(tree, out.tolist()) else _data_stack(tree, self.context(out))
 
 
+class _UnbatchedAdapter(Adapter):
+    """A tensor whose shape has nothing to do with the batch."""
+
+    def flatten(self, obj: Any) -> Any:
+        data = getattr(obj, "_data", obj)  # which has it depends on the versions of both libraries
+        return data.as_subclass(sys.modules["torch"].Tensor)
+
+    def update(self, out: Any, tree: Any) -> Any:
+        return out
+
+
 class _TensorClassAdapter(_TensorDictAdapter):
     def flatten(self, obj: Any) -> Any:
+        tree = super().flatten(obj._tensordict)
         absent = dict.fromkeys(field.name for field in dataclasses.fields(obj))
-        entries = obj._tensordict
-        return absent | {key: entries.get(key) for key in entries.keys()}  # noqa: SIM118
+        return tree if type(tree) is list else absent | tree
+
+    def classes(self, obj: Any, tree: Any) -> list[tuple[str, Any]]:
+        stack = [_stack_class(obj._tensordict)] if type(tree) is list else []
+        return Adapter.classes(self, obj, tree) + stack
 
     def unflatten(self, tree: Any, context: Any) -> Any:
-        entries = {key: item for key, item in tree.items() if item is not None}
-        absent = dict.fromkeys(tree.keys() - entries.keys())
-        return self.cls.from_tensordict(_tensor_dict(entries, context), absent)
+        if type(tree) is dict:
+            tree = _tensor_dict({k: item for k, item in tree.items() if item is not None}, context)
+        return self.cls.from_tensordict(tree)
+
+    def update(self, out: Any, tree: Any) -> Any:
+        if type(tree) is not list:
+            return super().update(out, tree)
+        stack = super().update(out._tensordict, tree)
+        return out if stack is out._tensordict else self.unflatten(stack, None)
 
 
 def _tensor_dict(entries: dict[str, Any], context: Any) -> Any:
     batch_size, names, has_device = context
-    made = sys.modules[LIBRARY].TensorDict(entries, batch_size, names=names)
-    return made.auto_device_() if has_device else made
+    made = sys.modules[LIBRARY].TensorDict(_checked(entries, dict), batch_size, names=names)
+    if has_device and made.auto_device_().device is None and not list(made.keys(True, True)):
+        return made.to("cpu")
+    return made
 
 
-def _lazy_stack(members: list[Any], stack_dim: int) -> Any:
-    return sys.modules[LIBRARY].LazyStackedTensorDict(*members, stack_dim=stack_dim)
+def _lazy_stack(members: list[Any], context: Any) -> Any:
+    stack, (dim, name) = sys.modules[LIBRARY].LazyStackedTensorDict, context
+    return stack(*_checked(members, list), stack_dim=dim, stack_dim_name=name)
+
+
+def _checked(tree: Any, kind: type) -> Any:
+    """An empty array could stand for any number of rows."""
+    if type(tree) is not kind:
+        raise TypeError(f"a {type(tree).__name__} was sent in place of a {kind.__name__}")
+    return tree
+
+
+def _unbatched(tensor: Any, _: None) -> Any:
+    return sys.modules[LIBRARY].UnbatchedTensor(tensor)
 
 
 def _data(data: Any, batch_size: list[int]) -> Any:
@@ -142,12 +186,15 @@ def _data(data: Any, batch_size: list[int]) -> Any:
 def _data_stack(rows: Any, batch_size: list[int]) -> Any:
     if not batch_size:
         return _data(rows, [])
-    return sys.modules[LIBRARY].NonTensorStack(*(_data_stack(row, batch_size[1:]) for row in rows))
+    return sys.modules[LIBRARY].NonTensorStack(
+        *(_data_stack(row, batch_size[1:]) for row in _checked(rows, list))
+    )
 
 
 BUILDERS: dict[str, Callable[[Any, Any], Any]] = {
     _TENSOR_DICT: _tensor_dict,
     _LAZY_STACK: _lazy_stack,
+    _UNBATCHED: _unbatched,
     _DATA: _data,
     _DATA_STACK: _data_stack,
 }

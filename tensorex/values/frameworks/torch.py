@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tensorex.memory.regions import Allocation
 from tensorex.values.frameworks.base import Framework
 from tensorex.values.specs import Spec, spec_of
 
+_SCALE_NAMES = re.compile("(^|_)(scales?|quant|absmax|SCB)($|_)")
 _numpy_dtype = lru_cache(maxsize=64)(parse_dtype)
 
 
@@ -87,28 +89,40 @@ def _check_holds_its_elements(tensor: Any, torch: Any) -> None:
         problem = "is nested: use the list from its `unbind()`, or `to_padded_tensor()`"
     elif tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
         problem = "is fake or on the meta device, so it has no elements"
-    elif cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or _has_side_tensors(tensor):
-        problem = f"computes its elements from more than its own memory: make it plain, {convert}"
+    elif cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        problem = f"computes its elements: make it plain, {convert}"
+    elif name := _scale_of(tensor, torch):
+        problem = f"would arrive without its `{name}`: send that beside its `.data`, {convert}"
     elif tensor.is_quantized:
         problem = "is quantised: use its `dequantize()`, or its `int_repr()` and its scales"
     elif tensor.layout != torch.strided:
         problem = f"is sparse or opaque ({tensor.layout}): use its `to_dense()`, or its components"
     elif not (tensor.is_cpu or tensor.is_cuda):
         problem = f"is on the {tensor.device} device: move it to the host or to a CUDA GPU"
+    elif _multiplies_oddly(tensor, torch):
+        problem = f"computes its elements: make it plain, {convert}"
     else:
         return
     raise InvalidArgumentError(f"this {cls.__name__} {problem}")
 
 
-def _has_side_tensors(tensor: Any) -> bool:
-    """Whether a subclass may apply tensors that it keeps, such as scales, in its operations."""
-    bases = type(tensor).__mro__
-    handler = next(base for base in bases if "__torch_function__" in vars(base))
-    if handler.__module__.partition(".")[0] == "torch":
+def _scale_of(tensor: Any, torch: Any) -> str | None:
+    """The attribute in which a subclass keeps its scales, going by the names that libraries use."""
+    attributes = {} if type(tensor) in (torch.Tensor, torch.nn.Parameter) else vars(tensor)
+    names = (name for name, item in attributes.items() if item is not None and item is not False)
+    return next(filter(_SCALE_NAMES.search, names), None)
+
+
+def _multiplies_oddly(tensor: Any, torch: Any) -> bool:
+    """Whether a subclass that has state of its own, times one, is not what its memory holds."""
+    handler = next(base for base in type(tensor).__mro__ if "__torch_function__" in vars(base))
+    if handler.__module__.partition(".")[0] == "torch" or not vars(tensor):
         return False
-    kept = list(vars(tensor).values())
-    kept += [inner for each in kept for inner in getattr(each, "__dict__", {}).values()]
-    return any(isinstance(each, sys.modules["torch"].Tensor) for each in kept)
+    with torch.no_grad():
+        product = torch.mul(tensor, True)
+    with torch._C.DisableTorchFunctionSubclass():
+        is_alike = (product.shape, product.dtype) == (tensor.shape, tensor.dtype)
+        return not (is_alike and torch.allclose(product, tensor, 0, 0, equal_nan=True))
 
 
 class Torch(Framework):
