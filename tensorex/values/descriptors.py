@@ -216,6 +216,7 @@ def _parse(wire: pb.Manifest, sizes: Sequence[int]) -> Manifest:
         instances = EncodedInstances(nodes_from_wire(wire.instances), wire.instance_scalars)
         if count_tensor_leaves(instances.nodes):
             raise InvalidArgumentError("its list of classes holds tensors")
+        instances.decode()
     return Manifest(nodes, specs, ties, parts, offsets, placements, instances)
 
 

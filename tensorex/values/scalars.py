@@ -160,7 +160,7 @@ def decode_scalars(data: bytes, count: int) -> list[Any]:
         raise ProtocolError(f"the value's scalars are malformed: {error}") from None
     if len(values := wire.values) != count:
         raise ProtocolError(f"the value's tree has {count} scalars, but {len(values)} came")
-    if count < LONG_RUN:
+    if count < LONG_RUN and not wire.runs:
         return list(map(decode_scalar, values))
     scalars: list[Any] = []
     for run in wire.runs:

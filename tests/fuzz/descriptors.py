@@ -4,6 +4,7 @@ import copy
 from typing import NamedTuple
 
 import numpy as np
+from google.protobuf.message import Message
 from hypothesis import strategies as st
 
 import tensorex as tx
@@ -59,6 +60,7 @@ def sound_values():
         {"wide": ramp((40, 250), "f4"), "gapped": ramp((4, 6))[:, ::2], "n": 3, "small": ramp(2)},
         np.array([["a", "bcd"], ["", "ef"]]),
         [np.array([b"xy", b"z"]), np.array(["t"], "T"), "s" * 1100, b"b" * 1100, ramp(3), True],
+        {"ids": [*range(40)], "rewards": (0.5,) * 8, "w": ramp(2)},
     ]
 
 
@@ -114,13 +116,17 @@ def damage_message(message, dice):
         return not value if field.type == field.TYPE_BOOL else other_number(value, dice)
 
     try:
-        if field.message_type is not None:
+        if isinstance(old, Message):
+            damage_message(old, dice)
+        elif field.message_type is not None:
             if old and dice.random() < 0.8:
                 damage_message(dice.choice(old), dice)
             elif old and dice.random() < 0.5:
                 del old[dice.randrange(len(old))]
             else:
                 old.append(copy.deepcopy(dice.choice(old))) if old else old.add()
+        elif isinstance(old, bytes):
+            setattr(message, field.name, damage_bytes(old, dice))
         elif isinstance(old, int | str):
             setattr(message, field.name, other(old))
         else:

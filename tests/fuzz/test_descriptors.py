@@ -3,6 +3,7 @@
 The cases are the same on every run. `FUZZ_SCALE=40` runs forty times as many, and new ones.
 """
 
+from collections import OrderedDict
 from contextlib import suppress
 
 import numpy as np
@@ -20,6 +21,7 @@ from tensorex.quantities import parse_size
 from tensorex.sharding.boxes import Box, Chunk, decode_boxes, encode_boxes
 from tensorex.sharding.plans import Assembly, Published
 from tensorex.transfer.leases import Lease
+from tensorex.v1 import tensor_pb2 as pb
 from tensorex.v1.worker_pb2 import Boxes
 from tensorex.values.descriptors import Descriptor
 from tensorex.values.destinations import NOT_NOW, OutTree, destination_of
@@ -114,6 +116,25 @@ async def test_what_is_damaged_here_is_sound_at_first(value):
     said, allocator = await describe(value), GuardedSpace()
     assert_same(await land(said, allocator), value)
     await try_to_land(said, value)
+
+
+@cases(20)
+@given(seeds)
+async def test_damaged_classes(dice):
+    inner, outer = OrderedDict(w=np.zeros(3)), OrderedDict(n=1)
+    inner._metadata, outer._metadata, outer["inner"] = {"": {"v": 1}}, {}, (0, inner)
+    sound = await describe(outer)
+    for _ in range(MUTANTS):
+        wire = pb.Manifest.FromString(sound.manifest)
+        if dice.random() < 0.5:
+            damage_message(wire.instances, dice)
+        else:
+            scalars = damage_message(pb.Scalars.FromString(wire.instance_scalars), dice)
+            wire.instance_scalars = scalars.SerializeToString()
+        said = sound._replace(manifest=wire.SerializeToString())
+        for out in (None, outer):
+            with suppress(tx.InvalidArgumentError):
+                assert (await land(said, GuardedSpace(), out))["inner"][1]["w"].shape == (3,)
 
 
 @cases(60)
