@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Allocation
 from tensorex.values.frameworks.base import Framework
+from tensorex.values.frameworks.torch_subclasses import check_holds_its_elements, without_subclass
 from tensorex.values.specs import Spec, spec_of
 
-_SCALE_NAMES = re.compile("(^|_)(scales?|quant|absmax|SCB)($|_)")
 _numpy_dtype = lru_cache(maxsize=64)(parse_dtype)
 
 
@@ -62,69 +61,6 @@ class _TorchEvent:
         return bool(self.event.query())
 
 
-def is_instance(leaf: Any, module: str, name: str) -> bool:
-    """Of a class whose module need not be loaded."""
-    return isinstance(leaf, getattr(sys.modules.get(module), name, ()))
-
-
-def finished(leaf: Any) -> Any:
-    """Wait for the collective that is filling a tensor, as any use of that tensor would."""
-    is_async = is_instance(
-        leaf, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
-    )
-    return leaf.wait() if is_async else leaf
-
-
-def _check_holds_its_elements(tensor: Any, torch: Any) -> None:
-    """Raise unless a tensor's own memory is all that there is to it."""
-    cls = type(tensor)
-    convert = "or give its class a `flatten` and an `unflatten` with tensorex.register"
-    if torch.nn.parameter.is_lazy(tensor):
-        problem = "has no elements yet: run its module once"
-    elif hasattr(cls, "local_shards"):
-        problem = "is split over ranks: `publish` one of its `local_shards()` as a tensorex.Shard"
-    elif torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        problem = "is inside `vmap`, `grad` or another transform: use what that returns"
-    elif tensor.is_nested:
-        problem = "is nested: use the list from its `unbind()`, or `to_padded_tensor()`"
-    elif tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
-        problem = "is fake or on the meta device, so it has no elements"
-    elif cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        problem = f"computes its elements: make it plain, {convert}"
-    elif name := _scale_of(tensor, torch):
-        problem = f"would arrive without its `{name}`: send that beside its `.data`, {convert}"
-    elif tensor.is_quantized:
-        problem = "is quantised: use its `dequantize()`, or its `int_repr()` and its scales"
-    elif tensor.layout != torch.strided:
-        problem = f"is sparse or opaque ({tensor.layout}): use its `to_dense()`, or its components"
-    elif not (tensor.is_cpu or tensor.is_cuda):
-        problem = f"is on the {tensor.device} device: move it to the host or to a CUDA GPU"
-    elif _multiplies_oddly(tensor, torch):
-        problem = f"computes its elements: make it plain, {convert}"
-    else:
-        return
-    raise InvalidArgumentError(f"this {cls.__name__} {problem}")
-
-
-def _scale_of(tensor: Any, torch: Any) -> str | None:
-    """The attribute in which a subclass keeps its scales, going by the names that libraries use."""
-    attributes = {} if type(tensor) in (torch.Tensor, torch.nn.Parameter) else vars(tensor)
-    names = (name for name, item in attributes.items() if item is not None and item is not False)
-    return next(filter(_SCALE_NAMES.search, names), None)
-
-
-def _multiplies_oddly(tensor: Any, torch: Any) -> bool:
-    """Whether a subclass that has state of its own, times one, is not what its memory holds."""
-    handler = next(base for base in type(tensor).__mro__ if "__torch_function__" in vars(base))
-    if handler.__module__.partition(".")[0] == "torch" or not vars(tensor):
-        return False
-    with torch.no_grad():
-        product = torch.mul(tensor, True)
-    with torch._C.DisableTorchFunctionSubclass():
-        is_alike = (product.shape, product.dtype) == (tensor.shape, tensor.dtype)
-        return not (is_alike and torch.allclose(product, tensor, 0, 0, equal_nan=True))
-
-
 class Torch(Framework):
     name = "torch"
     tensor_class = "Tensor"
@@ -137,28 +73,26 @@ class Torch(Framework):
 
     def describe(self, tensor: Any) -> Layout:
         torch = self.module
-        is_usual = self._is_plain(tensor) and (tensor.is_cpu or tensor.is_cuda)
-        if (
-            not is_usual
-            or tensor.layout != torch.strided
-            or tensor.is_quantized
-            or tensor.is_nested
-        ):
-            _check_holds_its_elements(tensor, torch)
+        is_dense = (
+            self._is_plain(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+        )
+        if not is_dense or tensor.is_quantized or not (tensor.is_cpu or tensor.is_cuda):
+            check_holds_its_elements(tensor, torch)
         try:
             return self._describe(tensor)
         except RuntimeError:
-            _check_holds_its_elements(tensor, torch)
+            check_holds_its_elements(tensor, torch)
             raise
 
     def _describe(self, tensor: Any) -> Layout:
         lazy = tensor.is_conj() or tensor.is_neg()  # its memory does not hold its values
         plain = tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()
         if not self._is_plain(tensor):
-            plain, lazy = self._without_subclass(tensor, plain, lazy)
+            plain, is_copy = without_subclass(tensor, plain, self.module)
+            lazy |= is_copy
         address, dtype = plain.data_ptr(), _numpy_dtype(plain.dtype)
         if plain.numel() and not (address and plain.untyped_storage().nbytes()):
-            _check_holds_its_elements(tensor, self.module)
+            check_holds_its_elements(tensor, self.module)
             raise InvalidArgumentError(
                 f"this {type(tensor).__name__} has no memory: it was freed, or is being traced"
             )
@@ -166,18 +100,6 @@ class Torch(Framework):
         strides = None if packed else tuple(step * dtype.itemsize for step in plain.stride())
         gpu = None if plain.is_cpu else plain.get_device()
         return Layout(address, dtype, tuple(plain.shape), strides, TorchOwner(plain), gpu, not lazy)
-
-    def _without_subclass(self, tensor: Any, detached: Any, lazy: bool) -> tuple[Any, bool]:
-        """A subclass's `detach` may compute its elements, which then are no place to write."""
-        said = detached.shape, detached.dtype
-        with self.module._C.DisableTorchFunctionSubclass():
-            plain = self.module.Tensor.detach(detached)
-            if (plain.shape, plain.dtype) != said:
-                raise InvalidArgumentError(
-                    f"this {type(tensor).__name__} stores its elements in another form: make it "
-                    "plain, or give its class a `flatten` and an `unflatten` with tensorex.register"
-                )
-            return plain, lazy or plain.data_ptr() != self.module.Tensor.data_ptr(tensor)
 
     def locate(self, tensor: Any, writing: bool) -> tuple[Spec, int] | None:
         torch = self.module
