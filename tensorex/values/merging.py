@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ class Merge:
 
     def __init__(self, out: Flat, instances: Sequence[Instance]) -> None:
         self._out = out
+        self._changed: dict[int, Any] = {}  # by id, and kept so that no id is reused
         self._instances: dict[Path, list[Instance]] = defaultdict(list)
         for instance in instances:
             self._instances[instance.path].append(instance)
@@ -38,6 +40,11 @@ class Merge:
         """Put in the changes at and below a node. Also says whether the result holds a `DEAD`."""
         here = [new for at, new in changes if len(at) == len(path) and new is not _NO_CHANGE]
         found = self._out.flattened(mine)
+        is_container = found or type(mine) in (dict, list)
+        if is_container and any(new is not _NO_CHANGE for _, new in changes):
+            if id(mine) in self._changed:  # `[[0] * n] * m` cannot hold different rows
+                mine = copy.copy(mine)
+            self._changed[id(mine)] = mine
         is_scalar = here and type(here[-1]) not in (list, tuple)
         if found and not (is_scalar and type(found[1]) in (dict, list, tuple)):
             tree, holds_dead = self._merge(found[1], changes, path, True)

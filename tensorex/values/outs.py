@@ -91,7 +91,7 @@ class Out:
         for path, node in walk(self._flat.nodes):
             is_dict = isinstance(node, Branch) and node.kind is dict
             if not is_dict and path in mine and theirs.get(path, mine[path]) != mine[path]:
-                own, other = (" of ".join(each[path]) for each in (mine, theirs))
+                own, other = (_spell(each[path]) for each in (mine, theirs))
                 raise _misfit(path, f"is a {own}, but a {other} was sent")
 
     async def _fit_by_path(self, sent: Manifest) -> Fit:
@@ -230,16 +230,21 @@ class _Scalar:
         self.value = value
 
 
-def _classes_by_path(instances: Sequence[Instance]) -> dict[Path, list[str]]:
+def _classes_by_path(instances: Sequence[Instance]) -> dict[Path, list[Instance]]:
     classes = defaultdict(list)
-    for path, name, context in instances:
-        classes[path].append(quoted(name) + ("" if context is None else f" {context!r:.1000}"))
+    for instance in instances:
+        classes[instance.path].append(instance)
     return classes
+
+
+def _spell(classes: list[Instance]) -> str:
+    return " of ".join(
+        quoted(name) + ("" if context is None else f" {quoted(context)}")
+        for _, name, context in classes
+    )
 
 
 def _replaces_a_number(sent: Spec, mine: Any) -> bool:
     """A NumPy scalar travels as an array with no axes."""
-    is_number = isinstance(mine, _Scalar) and isinstance(
-        mine.value, int | float | np.generic | None
-    )
+    is_number = isinstance(mine, _Scalar) and not isinstance(mine.value, str | bytes)
     return is_number and sent.framework == "numpy" and sent.is_raw and not sent.shape

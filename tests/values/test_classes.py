@@ -137,6 +137,13 @@ async def test_an_out_of_another_class_is_refused_unless_keys_say_what_goes_wher
     assert await cross({"k": None}, out={"k": Batch(0)}) == {"k": None}
 
 
+async def test_one_container_in_several_places_of_out_takes_different_scalars(cross):
+    rows = [[row] * 20 for row in range(3)]
+    assert await cross(rows, out=[[0] * 20] * 3) == rows
+    batches = [Batch([1], 2), Batch([3], 4)]
+    assert await cross(batches, out=[Batch([0])] * 2) == batches
+
+
 async def test_dicts_whose_keys_are_attributes(cross):
     class Strict(dict):
         __slots__ = ()
