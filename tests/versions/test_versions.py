@@ -100,8 +100,9 @@ async def test_a_version_that_is_being_read_is_pinned_and_counts_until_it_has_be
         assert not (await asyncio.wait([sending], timeout=0.05))[0]
         gate.set()
         assert_same(await fetching, (1, noise(seed=1)))
-        await asyncio.gather(sending, publisher.recv("x", src="p"))
+        await sending  # alone, since a `recv` would let it pass before the pin has ended
         assert await held(publisher) == [2]
+        await publisher.recv("x", src="p")
         await publisher.unpublish("m")
 
 
