@@ -45,7 +45,7 @@ The path is what stats() counted: a small value goes in a control message."""
 
 
 def load_tensors(path: Path) -> Tensors:
-    return cast(Tensors, FORMATS[".safetensors"].load(path, Meter()))
+    return dict(cast(Tensors, FORMATS[".safetensors"].load(path, Meter())))  # with no metadata
 
 
 def make_tensors() -> Tensors:
