@@ -52,8 +52,7 @@ def is_opaque(dtype: DType) -> bool:
     return dtype in _OPAQUE_NAMES
 
 
-def is_numpys_alone(dtype: DType) -> bool:
-    """Whether it is one that neither JAX nor CuPy has."""
+def is_unknown_to_jax_and_cupy(dtype: DType) -> bool:
     is_unusual = is_opaque(dtype) or dtype.kind in "mM"
     return is_unusual or not dtype.isnative or dtype.type in (np.longdouble, np.clongdouble)
 

@@ -34,18 +34,18 @@ class Published(NamedTuple):
     scalars: bytes
 
 
-class _Piece(NamedTuple):
+class _LeafTile(NamedTuple):
     """One tile of a leaf, and the whole leaf as it lies around that tile."""
 
     tile: Tile
     leaf: Tile
 
 
-def _pieces(placement: Placement | None, shape: tuple[int, ...]) -> tuple[_Piece, ...]:
+def _tiles_of(placement: Placement | None, shape: tuple[int, ...]) -> tuple[_LeafTile, ...]:
     if placement is None:
-        return (_Piece(whole := Tile((0,) * len(shape), shape), whole),)
+        return (_LeafTile(whole := Tile((0,) * len(shape), shape), whole),)
     return tuple(
-        _Piece(Tile.at(start, size), Tile.at([*map(operator.sub, start, inside)], shape))
+        _LeafTile(Tile.at(start, size), Tile.at([*map(operator.sub, start, inside)], shape))
         for start, inside, size in placement.tiles(shape)
     )
 
@@ -58,7 +58,7 @@ class _Held:
     tensor: int
     spec: Spec
     global_shape: tuple[int, ...]
-    pieces: tuple[_Piece, ...]
+    tiles: tuple[_LeafTile, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,7 @@ class Assembly:
         self._numbers: dict[Hashable, int] = {}
         self._specs: list[Spec] = []
         self._sizes: list[int] = []
-        self._covers: list[tuple[int, Tile, list[tuple[_Held, _Piece]]]] = []
+        self._covers: list[tuple[int, Tile, list[tuple[_Held, _LeafTile]]]] = []
         self._left_out: list[Path] = []
         trees = self._trees = [(index, _tree_of(index, each)) for index, each in enumerate(sources)]
         result = Flat(self._select(trees, _ALL if out is None else _wishes_of(out), ()))
@@ -108,16 +108,16 @@ class Assembly:
         parts, offsets, sizes = arrange(self._sizes, unbundled)
         self.descriptor, self.scalars = Descriptor(b"", sizes), encode_scalars(result.scalars)
         tied = ties if len(ties) > len(self._specs) else ()
-        listed = (each.descriptor.parsed.instances for each in sources)
-        instances = encode_instances(join_instances(each.decode() for each in listed if each))
+        listed = (each.descriptor.parsed.decode_instances() for each in sources)
+        instances = encode_instances(join_instances(listed))
         self.descriptor.parsed = Manifest(
             tuple(result.nodes), self._specs, tied, parts, offsets, instances=instances
         )
         moves: list[list[Move]] = [[] for _ in sources]
         for index, leaf, cover in self._covers:
             target = Stored(leaf, parts[index], offsets[index])
-            for held, piece in cover:
-                moves[held.source] += self._move(held, piece, target).split(CHUNK_BYTES)
+            for held, placed in cover:
+                moves[held.source] += self._move(held, placed, target).split(CHUNK_BYTES)
         # In the source's order, so that readers who want the same bytes ask for the same chunks.
         self.chunks = [list(_chunks(sorted(each))) for each in moves]
 
@@ -152,7 +152,7 @@ class Assembly:
     def _select_tensor(self, holders: list[_Held], wanted: Any, path: Path) -> _Made:
         first = holders[0]
         self._check_agreement(path, [(held.source, _describe(held)) for held in holders])
-        pieces = _pieces(None, first.global_shape)
+        tiles = _tiles_of(None, first.global_shape)
         if isinstance(wanted, _Wanted) and wanted.placement is not None:
             if wanted.placement.global_shape != first.global_shape:
                 raise self._refusal(
@@ -160,21 +160,21 @@ class Assembly:
                     f"has global shape {wanted.placement.global_shape}, "
                     f"but {first.global_shape} was published",
                 )
-            pieces = _pieces(wanted.placement, wanted.shape)
-        identity = pieces, *((held.source, held.tensor, held.pieces) for held in holders)
+            tiles = _tiles_of(wanted.placement, wanted.shape)
+        identity = tiles, *((held.source, held.tensor, held.tiles) for held in holders)
         if isinstance(wanted, _Wanted):
             # Leaves of `out` that are tied are one tensor if any source says so too.
-            aliases = [(wanted.identity, pieces, held.source, held.tensor) for held in holders]
+            aliases = [(wanted.identity, tiles, held.source, held.tensor) for held in holders]
             for alias in aliases:
                 if alias in self._numbers:
                     return _Made(self._numbers[alias])
             self._numbers |= dict.fromkeys(aliases, self._numbers.get(identity, len(self._specs)))
         if identity not in self._numbers:
             self._numbers[identity] = len(self._specs)
-            self._add(holders, pieces, path)
+            self._add(holders, tiles, path)
         return _Made(self._numbers[identity])
 
-    def _add(self, holders: list[_Held], wanted: tuple[_Piece, ...], path: Path) -> None:
+    def _add(self, holders: list[_Held], wanted: tuple[_LeafTile, ...], path: Path) -> None:
         first, index = holders[0], len(self._specs)
         spec = spec_of(first.spec.framework, first.spec.dtype, wanted[0].leaf.shape)
         if spec.is_raw:
@@ -182,36 +182,38 @@ class Assembly:
             self._covers += [
                 (index, leaf, self._cover(holders, tile, path)) for tile, leaf in wanted
             ]
-        elif first.pieces != wanted:
+        elif first.tiles != wanted:
             raise self._refusal(path, "holds strings, which cannot be resharded")
         elif size := self._encoded_size(first):
             self._covers.append((index, wanted[0].leaf, [(first, wanted[0])]))
         self._specs.append(spec)
         self._sizes.append(size)
 
-    def _cover(self, holders: list[_Held], wanted: Tile, path: Path) -> list[tuple[_Held, _Piece]]:
+    def _cover(
+        self, holders: list[_Held], wanted: Tile, path: Path
+    ) -> list[tuple[_Held, _LeafTile]]:
         """Tiles that make up the wanted one with no overlap."""
         cover, missing = [], [] if wanted.is_empty else [wanted]
         turn = holders[0].tensor % len(holders)  # so that replicas share the work
         for held in holders[turn:] + holders[:turn]:
-            for tile, leaf in held.pieces if missing else ():
+            for tile, leaf in held.tiles if missing else ():
                 still_missing: list[Tile] = []
                 for gap in missing:
                     if (common := gap & tile).is_empty:
                         still_missing.append(gap)
                     else:
-                        cover.append((held, _Piece(common, leaf)))
+                        cover.append((held, _LeafTile(common, leaf)))
                         still_missing += gap.without(common)
                 missing = still_missing
         if missing:
             raise self._refusal(path, f"needs the block {missing[0]}, which no source holds")
         return cover
 
-    def _move(self, held: _Held, piece: _Piece, target: Stored) -> Move:
+    def _move(self, held: _Held, placed: _LeafTile, target: Stored) -> Move:
         manifest = self._sources[held.source].descriptor.parsed
-        source = Stored(piece.leaf, manifest.parts[held.tensor], manifest.offsets[held.tensor])
+        source = Stored(placed.leaf, manifest.parts[held.tensor], manifest.offsets[held.tensor])
         if held.spec.dtype is not None and held.spec.is_raw:
-            return Move.of(piece.tile, source, target, held.spec.dtype.itemsize)
+            return Move.of(placed.tile, source, target, held.spec.dtype.itemsize)
         whole = Tile((), ())
         ends = source._replace(tile=whole), target._replace(tile=whole)
         return Move.of(whole, *ends, self._encoded_size(held))
@@ -249,7 +251,7 @@ def _tree_of(source: int, published: Published) -> Any:
         spec = manifest.specs[tensor]
         placement = manifest.placements.get(leaf)
         whole = spec.shape if placement is None else placement.global_shape
-        return _Held(source, tensor, spec, whole, _pieces(placement, spec.shape))
+        return _Held(source, tensor, spec, whole, _tiles_of(placement, spec.shape))
 
     leaves = (held(*each) for each in enumerate(manifest.ties or range(len(manifest.specs))))
     return build(manifest.nodes, leaves, scalars)

@@ -29,6 +29,7 @@ from tensorex.values.checks import (
     check_ties,
     check_value_size,
 )
+from tensorex.values.classes.adapters import Instance
 from tensorex.values.classes.instances import EncodedInstances
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.scalars import decode_scalars
@@ -122,6 +123,9 @@ class Manifest:
     def scalar_count(self) -> int:
         return count_scalars(self.nodes)
 
+    def decode_instances(self) -> list[Instance]:
+        return [] if self.instances is None else self.instances.decode()
+
     def build(self, tensors: list[Any], scalars: list[Any]) -> Any:
         """The tree, from one object for each tensor however many leaves are tied to it."""
         return build(
@@ -130,11 +134,11 @@ class Manifest:
 
     def serialise(self) -> bytes:
         wire, specs = nodes_to_wire(self.nodes), numbered(self.specs)
-        is_new = any(each.gaps for each in self.placements.values()) or any(
+        needs_upgrade = any(each.gaps for each in self.placements.values()) or any(
             spec.dtype is not None and is_opaque(spec.dtype) for spec in specs
         )
         for spec in specs:
-            framework = spec.framework + _UPGRADE * is_new
+            framework = spec.framework + _UPGRADE * needs_upgrade
             wire.distinct_specs.add(dtype=spec.dtype_name, shape=spec.shape, framework=framework)
         wire.specs.extend(map(specs.__getitem__, self.specs))
         wire.parts.extend(self.parts)

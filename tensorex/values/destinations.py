@@ -22,7 +22,6 @@ from tensorex.memory.regions import MEMORY, Region
 from tensorex.memory.results import mark_as_users
 from tensorex.quoting import quoted
 from tensorex.threads import waiters
-from tensorex.values.classes.adapters import Instance
 from tensorex.values.classes.instances import build_instances, buildable, runs_users_code
 from tensorex.values.descriptors import Descriptor, Manifest
 from tensorex.values.frameworks import FRAMEWORKS
@@ -226,9 +225,8 @@ class NewTensors(Destination):
     async def write(self, source: Source) -> Any:
         has_torch = self._framework in (None, FRAMEWORKS["torch"])
         manifest, scalars = await _open(source)
-        instances = (
-            await _instances_in(manifest, has_torch=has_torch) if self.builds_objects else []
-        )
+        listed = manifest.decode_instances() if self.builds_objects else []
+        instances = await buildable(listed, has_torch=has_torch)
         gpu, specs = self._gpu_for(source.destination_gpu), manifest.specs
         raw = [spec for spec in dict.fromkeys(specs) if spec.is_raw]
         if raw and gpu is not None:
@@ -293,14 +291,9 @@ async def _open(source: Source) -> tuple[Manifest, list[Any]]:
     return manifest, scalars
 
 
-async def _instances_in(manifest: Manifest, *, has_torch: bool) -> list[Instance]:
-    encoded = manifest.instances
-    return [] if encoded is None else await buildable(encoded.decode(), has_torch=has_torch)
-
-
 async def _write_into(out: Out, source: Source, manifest: Manifest, scalars: list[Any]) -> Any:
     fit, leaves = await out.fit(manifest), out.leaves
-    instances = await _instances_in(manifest, has_torch=False)
+    instances = await buildable(manifest.decode_instances(), has_torch=False)
     first, layouts = fit.first, leaves.layouts
     special = {*manifest.unbundled, *fit.more}
     special.update(index for _, index in fit.blobs if first[index] == NOWHERE)

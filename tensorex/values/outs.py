@@ -73,8 +73,8 @@ class Out:
 
     async def fit(self, sent: Manifest) -> Fit:
         await self.prepare()
-        if sent.instances is not None and self._flat.instances:
-            self._check_classes(sent.instances.decode())
+        if self._flat.instances and (theirs := sent.decode_instances()):
+            self._check_classes(theirs)
         alike = sent.nodes == tuple(self._flat.nodes) and sent.fits == self._fits
         if alike and not sent.ties and () not in sent.fits:
             fit = Fit(range(len(sent.specs)))

@@ -13,8 +13,9 @@ from tensorex.limits import MAX_TILES
 from tensorex.quoting import quoted
 from tensorex.values.classes.adapters import blame
 from tensorex.values.flattening import Flat
+from tensorex.values.frameworks.base import is_instance
 from tensorex.values.frameworks.dtensor import local_ranges
-from tensorex.values.frameworks.torch_subclasses import finished, is_instance
+from tensorex.values.frameworks.torch_subclasses import finished
 from tensorex.values.specs import check_shape
 
 Indexes = tuple[int, ...]

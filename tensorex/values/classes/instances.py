@@ -33,12 +33,12 @@ class EncodedInstances(NamedTuple):
     def decode(self) -> list[Instance]:
         """Anew for each result, since whoever holds a context may change it."""
         listed = build(self.nodes, (), decode_scalars(self.scalars, count_scalars(self.nodes)))
-        if type(listed) is not list or not all(map(_is_instance, listed)):
+        if type(listed) is not list or not all(map(_is_well_formed, listed)):
             raise ProtocolError("the value's list of classes is malformed")
         return list(map(Instance._make, listed))
 
 
-def _is_instance(item: Any) -> bool:
+def _is_well_formed(item: Any) -> bool:
     is_triple = type(item) is tuple and tuple(map(type, item[:2])) == (tuple, str)
     return is_triple and len(item) == 3 and KEY_TYPES.issuperset(map(type, item[0]))
 

@@ -23,6 +23,11 @@ from tensorex.threads import waiters
 from tensorex.values.specs import Spec
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Of a class whose module need not be loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 class Framework(ABC):
     name: ClassVar[str]  # also its module's
     tensor_class: ClassVar[str]
@@ -50,7 +55,7 @@ class Framework(ABC):
             await waiters.run(partial(getattr, self, "module"))
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, getattr(sys.modules.get(self.name), self.tensor_class, ()))
+        return is_instance(value, self.name, self.tensor_class)
 
     def is_wrapper(self, tensor: Any) -> bool:
         """Whether tensors of its class may only stand for another, as a shard does."""

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorex.dtypes import DType, is_numpys_alone
+from tensorex.dtypes import DType, is_unknown_to_jax_and_cupy
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.driver import cuda, loaded
 from tensorex.memory.layouts import Layout, ObjectOwner
@@ -28,7 +28,7 @@ class CuPy(Framework):
         return {gpu: cuda().current_stream(gpu) for gpu in range(count)}
 
     def check(self, dtype: DType) -> None:
-        if is_numpys_alone(dtype):
+        if is_unknown_to_jax_and_cupy(dtype):
             raise InvalidArgumentError(f"CuPy has no dtype {dtype}: pass device='cpu'")
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorex.dtypes import DType, is_numpys_alone
+from tensorex.dtypes import DType, is_unknown_to_jax_and_cupy
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.memory.layouts import Layout
 from tensorex.values.frameworks.base import Framework
@@ -60,7 +60,7 @@ class Jax(Framework):
             raise
 
     def check(self, dtype: DType) -> None:
-        if is_numpys_alone(dtype):
+        if is_unknown_to_jax_and_cupy(dtype):
             raise InvalidArgumentError(f"JAX has no dtype {dtype}: pass framework='numpy'")
         if self.module.dtypes.canonicalize_dtype(dtype) != dtype:
             raise InvalidArgumentError(

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import re
-import sys
 from typing import Any
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.values.frameworks.base import is_instance
 
 _COLLECTIVES = "torch.distributed._functional_collectives"
 _REGISTER = "or give its class a `flatten` and an `unflatten` with tensorex.register"
 _SCALE_NAMES = re.compile("(^|_)(scales?|quant|absmax|SCB)($|_)")
-
-
-def is_instance(leaf: Any, module: str, name: str) -> bool:
-    """Of a class whose module need not be loaded."""
-    return isinstance(leaf, getattr(sys.modules.get(module), name, ()))
 
 
 def finished(leaf: Any) -> Any:

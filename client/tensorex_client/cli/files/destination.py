@@ -89,8 +89,7 @@ class OutputFile(Destination):
 
 
 def _metadata_of(source: Source) -> Any:
-    listed = source.descriptor.parsed.instances
-    instances = [] if listed is None else listed.decode()
+    instances = source.descriptor.parsed.decode_instances()
     return next((each.context for each in instances if each[:2] == ((), CLASS_NAME)), None)
 
 

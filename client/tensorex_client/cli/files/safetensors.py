@@ -41,7 +41,7 @@ _DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
-# A file's shapes count numbers. An array's count elements, each of which packs this many.
+# How many numbers one element of an array holds. A file's shape counts the numbers.
 _PACKED = {"F4": 2, "F6_E2M3": 4, "F6_E3M2": 4}
 
 
@@ -108,7 +108,7 @@ def write_safetensors(path: Path, tensors: Tensors, meter: Meter) -> None:
             data = array.reshape(-1).view(np.uint8)
             for start in range(0, len(data), _WRITE_BYTES):
                 counted.write(data[start : start + _WRITE_BYTES].data)
-    safe_open(path, "numpy")
+    safe_open(path, "numpy")  # so that a file which the library would refuse is never kept
 
 
 def _entry(key: str, array: NDArray[Any]) -> dict[str, Any]:
