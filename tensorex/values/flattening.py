@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorex.errors import InvalidArgumentError
-from tensorex.limits import MAX_DEPTH, MAX_LEAVES
+from tensorex.limits import MAX_DEPTH
 from tensorex.quoting import quoted
 from tensorex.values.classes.adapters import Adapter, Instance, blame
 from tensorex.values.classes.registry import adapter_of, plain_tensor_types
@@ -192,7 +192,6 @@ class Flat:
         if id(node) not in known:
             below = node.values() if type(node) is dict else node
             leaves, containers, inner = len(below), 1, _deeper(depth) if below else depth
-            check_counts(0, leaves - MAX_LEAVES)
             if RUN_TYPES.issuperset(map(type, below)):
                 of_numbers.add(id(node))
             elif kinds := set(map(type, below)) - plain_tensor_types - RUN_TYPES - {str}:

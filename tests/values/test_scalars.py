@@ -142,3 +142,8 @@ async def test_stats_can_be_written_as_json_and_stay_frozen():
     assert pickle.loads(pickle.dumps(stats)) == stats and stats.bytes_received["unused"] == 0
     with pytest.raises(TypeError):
         stats.bytes_received["tcp"] = 1
+
+
+async def test_a_list_far_over_the_limit_is_told_to_use_an_array(cross):
+    with pytest.raises(tx.InvalidArgumentError, match="leaves: put long lists in arrays"):
+        await cross([0] * 3_000_000)
