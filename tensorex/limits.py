@@ -32,6 +32,7 @@ MAX_FRAME_BYTES = 256 * MIB
 MAX_WAITERS = 65_536  # receives that wait at a worker, and calls that one connection has waiting
 MAX_CONNECTIONS = 8192  # to the control port, and at most half of `ulimit -n`
 MAX_UNAUTHENTICATED = 256  # connections to the data port that have not yet given their secret
+MAX_TCP_CONNECTIONS = 128  # that read from one peer. They may all be dialled at once.
 MAX_HEALTH_WATCHES = 64  # beyond these, a watch needs the token
 MAX_SCRAPES = 32  # connections to the metrics port
 MAX_SCRAPE_REQUEST_BYTES = 16 * KIB

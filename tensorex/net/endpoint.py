@@ -65,7 +65,9 @@ class Endpoint:
     async def start(self, listen_ip: str | None = None, data_port: int = 0) -> None:
         self._born = time.monotonic()
         self.poller, self.tracer = Poller(), find_tracer()
-        context = TransportContext(self.allocator, listen_ip, data_port, self.tls)
+        context = TransportContext(
+            self.allocator, listen_ip, data_port, self.tls, self._settings.tcp_connections
+        )
         for name, kind in TRANSPORTS.items():
             if self.demanded is not None and name not in self.demanded:
                 self.unavailable[name] = "`transports` leaves it out"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypedDict
 
 from tensorex.errors import InvalidArgumentError
+from tensorex.limits import MAX_TCP_CONNECTIONS
 from tensorex.net.addresses import parse_host
 from tensorex.net.tokens import check_token, find_token
 from tensorex.quantities import check_seconds
@@ -42,11 +43,21 @@ def parse_path(what: str, value: Any) -> Path:
     return Path(os.path.expanduser(value))
 
 
+def _parse_tcp_connections(what: str, value: Any) -> int:
+    with suppress(ValueError):
+        if 1 <= (count := int(str(value))) <= MAX_TCP_CONNECTIONS:  # as text, True and 2.5 fail
+            return count
+    raise InvalidArgumentError(
+        f"{what} must be a whole number from 1 to {MAX_TCP_CONNECTIONS}, not {value!r}"
+    )
+
+
 class ClientOptions(TypedDict, total=False):
     token: str | None
     token_file: str | os.PathLike[str] | None
     insecure: bool | None
     transports: Sequence[str] | None
+    tcp_connections: int | None
     connect_timeout: float | None
     tls_cert: str | os.PathLike[str] | None
     tls_key: str | os.PathLike[str] | None
@@ -61,6 +72,7 @@ class ConnectionSettings:
     token_file: Path | None = setting(None, parse_path)
     insecure: bool = setting(False, parse_flag)
     transports: tuple[str, ...] | None = setting(None, parse_transports)
+    tcp_connections: int | None = setting(None, _parse_tcp_connections)
     connect_timeout: float | None = setting(60.0, parse_seconds)
     tls_cert: Path | None = setting(None, parse_path)
     tls_key: Path | None = setting(None, parse_path)

@@ -36,6 +36,7 @@ class TransportContext:
     listen_ip: str | None = None  # None for a client, which opens no port
     data_port: int = 0
     tls: Tls | None = None
+    tcp_connections: int | None = None  # None leaves their number to the transport
 
 
 class ControlChannel(Protocol):
