@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from pyverbs import enums
 
 import tensorex as tx
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import carve
 from tensorex.transports.rdma.device import verbs
 from tests.harness import assert_same, noise
+from tests.rdma.guest.constants import enums
 from tests.rdma.guest.support import MIB, Ends
 
 pytestmark = pytest.mark.anyio
