@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import tensorex as tx
 from tensorex.transports import TRANSPORTS
+from tensorex.transports.rdma.device.installation import pyverbs_remedy
 from tensorex_server.cli.main import tensorex
 from tests.harness import ROOT, Daemon, Process, eventually, patience
 
@@ -109,7 +110,7 @@ def test_it_says_why_and_succeeds_if_some_transport_works(plant, tmp_path, monke
     assert found["cma"]["reason"].startswith("process_vm_readv failed: Operation not permitted")
     assert "sysctl kernel.yama.ptrace_scope=0" in found["cma"]["reason"]
     assert found["rdma"]["reason"].startswith("pyverbs cannot be imported")
-    assert "python3-pyverbs" in found["rdma"]["reason"]
+    assert found["rdma"]["reason"].endswith(pyverbs_remedy())
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     assert found["rdma"]["facts"]["memlock_bytes"] == (None if limit < 0 else limit)
     assert "check that `nvidia-smi` works" in found["cuda_ipc"]["reason"]

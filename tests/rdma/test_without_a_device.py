@@ -8,6 +8,7 @@ import pytest
 from tensorex import Worker
 from tensorex.errors import InvalidArgumentError, TransportError
 from tensorex.transports.rdma.device.devices import Gid, best_roce_gid
+from tensorex.transports.rdma.device.installation import pyverbs_remedy
 from tensorex.transports.rdma.device.spans import Span, pair_up, to_options
 from tensorex.transports.rdma.device.tables import SpanTable
 from tensorex.transports.rdma.device.verbs import ReadColumns
@@ -30,7 +31,7 @@ async def test_without_pyverbs_the_error_gives_the_remedy():
     with Program(source) as program:
         message = await program.line()
     assert "pyverbs cannot be imported" in message
-    assert "python3-pyverbs" in message
+    assert message.endswith(pyverbs_remedy())
 
 
 @pytest.mark.parametrize(

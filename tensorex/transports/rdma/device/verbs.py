@@ -22,6 +22,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorex.errors import TransportError
+from tensorex.transports.rdma.device.installation import pyverbs_remedy
 from tensorex.transports.rdma.device.limits import describe_limit
 
 Handle: TypeAlias = Any  # a pyverbs object
@@ -122,10 +123,7 @@ def library() -> SimpleNamespace:
             }
         )
     except (ImportError, AttributeError) as error:
-        raise TransportError(
-            f"pyverbs cannot be imported ({error}): install rdma-core's own, such as Debian's "
-            "python3-pyverbs, and link its folder into this environment's site-packages"
-        ) from None
+        raise TransportError(f"pyverbs cannot be imported ({error}); {pyverbs_remedy()}") from None
     finally:
         logging.root.removeHandler(placeholder)
 
