@@ -170,7 +170,7 @@ class RemoteLease(Lease):
     def _read_of(self, segments: list[Segment]) -> Read:
         is_whole = sum(size for _, _, size in segments) == self.descriptor.nbytes
         lease = LeaseId(self._request_id, self.sequence)
-        return Read(lease, segments, self._reply if is_whole else None)
+        return Read(lease, segments, self._reply if is_whole else None, self._reply.gpu)
 
     def _count(self, transport: str, read: Read) -> None:
         self.read_by += ((transport, sum(size for _, _, size in read.segments)),)

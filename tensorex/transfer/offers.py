@@ -121,7 +121,7 @@ class Offer:
             try:
                 if progress is not None:
                     await progress.until(segments)
-                async with self._options(manager, regions, window.may_stage) as options:
+                async with self._options(manager, regions, window) as options:
                     resolve(ready, options)
                     await asyncio.Future()  # until `close` cancels this task
             except (OSError, ResourceExhaustedError) as error:
@@ -170,15 +170,15 @@ class Offer:
 
     @asynccontextmanager
     async def _options(
-        self, manager: RemoteMemoryManager, regions: Sequence[Region], may_stage: bool
+        self, manager: RemoteMemoryManager, regions: Sequence[Region], window: pb.Window
     ) -> AsyncIterator[Packed]:
         """Offer regions as they lie, or a copy in a staging buffer if the transport needs one."""
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
             try:
-                options = await enter(manager.transport_options_from_tensor(regions))
+                options = await enter(manager.offer_on(window.path, regions))
             except NeedsStagingError:
-                if not may_stage:
+                if not window.may_stage:
                     raise
                 await wait_until_ready(regions)  # a slow kernel must not hold a shared buffer
                 self.staged_windows += 1
@@ -187,7 +187,7 @@ class Offer:
                 buffer = await self._staging_buffer(stack, gpu, total_size(regions))
                 staged = carve(buffer, (region.nbytes for region in regions))
                 await self._allocator.copy(regions, staged)
-                options = await enter(manager.transport_options_from_tensor(staged))
+                options = await enter(manager.offer_on(window.path, staged))
             yield pack(options)
 
     def _end_staging(self) -> None:

@@ -46,6 +46,7 @@ class Read(NamedTuple):
     lease: LeaseId
     segments: list[Segment]
     reply: pb.RecvTensorResponse | None = None  # if its offer is of exactly these segments
+    gpu: bytes = b""  # the UUID of the holder's GPU, if the value lies on one
 
 
 class Reader:

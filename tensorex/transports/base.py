@@ -131,6 +131,12 @@ class RemoteMemoryManager(ABC):
     ) -> AbstractAsyncContextManager[Message]:
         """Offer regions to the peer for as long as the context lasts."""
 
+    def offer_on(
+        self, path: Packed, regions: Sequence[Region]
+    ) -> AbstractAsyncContextManager[Message]:
+        """The same, on the path that the reader has named, if it has named one."""
+        return self.transport_options_from_tensor(regions)
+
     @abstractmethod
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]

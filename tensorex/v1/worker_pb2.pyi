@@ -462,7 +462,7 @@ class Fetch(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., sequence: _Optional[int] = ..., gpu: _Optional[bytes] = ...) -> None: ...
 
 class Window(_message.Message):
-    __slots__ = ("request_id", "sequence", "window", "transport", "may_stage", "parts", "offsets", "sizes")
+    __slots__ = ("request_id", "sequence", "window", "transport", "may_stage", "parts", "offsets", "sizes", "path")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
@@ -471,6 +471,7 @@ class Window(_message.Message):
     PARTS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     sequence: int
     window: int
@@ -479,7 +480,8 @@ class Window(_message.Message):
     parts: _containers.RepeatedScalarFieldContainer[int]
     offsets: _containers.RepeatedScalarFieldContainer[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, request_id: _Optional[int] = ..., sequence: _Optional[int] = ..., window: _Optional[int] = ..., transport: _Optional[str] = ..., may_stage: bool = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    path: _any_pb2.Any
+    def __init__(self, request_id: _Optional[int] = ..., sequence: _Optional[int] = ..., window: _Optional[int] = ..., transport: _Optional[str] = ..., may_stage: bool = ..., parts: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., path: _Optional[_Union[_any_pb2.Any, _Mapping]] = ...) -> None: ...
 
 class TransportMessage(_message.Message):
     __slots__ = ("transport", "body")
@@ -582,7 +584,7 @@ class AddPeer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes", "versions", "cached_bytes", "bytes_sent", "memory", "headroom_bytes", "idle_bytes", "shared_bytes")
+    __slots__ = ("buffered_bytes", "leases", "bytes_received", "client_bytes_received", "peers", "values", "waiters", "pool_bytes", "buffered_device_bytes", "device_pool_bytes", "versions", "cached_bytes", "bytes_sent", "memory", "headroom_bytes", "idle_bytes", "shared_bytes", "nic_bytes_received")
     class Peer(_message.Message):
         __slots__ = ("name", "address", "connected", "incarnation", "transports", "refused", "transport", "wire", "problem")
         class RefusedEntry(_message.Message):
@@ -660,6 +662,13 @@ class Stats(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class NicBytesReceivedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     BUFFERED_BYTES_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
@@ -677,6 +686,7 @@ class Stats(_message.Message):
     HEADROOM_BYTES_FIELD_NUMBER: _ClassVar[int]
     IDLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NIC_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     buffered_bytes: int
     leases: int
     bytes_received: _containers.ScalarMap[str, int]
@@ -694,4 +704,5 @@ class Stats(_message.Message):
     headroom_bytes: int
     idle_bytes: int
     shared_bytes: int
-    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Stats.Version, _Mapping]]] = ..., cached_bytes: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., memory: _Optional[int] = ..., headroom_bytes: _Optional[int] = ..., idle_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ...) -> None: ...
+    nic_bytes_received: _containers.ScalarMap[str, int]
+    def __init__(self, buffered_bytes: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[_Mapping[str, int]] = ..., client_bytes_received: _Optional[_Mapping[str, int]] = ..., peers: _Optional[_Iterable[_Union[Stats.Peer, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Stats.Value, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Stats.Waiter, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., buffered_device_bytes: _Optional[int] = ..., device_pool_bytes: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Stats.Version, _Mapping]]] = ..., cached_bytes: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., memory: _Optional[int] = ..., headroom_bytes: _Optional[int] = ..., idle_bytes: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., nic_bytes_received: _Optional[_Mapping[str, int]] = ...) -> None: ...
