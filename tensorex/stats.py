@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tensorex.keys import Key, Step, step_from_wire, step_to_wire
@@ -91,6 +91,7 @@ class Stats:
     headroom_bytes: int = 0  # relayed values, cached chunks, and what overflows `memory`
     idle_bytes: int = 0  # of the pool: touched, and kept for the next value
     shared_bytes: int = 0  # what the kernel has allocated for this process's slabs
+    nic_bytes_received: Mapping[str, int] = field(default_factory=_FrozenCounts)  # by RDMA device
 
 
 def add_waiters(wire: pb.Stats, waiters: Iterable[tuple[Key, Step, float]]) -> None:
@@ -113,6 +114,7 @@ def stats_from_wire(wire: pb.Stats) -> Stats:
         leases=wire.leases,
         bytes_received=_FrozenCounts(wire.bytes_received),
         client_bytes_received=_FrozenCounts(wire.client_bytes_received),
+        nic_bytes_received=_FrozenCounts(wire.nic_bytes_received),
         bytes_sent=wire.bytes_sent,
         cached_bytes=wire.cached_bytes,
         versions=tuple(map(_version_from_wire, wire.versions)),

@@ -7,6 +7,7 @@ import itertools
 import logging
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
@@ -16,8 +17,9 @@ from tensorex.memory.allocator import Allocator
 from tensorex.net.polling import Poller
 from tensorex.net.settings import ConnectionSettings
 from tensorex.net.tracing import Tracer, find_tracer
+from tensorex.quoting import printable
 from tensorex.tls import Tls
-from tensorex.transports import TRANSPORTS, UNENCRYPTED_TRANSPORT
+from tensorex.transports import FABRIC_TRANSPORT, SLOW_TRANSPORTS, TRANSPORTS
 from tensorex.transports.base import Transport, TransportContext
 from tensorex.v1 import worker_pb2 as pb
 
@@ -56,6 +58,7 @@ class Endpoint:
         self.stragglers: WeakSet[asyncio.Task[Any]] = WeakSet()
         self.transports: dict[str, Transport] = {}
         self.unavailable: dict[str, str] = {}
+        self.warns_of_fallback = False
         self.stopped = False
         self._born = time.monotonic()
 
@@ -72,7 +75,7 @@ class Endpoint:
             if self.demanded is not None and name not in self.demanded:
                 self.unavailable[name] = "`transports` leaves it out"
                 continue
-            if name == UNENCRYPTED_TRANSPORT and self.tls and not self._settings.plaintext_rdma:
+            if name == FABRIC_TRANSPORT and self.tls and not self._settings.plaintext_rdma:
                 self.unavailable[name] = "TLS cannot cover it: set `plaintext_rdma` to allow it"
                 continue
             transport = kind(context)
@@ -88,6 +91,19 @@ class Endpoint:
             raise FailedPreconditionError("; ".join(reasons))
         for reason in reasons:
             log.log(self.fallback_level, "%s", reason)
+        self.warns_of_fallback = self.demanded is None and TRANSPORTS[FABRIC_TRANSPORT].has_device()
+
+    def note_fallback(self, transport: str, peer: str, refused: Mapping[str, str]) -> None:
+        """Warn, once, that a machine with an RDMA device uses a slower transport for some peer."""
+        reason = self.unavailable.get(FABRIC_TRANSPORT) or refused.get(FABRIC_TRANSPORT)
+        if self.warns_of_fallback and transport in SLOW_TRANSPORTS and reason:
+            self.warns_of_fallback = False
+            message = "this host has an RDMA device, but reaches %s by %s: %s"
+            log.warning(message, peer, transport, printable(reason))
+
+    def bytes_received_by_nic(self) -> dict[str, int]:
+        fabric = self.transports.get(FABRIC_TRANSPORT)
+        return fabric.bytes_received_by_nic() if fabric else {}
 
     @property
     def fallback_level(self) -> int:

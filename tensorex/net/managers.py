@@ -21,14 +21,14 @@ from tensorex.net.endpoint import Endpoint, is_first_release
 from tensorex.net.polling import Poller
 from tensorex.net.session import Reply, Session
 from tensorex.protocol.messages import message_record
-from tensorex.transports import WIRES
+from tensorex.transports import FABRIC_TRANSPORT, SLOW_TRANSPORTS, WIRES
 from tensorex.transports.base import RemoteMemoryManager, as_transport_error, pack
 from tensorex.transports.wire import Wire
 from tensorex.v1 import worker_pb2 as pb
 
 log = logging.getLogger("tensorex")
 
-RETRY_REFUSED_SECONDS = 60.0
+RETRY_REFUSED_SECONDS = 30.0
 BREAKS = 3  # in a row, after which a wire is passed over
 SOUND_SECONDS = 30.0  # a wire that lasted this long is not to blame for its end
 MAX_FLAPPING = 4096
@@ -122,22 +122,43 @@ class Managers:
 
     async def _open_wire(self) -> None:
         session, endpoint = self.session, self.endpoint
-        for name in WIRES:
-            path = _Path(endpoint.incarnation, session.peer.incarnation, name)
-            breaks, last = _breaks.get(path, (0, 0.0))
-            is_flapping = breaks >= BREAKS and time.monotonic() - last <= RETRY_REFUSED_SECONDS
-            if name in session.peer.transports and name in endpoint.transports and not is_flapping:
-                try:
-                    wire = await self[name].open_wire()
-                except (TensorexError, OSError) as error:
-                    session.check_open()
-                    log.info("%s has no wire to %s: %s", name, session.label, error)
-                else:
-                    session.accept_wire(name, wire, endpoint.poller)
-                    session.on_close.append(partial(self._note_break, path, time.monotonic()))
-                    return session.switch()
-        await asyncio.sleep(RETRY_REFUSED_SECONDS)
-        self._seeks_wire = True
+        usable = [n for n in WIRES if n in session.peer.transports and n in endpoint.transports]
+        refused = {
+            name: f"at the other end, {why}" for name, why in session.peer.unavailable.items()
+        }
+        for name in usable:
+            if await self._move_to(name, refused):
+                endpoint.note_fallback(name, session.label, refused)
+                break
+        else:
+            await asyncio.sleep(RETRY_REFUSED_SECONDS)
+            self._seeks_wire = True
+            return
+        # A port that was down may come back. The first release cannot leave its wire.
+        if FABRIC_TRANSPORT in usable and not is_first_release(session.peer):
+            while session.writes_by in SLOW_TRANSPORTS:
+                await asyncio.sleep(RETRY_REFUSED_SECONDS)
+                await self._move_to(FABRIC_TRANSPORT, refused)
+
+    async def _move_to(self, name: str, refused: dict[str, str]) -> bool:
+        """Open a transport's wire and switch to it, or note in `refused` why that failed."""
+        session, endpoint = self.session, self.endpoint
+        path = _Path(endpoint.incarnation, session.peer.incarnation, name)
+        breaks, last = _breaks.get(path, (0, 0.0))
+        if breaks >= BREAKS and time.monotonic() - last <= RETRY_REFUSED_SECONDS:
+            return False
+        try:
+            wire = await self[name].open_wire()
+        except (TensorexError, OSError) as error:
+            session.check_open()
+            if name not in refused:
+                log.info("%s has no wire to %s: %s", name, session.label, error)
+            refused[name] = f"{name} has no wire: {error}"
+            return False
+        session.accept_wire(name, wire, endpoint.poller)
+        session.on_close.append(partial(self._note_break, path, time.monotonic()))
+        session.switch()
+        return True
 
     def _note_break(self, path: _Path, opened: float) -> None:
         """Whether the wire or the stream broke first cannot be told, so every early end counts."""

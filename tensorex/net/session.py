@@ -27,7 +27,7 @@ from tensorex.net.grpc_wire import GrpcWire
 from tensorex.net.polling import Poller
 from tensorex.net.writer import Writer
 from tensorex.protocol.messages import HANDLERS, HEADER_BYTES, message_record, unpack_header
-from tensorex.transports import CONTROL_TRANSPORT
+from tensorex.transports import CONTROL_TRANSPORT, FABRIC_TRANSPORT, SLOW_TRANSPORTS
 from tensorex.transports.wire import EagerData, Wire
 from tensorex.v1 import worker_pb2 as pb
 
@@ -52,6 +52,18 @@ class _AcceptedWire(NamedTuple):
     poller: Poller
 
 
+class _LeftWire(NamedTuple):
+    """The sink of a wire that both ends have left, whose end is no longer the session's."""
+
+    close: Callable[[], None]
+
+    def on_frame(self, frame: bytes, eager_data: EagerData | None) -> None:
+        pass
+
+    def refuse(self, error: ProtocolError) -> None:
+        pass
+
+
 async def read_from(stream: Stream) -> bytes | None:
     """The next message, or None if there will be no more."""
     try:
@@ -60,6 +72,10 @@ async def read_from(stream: Stream) -> bytes | None:
         log.debug("a stream broke: %r", error)
         return None
     return message if isinstance(message, bytes) else None
+
+
+def _close_on_reply(wire: Wire, _: pb.Message | None) -> None:
+    wire.close()
 
 
 def error_body(error: BaseException) -> dict[str, Any]:
@@ -104,7 +120,8 @@ class Session:
         self.writes_by = self.reads_by = CONTROL_TRANSPORT
         self.grpc_frames = 0  # read so far
         self._stream = stream
-        self._accepted: _AcceptedWire | None = None
+        self._accepted: _AcceptedWire | None = None  # until this end reads it
+        self._wires: list[Wire] = []  # those that it has read, of which the last is in use
         self._reading = Scope()
         self._ids = itertools.count(1)
         self._calls: dict[int, OnReply] = {}
@@ -140,7 +157,7 @@ class Session:
     def read_pending(self) -> None:
         """Handle what has come on the wire, before the loop has noticed it."""
         for _ in range(LAST_READS):
-            if self._accepted is None or not self._accepted.wire.poll():
+            if not self._wires or not self._wires[-1].poll():
                 break
 
     def close(self) -> None:
@@ -150,6 +167,8 @@ class Session:
         self.grpc.close()
         if self._accepted is not None:
             self._accepted.wire.close()
+        while self._wires:
+            self._wires.pop().close()
         self.writer.wire, self._accepted = self.grpc, None
         asyncio.get_running_loop().call_soon(self._reading.fail, SessionLostError())
         for callback in self.on_close:
@@ -171,24 +190,37 @@ class Session:
 
     def accept_wire(self, name: str, wire: Wire, poller: Poller) -> None:
         """Keep a wire for when the end that dialled switches to it."""
-        if self.closed or self.writer.wire is not self.grpc:
+        if self.closed or self.reads_by != self.writes_by or not self._may_move_to(name):
             return wire.close()
         if self._accepted is not None:
             self._accepted.wire.close()
         self._accepted = _AcceptedWire(name, wire, poller)
 
+    def _may_move_to(self, name: str) -> bool:
+        """A session leaves gRPC for any wire, and the TCP wire only for RDMA's."""
+        is_back = name == FABRIC_TRANSPORT and self.writes_by in SLOW_TRANSPORTS
+        return is_back or self.writes_by == CONTROL_TRANSPORT
+
     def switch(self) -> None:
         """Write on the accepted wire from now on. The other end reads it after this message."""
-        if self._accepted is not None and self.writer.wire is self.grpc:
+        if self._accepted is not None and self.writer.wire is not self._accepted.wire:
             self.writer.post(message_record(switch=pb.Nothing()), True)
             self.writes_by, self.writer.wire, self.writer.poller = self._accepted
 
     def on_switch(self, _: pb.Nothing) -> None:
-        if self._accepted is None or self.reads_by != CONTROL_TRANSPORT:
+        if self._accepted is None:
             return self.refuse(ProtocolError("a switch came with no wire to switch to"))
+        wire = self._accepted.wire
+        is_answer = self.writer.wire is wire
         self.switch()
-        self.reads_by = self.writes_by
-        self._accepted.wire.start(self)
+        self.reads_by, self._accepted = self.writes_by, None
+        for left in self._wires[-1:]:
+            if is_answer:
+                left.start(_LeftWire(left.close))
+            else:  # it still matters, until a reply shows that the other end has left it too
+                self.ask(partial(_close_on_reply, left), ping=pb.Nothing())
+        self._wires.append(wire)
+        wire.start(self)
 
     async def drain(self) -> None:
         await self.writer.drain()

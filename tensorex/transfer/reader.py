@@ -6,8 +6,9 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +32,8 @@ from tensorex.net.managers import RETRY_REFUSED_SECONDS, Managers
 from tensorex.protocol.messages import PROBE, LeaseId
 from tensorex.threads import pace
 from tensorex.transfer.offers import PROBE_BYTES
-from tensorex.transports import HANDOVER_TRANSPORT
-from tensorex.transports.base import RemoteMemoryManager
+from tensorex.transports import FABRIC_TRANSPORT, HANDOVER_TRANSPORT
+from tensorex.transports.base import ReadPath, pack
 from tensorex.v1 import worker_pb2 as pb
 
 log = logging.getLogger("tensorex")
@@ -47,6 +48,14 @@ class Read(NamedTuple):
     segments: list[Segment]
     reply: pb.RecvTensorResponse | None = None  # if its offer is of exactly these segments
     gpu: bytes = b""  # the UUID of the holder's GPU, if the value lies on one
+
+    def sizes(self) -> Iterator[tuple[int, int]]:
+        return enumerate(size for _, _, size in self.segments)
+
+    def part(self, cuts: list[Segment]) -> Read:
+        """Some cuts of its segments."""
+        whole = self.segments
+        return Read(self.lease, [(whole[i][0], whole[i][1] + at, size) for i, at, size in cuts])
 
 
 class Reader:
@@ -106,9 +115,9 @@ class Reader:
         if not await self.works(name):
             return None
         try:
-            async with self._whole(name, read) as options:
-                sizes = [size for _, _, size in read.segments]
-                return await self._managers[name].borrow(options, sizes)
+            manager = self._managers[name]
+            async with self._whole(name, read, manager) as options:
+                return await manager.borrow(options, [size for _, size in read.sizes()])
         except (TransportError, OSError) as error:
             await self._note_failure(name, error)
             return None
@@ -140,11 +149,15 @@ class Reader:
         else:
             self.refused.pop(name, None)
             self.proven += (name,)
+            if FABRIC_TRANSPORT not in self.proven:
+                self._endpoint.note_fallback(name, self._session.label, self.refused)
 
     def _refuse(self, name: str, reason: str, level: int) -> None:
         """Pass a transport over for a while."""
         if self.refused.get(name) != reason:
             log.log(level, "cannot read from %s by %s: %s", self._session.label, name, reason)
+        if name == FABRIC_TRANSPORT and level == logging.WARNING:
+            self._endpoint.warns_of_fallback = False  # that was the warning
         self.refused[name] = reason
         self.proven = tuple(each for each in self.proven if each != name)
         self._tried_at[name] = time.monotonic()
@@ -175,40 +188,52 @@ class Reader:
     async def _read_by(
         self, name: str, read: Read, targets: Sequence[Region], with_gpu: bool
     ) -> None:
-        """In one go if the transport reaches the memory at both ends, and else in windows."""
-        manager, segments = self._managers[name], read.segments
+        """In place if the transport reaches the memory at both ends, and else through staging."""
+        manager = self._managers[name]
+        striping = await manager.striping(read.gpu if with_gpu else b"", targets)
+
+        async def read_whole(path: ReadPath) -> None:
+            async with self._whole(name, read, path) as options:
+                await path.tensor_from_transport_options(options, targets)
+
+        async def read_stripe(cuts: list[Segment], path: ReadPath) -> None:
+            async with self._window(name, read.part(cuts), path, may_stage=False) as options:
+                await path.tensor_from_transport_options(options, select(targets, cuts))
+
+        async def read_staged(cuts: list[Segment], path: ReadPath) -> None:
+            async with self._window(name, read.part(cuts), path, may_stage=True) as options:
+                await self._fill(path, options, select(targets, cuts))
+
         with suppress(NeedsStagingError):
-            async with self._whole(name, read) as options:
-                return await manager.tensor_from_transport_options(options, targets)
+            if striping.stripe_bytes is None:
+                return await striping.carry(0, read_whole)
+            stripes = enumerate(batches(read.sizes(), striping.stripe_bytes, len(targets)))
+            return await _run_each(
+                (striping.carry(n, partial(read_stripe, cuts)) for n, cuts in stripes),
+                striping.in_flight,
+            )
         await wait_until_ready(targets)  # a slow kernel must not hold the holder's staging buffers
         share = total_size(targets) // (2 * WINDOWS_IN_FLIGHT) if with_gpu else 0
-        window_bytes = min(manager.window_bytes, max(READ_WINDOW_BYTES, share))
-        windows = batches(enumerate(size for _, _, size in segments), window_bytes)
+        windows = batches(read.sizes(), min(manager.window_bytes, max(READ_WINDOW_BYTES, share)))
+        # The copies set the pace, so these all take one path.
+        await _run_each(
+            (striping.carry(0, partial(read_staged, cuts)) for cuts in windows), WINDOWS_IN_FLIGHT
+        )
 
-        async def work() -> None:
-            for cuts in windows:
-                wanted = [(segments[i][0], segments[i][1] + at, size) for i, at, size in cuts]
-                async with self._window(name, Read(read.lease, wanted), may_stage=True) as options:
-                    await self._fill(manager, options, select(targets, cuts))
-
-        await run_all(work() for _ in range(WINDOWS_IN_FLIGHT))
-
-    async def _fill(
-        self, manager: RemoteMemoryManager, options: Packed, targets: Sequence[Region]
-    ) -> None:
+    async def _fill(self, path: ReadPath, options: Packed, targets: Sequence[Region]) -> None:
         """Fill one window's targets, through a staging buffer if the transport needs one."""
         with suppress(NeedsStagingError):
-            return await manager.tensor_from_transport_options(options, targets)
+            return await path.tensor_from_transport_options(options, targets)
         allocator = self._endpoint.allocator
         async with allocator.inbound.buffer() as buffer:
             staged = carve(buffer, (target.nbytes for target in targets))
-            await manager.tensor_from_transport_options(options, staged)
+            await path.tensor_from_transport_options(options, staged)
             await allocator.copy(staged, targets)
 
     @asynccontextmanager
-    async def _whole(self, name: str, read: Read) -> AsyncIterator[Packed]:
+    async def _whole(self, name: str, read: Read, path: ReadPath) -> AsyncIterator[Packed]:
         if read.reply is None or read.reply.transport != name:
-            async with self._window(name, read, may_stage=False) as options:
+            async with self._window(name, read, path, may_stage=False) as options:
                 yield options
         elif read.reply.HasField("transport_options"):
             yield read.reply.transport_options
@@ -216,12 +241,24 @@ class Reader:
             raise NeedsStagingError("the holder must stage")
 
     @asynccontextmanager
-    async def _window(self, name: str, read: Read, *, may_stage: bool) -> AsyncIterator[Packed]:
+    async def _window(
+        self, name: str, read: Read, path: ReadPath, *, may_stage: bool
+    ) -> AsyncIterator[Packed]:
         parts, offsets, sizes = zip(*read.segments, strict=True)
         which = {**read.lease._asdict(), "window": next(self._window_numbers)}
         wanted = {"parts": parts, "offsets": offsets, "sizes": sizes}
         window = {**which, **wanted, "transport": name, "may_stage": may_stage}
+        if (request := path.request) is not None:
+            window["path"] = pack(request)
         try:
             yield (await self._session.call(window=window)).transport.body
         finally:
             self._session.tell(close_window=which)
+
+
+async def _run_each(reads: Iterator[Awaitable[None]], at_once: int) -> None:
+    async def work() -> None:
+        for read in reads:
+            await read
+
+    await run_all(work() for _ in range(at_once))

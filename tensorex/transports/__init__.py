@@ -44,7 +44,8 @@ CONTROL_TRANSPORT = GrpcTransport.name  # carries a session until it has a wire
 UNARY_TRANSPORT = TcpTransport.name  # needs no session to set up
 # These move a chunk whole in less time than it takes to compare two versions of it.
 FAST_TRANSPORTS = (ShmTransport.name, CmaTransport.name, RdmaTransport.name)
-UNENCRYPTED_TRANSPORT = RdmaTransport.name  # crosses the network, and TLS cannot cover it
+FABRIC_TRANSPORT = RdmaTransport.name  # needs a device of its own, and TLS cannot cover it
+SLOW_TRANSPORTS = (TcpTransport.name, GrpcTransport.name)  # than that one
 
 
 def preference(source: int, *, to_gpu: bool) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
@@ -78,6 +78,11 @@ class Transport(ABC):
     def __init__(self, context: TransportContext) -> None:
         self.context = context
 
+    @staticmethod
+    def has_device() -> bool:
+        """Whether this machine has hardware for it, whether or not it can start."""
+        return False
+
     async def start(self) -> None:  # noqa: B027
         """Raise TransportError, with the reason, if it cannot work on this machine."""
 
@@ -86,6 +91,36 @@ class Transport(ABC):
 
     @abstractmethod
     def manager(self, control: ControlChannel) -> RemoteMemoryManager: ...
+
+    def bytes_received_by_nic(self) -> dict[str, int]:
+        """Empty, unless the transport chooses its NICs itself."""
+        return {}
+
+
+class ReadPath(Protocol):
+    """One of the ways by which a transport can read from its peer. Most have only the manager."""
+
+    @property
+    def request(self) -> Message | None:
+        """What names the path to the holder's `offer_on`."""
+
+    async def tensor_from_transport_options(
+        self, options: Packed, targets: Sequence[Region]
+    ) -> None: ...
+
+
+class Striping:
+    """How one read is divided among paths. A stripe is a read window that is never staged."""
+
+    stripe_bytes: int | None = None  # None leaves the read whole
+    in_flight = 1  # how many stripes are read at once
+
+    def __init__(self, only_path: ReadPath) -> None:
+        self._only_path = only_path
+
+    async def carry(self, stripe: int, read: Callable[[ReadPath], Awaitable[None]]) -> None:
+        """Call `read` with the path of a stripe, and again with another if that path breaks."""
+        await read(self._only_path)
 
 
 class RemoteMemoryManager(ABC):
@@ -104,6 +139,7 @@ class RemoteMemoryManager(ABC):
 
     window_bytes: int = BUFFER_BYTES
     gpu_only: ClassVar[bool] = False  # it stages on the GPU, and its first transfer is its trial
+    request: Message | None = None  # as a ReadPath
 
     def __init__(self, control: ControlChannel) -> None:
         self.control = control
@@ -142,6 +178,10 @@ class RemoteMemoryManager(ABC):
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
         """Fill the targets from an offer. However it ends, nothing writes to them afterwards."""
+
+    async def striping(self, holder_gpu: bytes, targets: Sequence[Region]) -> Striping:
+        """`holder_gpu` is the UUID of the GPU that the value lies on, or is empty."""
+        return Striping(self)
 
     async def open_wire(self) -> Wire:
         """A wire to the peer, which has passed its end to `accept_wire` by now.

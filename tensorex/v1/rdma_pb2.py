@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tensorex/v1/rdma.proto\x12\x0btensorex.v1\"\xab\x01\n\x0bRdmaAddress\x12\x12\n\nqueue_pair\x18\x01 \x01(\r\x12\x14\n\x0c\x66irst_packet\x18\x02 \x01(\r\x12\x12\n\ninfiniband\x18\x03 \x01(\x08\x12\x0b\n\x03lid\x18\x04 \x01(\r\x12\x0b\n\x03gid\x18\x05 \x01(\x0c\x12\x0e\n\x06routed\x18\x06 \x01(\x08\x12\x0b\n\x03mtu\x18\x07 \x01(\r\x12\x12\n\nread_depth\x18\x08 \x01(\r\x12\x13\n\x0bmax_message\x18\t \x01(\r\"f\n\x0bRdmaConnect\x12\x15\n\rreader_device\x18\x01 \x01(\r\x12\x15\n\rholder_device\x18\x02 \x01(\r\x12)\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0b\x32\x18.tensorex.v1.RdmaAddress\"M\n\nRdmaAccept\x12)\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x18.tensorex.v1.RdmaAddress\x12\x14\n\x0cwindow_bytes\x18\x02 \x01(\x04\"M\n\x0bRdmaOptions\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\x06\x12\r\n\x05sizes\x18\x03 \x03(\x04\x12\x0c\n\x04keys\x18\x04 \x03(\x07\"\x83\x01\n\x0bRdmaWireEnd\x12)\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x18.tensorex.v1.RdmaAddress\x12\x14\n\x0cring_address\x18\x02 \x01(\x06\x12\x10\n\x08ring_key\x18\x03 \x01(\x07\x12\x12\n\nring_bytes\x18\x04 \x01(\r\x12\r\n\x05\x63\x61rgo\x18\x05 \x01(\x08\"\x1f\n\rRdmaWireTrial\x12\x0e\n\x06passed\x18\x01 \x01(\x08\"z\n\nRdmaNotice\x12*\n\x06posted\x18\x01 \x01(\x0b\x32\x18.tensorex.v1.RdmaOptionsH\x00\x12%\n\x04want\x18\x02 \x01(\x0b\x32\x15.tensorex.v1.RdmaWantH\x00\x12\x11\n\x07refused\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\",\n\x08RdmaWant\x12\x0e\n\x06nbytes\x18\x01 \x01(\x04\x12\x10\n\x08returned\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tensorex/v1/rdma.proto\x12\x0btensorex.v1\"\xab\x01\n\x0bRdmaAddress\x12\x12\n\nqueue_pair\x18\x01 \x01(\r\x12\x14\n\x0c\x66irst_packet\x18\x02 \x01(\r\x12\x12\n\ninfiniband\x18\x03 \x01(\x08\x12\x0b\n\x03lid\x18\x04 \x01(\r\x12\x0b\n\x03gid\x18\x05 \x01(\x0c\x12\x0e\n\x06routed\x18\x06 \x01(\x08\x12\x0b\n\x03mtu\x18\x07 \x01(\r\x12\x12\n\nread_depth\x18\x08 \x01(\r\x12\x13\n\x0bmax_message\x18\t \x01(\r\"\x19\n\nRdmaSurvey\x12\x0b\n\x03gpu\x18\x01 \x01(\x0c\"\xbc\x01\n\x0bRdmaDevices\x12\x30\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1f.tensorex.v1.RdmaDevices.Device\x12\x10\n\x08problems\x18\x02 \x01(\t\x1ai\n\x06\x44\x65vice\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ninfiniband\x18\x03 \x01(\x08\x12\x1b\n\x13megabits_per_second\x18\x04 \x01(\r\x12\x10\n\x08\x64istance\x18\x05 \x01(\r\"!\n\x08RdmaPath\x12\x15\n\rholder_device\x18\x01 \x01(\r\"f\n\x0bRdmaConnect\x12\x15\n\rreader_device\x18\x01 \x01(\r\x12\x15\n\rholder_device\x18\x02 \x01(\r\x12)\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0b\x32\x18.tensorex.v1.RdmaAddress\"M\n\nRdmaAccept\x12)\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x18.tensorex.v1.RdmaAddress\x12\x14\n\x0cwindow_bytes\x18\x02 \x01(\x04\"M\n\x0bRdmaOptions\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\x06\x12\r\n\x05sizes\x18\x03 \x03(\x04\x12\x0c\n\x04keys\x18\x04 \x03(\x07\"\x9c\x01\n\x0bRdmaWireEnd\x12)\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x18.tensorex.v1.RdmaAddress\x12\x14\n\x0cring_address\x18\x02 \x01(\x06\x12\x10\n\x08ring_key\x18\x03 \x01(\x07\x12\x12\n\nring_bytes\x18\x04 \x01(\r\x12\r\n\x05\x63\x61rgo\x18\x05 \x01(\x08\x12\x17\n\x0f\x61nswerer_device\x18\x06 \x01(\r\"\x1f\n\rRdmaWireTrial\x12\x0e\n\x06passed\x18\x01 \x01(\x08\"z\n\nRdmaNotice\x12*\n\x06posted\x18\x01 \x01(\x0b\x32\x18.tensorex.v1.RdmaOptionsH\x00\x12%\n\x04want\x18\x02 \x01(\x0b\x32\x15.tensorex.v1.RdmaWantH\x00\x12\x11\n\x07refused\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\",\n\x08RdmaWant\x12\x0e\n\x06nbytes\x18\x01 \x01(\x04\x12\x10\n\x08returned\x18\x02 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,18 +33,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RDMAADDRESS']._serialized_start=40
   _globals['_RDMAADDRESS']._serialized_end=211
-  _globals['_RDMACONNECT']._serialized_start=213
-  _globals['_RDMACONNECT']._serialized_end=315
-  _globals['_RDMAACCEPT']._serialized_start=317
-  _globals['_RDMAACCEPT']._serialized_end=394
-  _globals['_RDMAOPTIONS']._serialized_start=396
-  _globals['_RDMAOPTIONS']._serialized_end=473
-  _globals['_RDMAWIREEND']._serialized_start=476
-  _globals['_RDMAWIREEND']._serialized_end=607
-  _globals['_RDMAWIRETRIAL']._serialized_start=609
-  _globals['_RDMAWIRETRIAL']._serialized_end=640
-  _globals['_RDMANOTICE']._serialized_start=642
-  _globals['_RDMANOTICE']._serialized_end=764
-  _globals['_RDMAWANT']._serialized_start=766
-  _globals['_RDMAWANT']._serialized_end=810
+  _globals['_RDMASURVEY']._serialized_start=213
+  _globals['_RDMASURVEY']._serialized_end=238
+  _globals['_RDMADEVICES']._serialized_start=241
+  _globals['_RDMADEVICES']._serialized_end=429
+  _globals['_RDMADEVICES_DEVICE']._serialized_start=324
+  _globals['_RDMADEVICES_DEVICE']._serialized_end=429
+  _globals['_RDMAPATH']._serialized_start=431
+  _globals['_RDMAPATH']._serialized_end=464
+  _globals['_RDMACONNECT']._serialized_start=466
+  _globals['_RDMACONNECT']._serialized_end=568
+  _globals['_RDMAACCEPT']._serialized_start=570
+  _globals['_RDMAACCEPT']._serialized_end=647
+  _globals['_RDMAOPTIONS']._serialized_start=649
+  _globals['_RDMAOPTIONS']._serialized_end=726
+  _globals['_RDMAWIREEND']._serialized_start=729
+  _globals['_RDMAWIREEND']._serialized_end=885
+  _globals['_RDMAWIRETRIAL']._serialized_start=887
+  _globals['_RDMAWIRETRIAL']._serialized_end=918
+  _globals['_RDMANOTICE']._serialized_start=920
+  _globals['_RDMANOTICE']._serialized_end=1042
+  _globals['_RDMAWANT']._serialized_start=1044
+  _globals['_RDMAWANT']._serialized_end=1088
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,39 @@ class RdmaAddress(_message.Message):
     max_message: int
     def __init__(self, queue_pair: _Optional[int] = ..., first_packet: _Optional[int] = ..., infiniband: bool = ..., lid: _Optional[int] = ..., gid: _Optional[bytes] = ..., routed: bool = ..., mtu: _Optional[int] = ..., read_depth: _Optional[int] = ..., max_message: _Optional[int] = ...) -> None: ...
 
+class RdmaSurvey(_message.Message):
+    __slots__ = ("gpu",)
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    gpu: bytes
+    def __init__(self, gpu: _Optional[bytes] = ...) -> None: ...
+
+class RdmaDevices(_message.Message):
+    __slots__ = ("devices", "problems")
+    class Device(_message.Message):
+        __slots__ = ("number", "name", "infiniband", "megabits_per_second", "distance")
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        INFINIBAND_FIELD_NUMBER: _ClassVar[int]
+        MEGABITS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        DISTANCE_FIELD_NUMBER: _ClassVar[int]
+        number: int
+        name: str
+        infiniband: bool
+        megabits_per_second: int
+        distance: int
+        def __init__(self, number: _Optional[int] = ..., name: _Optional[str] = ..., infiniband: bool = ..., megabits_per_second: _Optional[int] = ..., distance: _Optional[int] = ...) -> None: ...
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    devices: _containers.RepeatedCompositeFieldContainer[RdmaDevices.Device]
+    problems: str
+    def __init__(self, devices: _Optional[_Iterable[_Union[RdmaDevices.Device, _Mapping]]] = ..., problems: _Optional[str] = ...) -> None: ...
+
+class RdmaPath(_message.Message):
+    __slots__ = ("holder_device",)
+    HOLDER_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    holder_device: int
+    def __init__(self, holder_device: _Optional[int] = ...) -> None: ...
+
 class RdmaConnect(_message.Message):
     __slots__ = ("reader_device", "holder_device", "address")
     READER_DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -59,18 +92,20 @@ class RdmaOptions(_message.Message):
     def __init__(self, device: _Optional[int] = ..., addresses: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RdmaWireEnd(_message.Message):
-    __slots__ = ("address", "ring_address", "ring_key", "ring_bytes", "cargo")
+    __slots__ = ("address", "ring_address", "ring_key", "ring_bytes", "cargo", "answerer_device")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     RING_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     RING_KEY_FIELD_NUMBER: _ClassVar[int]
     RING_BYTES_FIELD_NUMBER: _ClassVar[int]
     CARGO_FIELD_NUMBER: _ClassVar[int]
+    ANSWERER_DEVICE_FIELD_NUMBER: _ClassVar[int]
     address: RdmaAddress
     ring_address: int
     ring_key: int
     ring_bytes: int
     cargo: bool
-    def __init__(self, address: _Optional[_Union[RdmaAddress, _Mapping]] = ..., ring_address: _Optional[int] = ..., ring_key: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., cargo: bool = ...) -> None: ...
+    answerer_device: int
+    def __init__(self, address: _Optional[_Union[RdmaAddress, _Mapping]] = ..., ring_address: _Optional[int] = ..., ring_key: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., cargo: bool = ..., answerer_device: _Optional[int] = ...) -> None: ...
 
 class RdmaWireTrial(_message.Message):
     __slots__ = ("passed",)

@@ -18,7 +18,7 @@ from tensorex.transfer.reader import Reader
 from tensorex.transports import cma, shm
 from tensorex.transports.cuda_ipc import Importer
 from tensorex.transports.inline import GrpcManager
-from tensorex.transports.rdma.reads import ReadQueue
+from tensorex.transports.rdma.paths.reads import ReadQueue
 from tensorex.transports.tcp.data_connection import DataConnection
 from tensorex.values.payloads import Progress
 from tensorex_client.client import DaemonBackend

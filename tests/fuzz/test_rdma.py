@@ -132,7 +132,9 @@ class Peer:
         context = SimpleNamespace(
             allocator=SimpleNamespace(pool=self),
             counters=Counters(),
-            exposed=SimpleNamespace(device=None, registered=self.registered, handle=str),
+            exposed=SimpleNamespace(
+                device=SimpleNamespace(bytes_received=0), registered=self.registered, handle=str
+            ),
             sources=self.sources,
         )
         self.wire = wire.RdmaWire(context)
@@ -158,7 +160,7 @@ class Peer:
     @asynccontextmanager
     async def sources(self, regions):
         async with self.registered(regions) as local:
-            yield 0, local
+            yield local
 
     def on_frame(self, frame, eager_data):
         self.delivered.append((frame, eager_data))

@@ -9,7 +9,7 @@ import pytest
 from tensorex.errors import FailedPreconditionError
 from tensorex.memory.gpu.cuda import RemoteWrites
 from tensorex.memory.gpu.driver import cuda
-from tensorex.transports.rdma.device.topology import SYSFS, aperture_bytes
+from tensorex.transports.rdma.device.topology import aperture_bytes
 
 MIB = 2**20
 SYNC_MEMOPS, DMA_BUF_SUPPORTED = 6, 124
@@ -26,7 +26,7 @@ def address():
 
 def test_the_bus_id_is_spelt_as_in_sysfs():
     bus_id = cuda().pci_bus_id(0)
-    print(f"{bus_id}, with a BAR of {aperture_bytes(SYSFS, bus_id)} bytes")
+    print(f"{bus_id}, with a BAR of {aperture_bytes(bus_id)} bytes")
     assert re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", bus_id)
 
 

@@ -13,11 +13,14 @@ SIMULATED = ["--medium=simulated", "-k", STAGED]
 # Between daemons each test of blocks takes three times as long, so two stand for the rest.
 ON_HOST = ["-k", "not (test_blocks.py and daemons) or (cache_to_cache and rdma-pages) or ranks"]
 
+APART = {"limits": "tests/rdma/guest/test_limits.py", "two": "tests/rdma/guest/test_two_devices.py"}
+
 SUITES = {
     "conformance": ("root", ["tests/conformance", "--transports=rdma", *ON_HOST]),
     "staged_gpu": ("root", ["tests/conformance", "--transports=rdma", *SIMULATED]),
-    "transport": ("root", ["tests/rdma/guest", "--ignore=tests/rdma/guest/test_limits.py"]),
-    "limits": ("nobody", ["tests/rdma/guest/test_limits.py"]),
+    "transport": ("root", ["tests/rdma/guest", *(f"--ignore={path}" for path in APART.values())]),
+    "two_devices": ("root", [APART["two"]]),
+    "limits": ("nobody", [APART["limits"]]),
 }
 
 

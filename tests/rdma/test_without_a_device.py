@@ -7,12 +7,12 @@ import pytest
 
 from tensorex import Worker
 from tensorex.errors import InvalidArgumentError, TransportError
-from tensorex.transports.rdma.device.devices import Gid, best_roce_gid
 from tensorex.transports.rdma.device.installation import pyverbs_remedy
+from tensorex.transports.rdma.device.ports import Gid, best_roce_gid
 from tensorex.transports.rdma.device.spans import Span, pair_up, to_options
 from tensorex.transports.rdma.device.tables import SpanTable
 from tensorex.transports.rdma.device.verbs import ReadColumns
-from tensorex.transports.rdma.reads import Reads
+from tensorex.transports.rdma.paths.reads import Reads
 from tests.harness import Program
 
 pytestmark = pytest.mark.anyio
@@ -46,6 +46,7 @@ async def test_without_pyverbs_the_error_gives_the_remedy():
         ("RDMA_SL", "fast"),
         ("RDMA_MTU", "1500"),
         ("RDMA_TRAFFIC_CLASS", "256"),
+        ("RDMA_GPUDIRECT", "off"),
     ],
 )
 async def test_a_malformed_setting_is_named(monkeypatch, variable, value):

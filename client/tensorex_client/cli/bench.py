@@ -17,7 +17,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.table import Column
+from rich.table import Column, Table
 
 from tensorex.errors import (
     InvalidArgumentError,
@@ -25,6 +25,8 @@ from tensorex.errors import (
 )
 from tensorex.net.settings import ClientOptions
 from tensorex.quantities import format_size, parse_size
+from tensorex.quoting import printable
+from tensorex.transports.rdma.device.nics import natural_order
 from tensorex_client.cli.console import figures, plain_console, plain_table, run_until_stopped
 from tensorex_client.cli.meeting import Meeting, meet, require_this_host
 from tensorex_client.client import Client
@@ -32,7 +34,7 @@ from tensorex_client.client import Client
 PING_BYTES = 8
 WARM_UP_ROUNDS = 2  # they connect the transport and touch the pools' pages
 MIN_ROUNDS = 3
-TALLY = "tally"
+TALLY, NIC_TALLY = "tally", "tally by NIC"
 COPIES = 3  # this command's, and each daemon's if they share the host
 LEGEND = """\
 A round is a send in copy mode, its recv and an empty reply, through both daemons.
@@ -46,6 +48,7 @@ class Measurement(TypedDict):
     worst_seconds: float
     bytes_per_second: float
     transport: str
+    nic_bytes: dict[str, int]  # what each of the receiver's RDMA devices took in those rounds
 
 
 class Report(TypedDict):
@@ -77,7 +80,10 @@ async def follow(meeting: Meeting) -> Report:
             await meeting.hear()  # it has stopped, so the checksum takes no core from the round
             await meeting.say(_checksum(heard))
         elif heard == TALLY:
-            await meeting.say(dict((await meeting.node.stats()).bytes_received))
+            # The extra key says that this command, unlike the first release's, knows both.
+            await meeting.say({**(await meeting.node.stats()).bytes_received, NIC_TALLY: 0})
+        elif heard == NIC_TALLY:
+            await meeting.say(dict((await meeting.node.stats()).nic_bytes_received))
         else:
             report: Report = heard
             return report
@@ -88,12 +94,13 @@ async def _measure(meeting: Meeting, size: int, seconds: float) -> Measurement:
     payload = np.random.default_rng().integers(256, size=size, dtype=np.uint8)
     for _ in range(WARM_UP_ROUNDS):
         await _round(meeting, payload)
-    before = await _tally(meeting)
+    before, nics_before = await _tally(meeting)
     times: list[float] = []
     end = time.monotonic() + seconds
     while len(times) < MIN_ROUNDS or time.monotonic() < end:
         times.append(await _round(meeting, payload))
-    carried = await _tally(meeting) - before
+    after, nics_after = await _tally(meeting)
+    carried = after - before
     median = statistics.median(times)
     return Measurement(
         bytes=size,
@@ -102,6 +109,7 @@ async def _measure(meeting: Meeting, size: int, seconds: float) -> Measurement:
         worst_seconds=max(times),
         bytes_per_second=size / median,
         transport=max(carried, key=carried.__getitem__, default="unknown"),
+        nic_bytes={nic: count - nics_before[nic] for nic, count in nics_after.items()},
     )
 
 
@@ -117,10 +125,14 @@ async def _round(meeting: Meeting, payload: NDArray[np.uint8]) -> float:
     return took
 
 
-async def _tally(meeting: Meeting) -> Counter[str]:
-    """What the receiving worker has counted so far, by transport."""
+async def _tally(meeting: Meeting) -> tuple[Counter[str], Counter[str]]:
+    """What the receiving worker has counted so far, by transport and by NIC."""
     await meeting.say(TALLY)
-    return Counter(await meeting.hear())
+    by_transport = Counter(await meeting.hear())
+    if NIC_TALLY not in by_transport:
+        return by_transport, Counter()
+    await meeting.say(NIC_TALLY)
+    return by_transport, Counter(await meeting.hear())
 
 
 def _checksum(tensor: NDArray[Any]) -> tuple[int, int]:
@@ -175,4 +187,16 @@ def print_report(report: Report, as_json: bool) -> None:
     console = plain_console()
     console.print(f"{report['sender']} to {report['receiver']}: {latency}", soft_wrap=True)
     console.print(table)
+    if any(each.get("nic_bytes") for each in report["transfers"]):
+        console.print(_nic_table(report))
     console.print(LEGEND, style="dim", soft_wrap=True)
+
+
+def _nic_table(report: Report) -> Table:
+    transfers = report["transfers"]
+    titles = (f"MB at {format_size(each['bytes'])}" for each in transfers)
+    table = plain_table(Column("receiver's NIC"), *figures(*titles))
+    for nic in sorted({nic for each in transfers for nic in each["nic_bytes"]}, key=natural_order):
+        counts = (f"{each['nic_bytes'].get(nic, 0) / 1e6:,.1f}" for each in transfers)
+        table.add_row(printable(nic), *counts)
+    return table

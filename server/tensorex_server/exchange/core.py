@@ -250,6 +250,7 @@ class Exchange:
             cached_bytes=self.cache.nbytes,
             bytes_received=self.from_peers,
             client_bytes_received=self.from_clients,
+            nic_bytes_received=self.endpoint.bytes_received_by_nic(),
             pool_bytes=allocator.pool.nbytes,
             device_pool_bytes=allocator.devices.pool_bytes,
         )

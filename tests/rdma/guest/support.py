@@ -102,7 +102,7 @@ class Caches:
 
 
 class DirectControl:
-    dialed_ip = None
+    dialed_ip, knows_extents = None, True
     peer = None
     wire = None
 
@@ -143,6 +143,11 @@ class Ends:
     async def disconnect(self):
         await self.reader.stop()
         await self.holder.stop()
+
+    def read_queues(self):
+        """The reader's connections that are open, on all paths."""
+        paths = self.reader.paths._paths.values()
+        return [queue for path in paths for queue in path._queues.values() if not queue.closed]
 
     async def copy(self, source, target):
         await self.copy_regions([region_of(source)], [region_of(target)])

@@ -10,8 +10,9 @@ from tensorex.errors import NeedsStagingError
 from tensorex.memory.extents import Extents
 from tensorex.memory.layouts import ObjectOwner, region_of
 from tensorex.memory.regions import ScatteredRegion
-from tensorex.transports.rdma import manager, reads
+from tensorex.transports.rdma import manager
 from tensorex.transports.rdma.manager import LEAST_EXTENT_BYTES
+from tensorex.transports.rdma.paths import reads
 from tests.harness import assert_same, eventually, noise
 from tests.rdma.guest.support import MIB, Caches, Ends, counters, two_workers
 

@@ -10,7 +10,7 @@ from tensorex.errors import TransportError
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import carve
 from tensorex.transports.base import pack
-from tensorex.transports.rdma import reads
+from tensorex.transports.rdma.paths import reads
 from tests import harness
 from tests.harness import Program, assert_same, eventually, noise
 from tests.rdma.guest.support import MIB, Ends, pinned_bytes, resources

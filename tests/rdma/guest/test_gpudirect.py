@@ -12,7 +12,7 @@ from tensorex.memory.gpu import driver
 from tensorex.memory.gpu.cuda import RemoteWrites, out_of_memory
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import Region
-from tensorex.transports.rdma.device import topology
+from tensorex.transports.rdma.device import nics
 from tensorex.transports.rdma.gpu import registry as gpu_registry
 from tests.harness import assert_same, eventually, noise
 from tests.media import open_medium
@@ -256,7 +256,8 @@ async def test_registrations_stay_within_the_bar(reachable, monkeypatch, tmp_pat
     device = tmp_path / "bus/pci/devices" / reachable.cuda.pci_bus_id(0)
     device.mkdir(parents=True)
     (device / "resource").write_text(f"0x0 {4 * MIB - 1:#x} 0x200\n")
-    monkeypatch.setattr(topology, "SYSFS", tmp_path)
+    (tmp_path / "class").symlink_to(nics.SYSFS / "class")
+    monkeypatch.setattr(nics, "SYSFS", tmp_path)
     monkeypatch.setattr("tensorex.transports.rdma.registration.quotas._by_limit", {})
     sources, out = [settled(reachable, noise(MIB, seed)) for seed in range(5)], blank()
     async with Ends() as ends:

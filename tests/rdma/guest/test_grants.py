@@ -99,7 +99,7 @@ async def test_nothing_that_a_wire_uses_can_be_read():
         await a.expect(b"back", SIZE)
         holder = ends.transports[0]
         spans = registered_spans(holder.registries[0]) + registered_spans(
-            holder.wire_context.exposed
+            holder.wire_contexts[0].exposed
         )
         assert source.ctypes.data in [span.address for span in spans]
         windows = a.wire._ring_writer._remote, *a.wire._sender._buffers[0]
@@ -133,7 +133,7 @@ async def test_a_delivered_value_cannot_be_written_again():
         assert eager_data.region.address == address
         assert REFUSED in await write(a, address, key)
         # Nor by the pool's own key.
-        for span in registered_spans(ends.transports[0].wire_context.exposed):
+        for span in registered_spans(ends.transports[0].wire_contexts[0].exposed):
             if 0 <= address - span.address < 8 * MIB:
                 other, _ = await open_wire(ends)
                 assert REFUSED in await write(other, address, span.key)

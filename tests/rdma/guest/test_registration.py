@@ -2,6 +2,7 @@
 
 import asyncio
 import mmap
+import os
 import threading
 import weakref
 
@@ -159,3 +160,17 @@ async def test_many_tiny_tensors_are_staged_and_not_registered():
         assert_same(np.stack(out), flat)
         assert max(registrations(a, b) - before) <= 4  # the staging buffers
         assert counters(b).work_requests - requests == 5  # one for each window of 8 MiB
+
+
+async def test_a_fork_leaves_the_pool_registered():
+    async with Ends() as ends:
+        (source,) = await ends.transports[0].context.allocator.allocate([MIB])
+        np.asarray(source)[:], out = noise(MIB), np.zeros(MIB, np.uint8)
+        await ends.copy_regions([source], [region_of(out)])
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        np.asarray(source)[:] = noise(MIB, 1)
+        await ends.copy_regions([source], [region_of(out)])
+        assert [each.counters.registrations for each in ends.transports] == [1, 2]
+    assert_same(out, noise(MIB, 1))

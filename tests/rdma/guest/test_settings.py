@@ -1,5 +1,7 @@
 """The RDMA_* settings reach the queue pair, and those that the machine cannot honour are named."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import tensorex as tx
 from tensorex.memory.layouts import region_of
 from tensorex.memory.regions import carve
 from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.queues import QueuePair
 from tests.harness import assert_same, noise
 from tests.rdma.guest.constants import enums
 from tests.rdma.guest.support import MIB, Ends
@@ -15,7 +18,7 @@ pytestmark = pytest.mark.anyio
 
 
 def reading_state(ends):
-    (queue,) = ends.reader._reading.values()
+    (queue,) = ends.read_queues()
     return queue._pair.handle.query(enums.IBV_QP_STATE | enums.IBV_QP_AV | enums.IBV_QP_CAP)[0]
 
 
@@ -44,7 +47,31 @@ async def test_settings_reach_the_queue_pair(monkeypatch):
         assert_same(out, source.reshape(-1, 64)[::2].flatten())
         state = reading_state(ends)
         assert (state.timeout, state.retry_cnt, state.path_mtu) == (19, 5, enums.IBV_MTU_512)
+        assert (state.rnr_retry, state.min_rnr_timer) == (7, 12)
         assert (state.cap.max_send_wr, state.ah_attr.traffic_class) == (3, 96)
+
+
+async def test_nccls_settings_reach_the_queue_pair(monkeypatch):
+    monkeypatch.setenv("NCCL_IB_TC", "106")
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "0")  # the link-local one, which is not the default
+    transport = Ends().transports[0]
+    await transport.start()
+    try:
+        with closing(QueuePair(device := transport.host.devices[0])) as pair:
+            assert device.port.gid.table_index == 0
+            route = pair._path_to(pair.address)
+            assert (route.sgid_index, route.traffic_class) == (0, 106)
+    finally:
+        await transport.stop()
+
+
+async def test_a_gid_index_of_nccls_that_the_port_lacks_is_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "200")
+    async with Ends() as ends:
+        await ends.copy(noise(MIB), np.zeros(MIB, np.uint8))
+    assert (
+        "ignored on rxe0, where there is no GID 200. The RDMA devices here are rxe0" in caplog.text
+    )
 
 
 @pytest.mark.parametrize("limited", [0, 1], ids=["holder", "reader"])

@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-from rich.table import Column
+from rich.table import Column, Table
 
 from tensorex.errors import DeadlineExceededError, TensorexError, UnavailableError
 from tensorex.quantities import format_size
@@ -27,7 +27,7 @@ from tensorex_server.cli.children import START_SECONDS, Child
 from tensorex_server.cli.doctor.facts import Facts, machine_facts
 
 _MODULE = "tensorex_server.cli.doctor.end"
-_DEVICE = "{name} port {port}, {link}, GID {gid_index} ({gid}), MTU {mtu}"
+_COMMAND_FOLLOWS = ", run: "
 _GPU = "cuda:{index} is {name}, at {pci}"
 
 
@@ -157,18 +157,44 @@ def print_report(findings: dict[str, Finding], *, is_well: bool, as_json: bool) 
         Column("works", no_wrap=True),
         Column("details", overflow="fold"),
     )
+    commands = []  # the table would fold them, and they are to be copied
     for name, finding in findings.items():
-        lines = filter(None, [finding.reason, *_sentences(finding.facts)])
+        reason, _, command = (finding.reason or "").partition(_COMMAND_FOLLOWS)
+        if command:
+            reason += f"{_COMMAND_FOLLOWS}the command below"
+            commands.append(printable(command))
+        lines = filter(None, [reason, *_sentences(finding.facts)])
         table.add_row(name, "yes" if finding.works else "no", "\n".join(map(printable, lines)))
-    plain_console().print(table)
+    console = plain_console()
+    console.print(table)
+    if (rdma := findings.get("rdma")) and rdma.facts["nics"]:
+        console.print(_nic_table(rdma.facts))
+    for command in commands:
+        console.print(command, soft_wrap=True)
+
+
+def _nic_table(facts: Facts) -> Table:
+    titles = ("NIC", "link", "Gb/s", "GID", "nearest GPU")
+    table = plain_table(*(Column(title, overflow="fold") for title in (*titles, "used")))
+    visible = {gpu["pci"]: f"cuda:{gpu['index']}" for gpu in facts.get("gpus", [])}
+    for nic in facts["nics"]:
+        rate, gpu = nic["gigabits_per_second"], nic["nearest_gpu"]
+        table.add_row(
+            printable(f"{nic['name']}:{nic['port']}"),
+            nic["link"],
+            "down" if rate is None else f"{rate:g}",
+            f"{nic['gid_index']} ({nic['gid']})" if "gid" in nic else "",
+            visible.get(gpu, gpu or ""),
+            printable(f"{'yes' if nic['used'] else 'no'}: {nic['reason']}"),
+        )
+    return table
 
 
 def _sentences(facts: Facts) -> Iterator[str]:
     if "ptrace_scope" in facts:
         scope = facts["ptrace_scope"]
         yield f"kernel.yama.ptrace_scope: {'absent' if scope is None else scope}"
-    for number, device in enumerate(facts.get("devices", [])):
-        yield f"{'also open' if number else 'device'}: {_DEVICE.format(**device)}"
+    yield from facts.get("warnings", [])
     if "memlock_bytes" in facts:
         if (limit := facts["memlock_bytes"]) is None:
             yield "ulimit -l: unlimited"

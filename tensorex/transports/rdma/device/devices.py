@@ -1,20 +1,24 @@
-"""Chooses and opens verbs devices, their ports and addresses, as the RDMA_* variables say."""
+"""Opens verbs devices, and keeps their addresses up to date."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from ipaddress import IPv6Address
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 
 from tensorex.errors import InvalidArgumentError, TensorexError, TransportError
 from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.device.nics import Nic
+from tensorex.transports.rdma.device.ports import Port, query_port
+from tensorex.transports.rdma.device.settings import RdmaSettings
+from tensorex.transports.rdma.device.topology import on_fabric
 from tensorex.transports.rdma.device.verbs import Handle
 
-T = TypeVar("T")
-MTUS = (256, 512, 1024, 2048, 4096)
+MAX_DEVICES = 64
+NO_DEVICE = (
+    "there is no RDMA device: check that `ibv_devices` lists one, which takes its driver, "
+    "ibverbs-providers and, in a container, /dev/infiniband"
+)
 _MAX_READ_DEPTH = 255  # the field is one byte
 _WIRE_REQUESTS = (
     verbs.IBV_QP_EX_WITH_RDMA_WRITE
@@ -22,133 +26,6 @@ _WIRE_REQUESTS = (
     | verbs.IBV_QP_EX_WITH_BIND_MW
     | verbs.IBV_QP_EX_WITH_LOCAL_INV
 )
-
-
-class RdmaSettings:
-    """The RDMA_* environment variables, as they are now."""
-
-    def __init__(self) -> None:
-        names = (name.strip() for name in os.environ.get("RDMA_DEVICE", "").split(","))
-        self.devices = tuple(dict.fromkeys(filter(None, names)))  # empty for all
-        self.port = _number("RDMA_DEVICE_PORT", range(1, 256), default=None)
-        self.gid_index = _number("RDMA_GID_INDEX", range(256), default=None)
-        self.pkey_index = _number("RDMA_PKEY", range(1 << 16), default=0)
-        self.queue_depth = _number("RDMA_QUEUE_DEPTH", range(1, 1 << 24), default=1024)
-        self.timeout = _number("RDMA_TIMEOUT", range(32), default=14)
-        self.retry_count = _number("RDMA_RETRY_CNT", range(8), default=7)
-        self.service_level = _number("RDMA_SL", range(16), default=0)
-        self.mtu = _number("RDMA_MTU", MTUS, default=MTUS[-1])
-        self.traffic_class = _number("RDMA_TRAFFIC_CLASS", range(256), default=0)
-
-    @property
-    def retry_seconds(self) -> float:
-        """How long a device tries a silent peer for."""
-        return 4.096e-6 * (1 << self.timeout) * (self.retry_count + 1)
-
-
-def _number(variable: str, allowed: Sequence[int], *, default: T) -> int | T:
-    text = os.environ.get(variable, "").strip()
-    if not text:
-        return default
-    if text.isdecimal() and int(text) in allowed:
-        return int(text)
-    if isinstance(allowed, range):
-        wanted = f"a whole number from {allowed[0]} to {allowed[-1]}"
-    else:
-        wanted = f"one of {', '.join(map(str, allowed))}"
-    raise InvalidArgumentError(f"{variable} must be {wanted}, not {text!r}")
-
-
-class Gid(NamedTuple):
-    table_index: int  # in the port's table of GIDs
-    address: IPv6Address
-    roce_v2: bool
-
-    def is_ip(self, ip: str | None) -> bool:
-        return str(self.address.ipv4_mapped or self.address) == ip
-
-
-@dataclass(frozen=True)
-class Port:
-    number: int
-    infiniband: bool
-    lid: int
-    gid: Gid
-    routed: bool  # its packets need a global route header
-    mtu: int
-    max_message: int
-
-
-def choose_port(context: Handle, settings: RdmaSettings, listen_ip: str | None) -> Port:
-    """The first active port with a usable address."""
-    count = context.query_device().phys_port_cnt
-    if settings.port is not None and settings.port > count:
-        raise InvalidArgumentError(f"RDMA_DEVICE_PORT is {settings.port}, but the last is {count}")
-    ports = {number: context.query_port(number) for number in range(1, count + 1)}
-    problems = []
-    for number, port in ports.items():
-        if settings.port not in (None, number):
-            continue
-        if port.state != verbs.IBV_PORT_ACTIVE:
-            problems.append(f"port {number} is not active: check its link and `ibv_devinfo`")
-            continue
-        gids = _gids(context, number, sum(each.gid_tbl_len for each in ports.values()))
-        if not gids:
-            problems.append(f"port {number} has no usable GID: give its interface an IP address")
-            continue
-        if settings.pkey_index >= port.pkey_tbl_len:
-            raise InvalidArgumentError(
-                f"RDMA_PKEY is {settings.pkey_index}, but it is an index into a table of "
-                f"{port.pkey_tbl_len}"
-            )
-        infiniband = port.link_layer != verbs.IBV_LINK_LAYER_ETHERNET
-        if settings.gid_index is not None:
-            gid = _gid_at(gids, settings.gid_index)
-        else:
-            gid = gids[0] if infiniband else best_roce_gid(gids, listen_ip)
-        return Port(
-            number=number,
-            infiniband=infiniband,
-            lid=port.lid,
-            gid=gid,
-            routed=not infiniband
-            or gid.table_index > 0
-            or bool(port.flags & verbs.IBV_QPF_GRH_REQUIRED),
-            mtu=min(settings.mtu, MTUS[port.active_mtu - 1]),
-            max_message=port.max_msg_sz,
-        )
-    raise TransportError("; ".join(problems) or "it has no port")
-
-
-def best_roce_gid(gids: Iterable[Gid], listen_ip: str | None) -> Gid:
-    """Version 2 crosses routers, and an IPv4 address is the likeliest to have been routed."""
-
-    def merit(gid: Gid) -> tuple[bool, ...]:
-        ipv4 = gid.address.ipv4_mapped
-        routable = not (ipv4 or gid.address).is_link_local
-        return gid.roce_v2, routable, ipv4 is not None, gid.is_ip(listen_ip)
-
-    return max(gids, key=merit)
-
-
-def _gids(context: Handle, port: int, table_size: int) -> list[Gid]:
-    return [
-        Gid(
-            entry.gid_index,
-            IPv6Address(context.query_gid(port, entry.gid_index).gid),
-            entry.gid_type == verbs.IBV_GID_TYPE_ROCE_V2,
-        )
-        for entry in context.query_gid_table(table_size)
-        if entry.port_num == port
-    ]
-
-
-def _gid_at(gids: list[Gid], index: int) -> Gid:
-    for gid in gids:
-        if gid.table_index == index:
-            return gid
-    known = ", ".join(f"{g.table_index} ({g.address.ipv4_mapped or g.address})" for g in gids)
-    raise InvalidArgumentError(f"RDMA_GID_INDEX is {index}, but the port has only {known}")
 
 
 @dataclass(slots=True)
@@ -167,15 +44,18 @@ class Counters:
 
 
 class Device:
-    """One port of one NIC, with the protection domain of its registrations and queue pairs."""
+    """A NIC that is open, with the protection domain of its registrations and queue pairs."""
 
-    def __init__(self, name: str, settings: RdmaSettings, listen_ip: str | None) -> None:
-        self.name, self.settings = name, settings
+    def __init__(self, nic: Nic, settings: RdmaSettings, listen_ip: str | None) -> None:
+        """Its port need not be up."""
+        self.nic, self.name, self.settings, self._listen_ip = nic, nic.name, settings, listen_ip
+        self.port: Port | None = None  # as it was last seen, unless it had a problem
+        self.problem: TensorexError | None = None
+        self.bytes_received = 0
         library = verbs.library()
         with ExitStack() as opened, verbs.attempting("open it"):
-            self.context = library.Context(name=name)
+            self.context = library.Context(name=nic.name)
             opened.callback(verbs.close, verbs.keep(self.context, self.context.cmd_fd))
-            self.port = choose_port(self.context, settings, listen_ip)
             limits = self.context.query_device()
             self.queue_depth: int = min(settings.queue_depth, limits.max_qp_wr, limits.max_cqe)
             self.reads_issued: int = min(limits.max_qp_init_rd_atom, _MAX_READ_DEPTH)
@@ -188,6 +68,22 @@ class Device:
             # Some devices open and look active, yet have no reliable connections.
             verbs.close(self.create_queue_pair(self.silent_queue, 1))
             self._opened = opened.pop_all()
+
+    def current_port(self) -> Port:
+        """Ask the device, since a port may go down, and its GID or LID may change."""
+        try:
+            with verbs.attempting("query its port"):
+                self.port = query_port(self.context, self.nic.port, self.settings, self._listen_ip)
+        except TensorexError as error:
+            self.port, self.problem = None, error.reworded()
+            raise TransportError(f"{self.name}: {error}") from None
+        if self.problem is not None:  # its rate is known only now
+            self.nic, self.problem = self.nic.as_it_is_now(), None
+        return self.port
+
+    def refresh(self) -> None:
+        with suppress(TransportError):
+            self.current_port()
 
     def create_queue_pair(self, completions: Handle, sends: int) -> Handle:
         library = verbs.library()
@@ -223,48 +119,42 @@ def _queues(completions: Handle, sends: int, receives: int) -> dict[str, object]
     }
 
 
-def open_devices(settings: RdmaSettings, listen_ip: str | None) -> list[Device]:
-    """Every usable device, the default first. If there is none, raise with each one's reason."""
+def open_devices(
+    nics: Sequence[Nic], settings: RdmaSettings, listen_ip: str | None
+) -> tuple[list[Device], list[Nic]]:
+    """The devices, and the other NICs with their reasons. Raises if there are no devices.
+
+    A peer of the first release uses only the first, which is therefore on the fabric.
+    """
+    if not nics:
+        raise TransportError(NO_DEVICE)
     devices: list[Device] = []
-    problems: dict[str, TensorexError] = {}
-    for name in _names(settings):
+    others = [nic for nic in nics if nic.excluded]
+    allowed = [nic for nic in nics if not nic.excluded]
+    fabric = allowed if settings.devices else on_fabric([n for n in allowed if n.is_active])
+    for nic in sorted(allowed, key=lambda nic: nic not in fabric):
         try:
-            devices.append(Device(name, settings, listen_ip))
-        except TensorexError as error:
-            problems[name] = error
+            if len(devices) == MAX_DEVICES:
+                raise TransportError(f"a worker opens at most {MAX_DEVICES} devices")
+            devices.append(Device(nic, settings, listen_ip))
+        except TransportError as error:
+            others.append(replace(nic, excluded=str(error)))
     if not devices:
-        misset = any(isinstance(error, InvalidArgumentError) for error in problems.values())
-        reasons = "; ".join(f"{name}: {error}" for name, error in problems.items())
-        raise (InvalidArgumentError if misset else TransportError)(reasons)
-    if not settings.devices:
-        # Beside InfiniBand, an Ethernet port is usually the slower network for management.
-        devices.sort(
-            key=lambda each: (not each.port.infiniband, not each.port.gid.is_ip(listen_ip))
-        )
-    return devices
+        raise TransportError(describe_exclusions(others))
+    for device in devices:
+        device.refresh()
+    devices.sort(key=lambda device: device.port is None)
+    if devices[0].port is None and any(
+        isinstance(d.problem, InvalidArgumentError) for d in devices
+    ):
+        for device in devices:
+            device.close()
+        raise InvalidArgumentError("; ".join(f"{d.name}: {d.problem}" for d in devices))
+    return devices, others
 
 
-def _names(settings: RdmaSettings) -> list[str]:
-    library = verbs.library()
-    try:
-        found = {device.name.decode(): device for device in library.get_device_list()}
-    except library.PyverbsError:  # how a kernel without RDMA shows
-        found = {}
-    if not found:
-        raise TransportError(
-            "there is no RDMA device: check that `ibv_devices` lists one, which takes its driver, "
-            "ibverbs-providers and, in a container, /dev/infiniband"
-        )
-    for name in settings.devices:
-        if name not in found:
-            raise InvalidArgumentError(
-                f"RDMA_DEVICE names {name!r}, but this machine has only {', '.join(found)}"
-            )
-    names = list(settings.devices or found)
-    usable = [name for name in names if found[name].transport_type == verbs.IBV_TRANSPORT_IB]
-    if not usable:
-        raise TransportError(
-            f"{', '.join(names)}: neither InfiniBand nor RoCE, so name another device in "
-            "RDMA_DEVICE, or use tcp"
-        )
-    return usable
+def describe_exclusions(nics: Sequence[Nic]) -> str:
+    names: dict[str | None, list[str]] = {}
+    for nic in nics:
+        names.setdefault(nic.excluded, []).append(nic.name)
+    return "; ".join(f"{', '.join(alike)}: {reason}" for reason, alike in names.items())

@@ -12,11 +12,16 @@ from ipaddress import IPv6Address
 
 from tensorex.errors import TransportError
 from tensorex.transports.rdma.device import verbs
-from tensorex.transports.rdma.device.devices import MTUS, Device
+from tensorex.transports.rdma.device.devices import Device
+from tensorex.transports.rdma.device.ports import find_neighbour, plain_ip
+from tensorex.transports.rdma.device.settings import MTUS
 from tensorex.transports.rdma.device.verbs import Handle
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
+MIXED_LINK_LAYERS = "one end is on InfiniBand and the other on RoCE: choose with RDMA_DEVICE"
 _HOP_LIMIT = 255
+# A wire's credits should never let a receive be missing. If one is, wait 0.64 ms and try again.
+_RNR_TIMER, _RNR_RETRY_FOR_EVER = 12, 7
 _GID_BYTES, _SUBNET_BYTES = 16, 8
 _NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
 
@@ -70,6 +75,7 @@ class QueuePair:
         """Without `on_ready` it is the holder, and has no `completions`. With `writes`, the depth
         of each queue, it is one end of a wire. Otherwise it is the reader."""
         self._device, self._reads = device, on_ready is not None and not writes
+        port = self._port = device.current_port()
         with ExitStack() as opened:
             if on_ready is None:
                 self._access = verbs.IBV_ACCESS_REMOTE_READ
@@ -84,7 +90,6 @@ class QueuePair:
                 self.handle = device.create_queue_pair(self.completions.handle, device.queue_depth)
             self._opened = opened.pop_all()
         self._windows: list[verbs.MemoryWindow] = []
-        port = device.port
         self.address = RdmaAddress(
             queue_pair=self.handle.qp_num,
             first_packet=secrets.randbits(_NUMBER_BITS),  # so that an old connection's strays miss
@@ -98,17 +103,12 @@ class QueuePair:
         )
 
     def connect(self, peer: RdmaAddress) -> None:
+        """Unless the peer is this port, `find_route` comes first."""
         own, device, settings = self.address, self._device, self._device.settings
-        check_address(peer)
-        if peer.infiniband != own.infiniband:
-            raise TransportError(
-                "one end is on InfiniBand and the other on RoCE: choose with RDMA_DEVICE"
-            )
         depth = min(own.read_depth, peer.read_depth)
-        gid = IPv6Address(peer.gid)
-        self.peer_name = f"LID {peer.lid}" if peer.infiniband else str(gid.ipv4_mapped or gid)
+        self.peer_name = _name_of(peer)
         with verbs.attempting(f"connect {device.name} to {self.peer_name}"):
-            state = verbs.library().QPAttr(port_num=device.port.number)
+            state = verbs.library().QPAttr(port_num=self._port.number)
             state.pkey_index = settings.pkey_index
             state.qp_access_flags = self._access
             state.ah_attr = self._path_to(peer)
@@ -118,10 +118,11 @@ class QueuePair:
             state.max_rd_atomic = depth if self._reads else 1
             state.max_dest_rd_atomic = 1 if self._reads else depth
             state.timeout, state.retry_cnt = settings.timeout, settings.retry_count
+            state.min_rnr_timer, state.rnr_retry = _RNR_TIMER, _RNR_RETRY_FOR_EVER
             self.handle.to_rts(state)
 
     def _path_to(self, peer: RdmaAddress) -> Handle:
-        library, port, settings = verbs.library(), self._device.port, self._device.settings
+        library, port, settings = verbs.library(), self._port, self._device.settings
         other_subnet = peer.gid[:_SUBNET_BYTES] != self.address.gid[:_SUBNET_BYTES]
         route = None
         if port.routed or peer.routed or other_subnet:
@@ -157,6 +158,22 @@ class QueuePair:
             verbs.close(self._windows.pop().handle)
         verbs.close(self.handle)
         self._opened.close()
+
+
+async def find_route(device: Device, peer: RdmaAddress) -> None:
+    """Check a peer's address, and see to it that connecting to it will not block."""
+    check_address(peer)
+    port = device.port or device.current_port()
+    if peer.infiniband != port.infiniband:
+        raise TransportError(MIXED_LINK_LAYERS)
+    if not port.infiniband and not await find_neighbour(port.gid, IPv6Address(peer.gid)):
+        raise TransportError(
+            f"cannot connect {device.name} to {_name_of(peer)}: nothing answers for that address"
+        )
+
+
+def _name_of(peer: RdmaAddress) -> str:
+    return f"LID {peer.lid}" if peer.infiniband else str(plain_ip(IPv6Address(peer.gid)))
 
 
 def check_address(peer: RdmaAddress) -> None:

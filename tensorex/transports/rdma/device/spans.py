@@ -43,8 +43,13 @@ class Registration:
 
 
 def access_for(*, local: bool) -> int:
-    """Peers may read only memory that is offered. `local` memory is for this end's requests."""
-    return verbs.IBV_ACCESS_LOCAL_WRITE | (0 if local else verbs.IBV_ACCESS_REMOTE_READ)
+    """Peers may read only memory that is offered. `local` memory is for this end's requests.
+
+    Relaxed ordering doubles the rate on some hosts. It is safe, as no byte is looked at before its
+    completion, and a device that lacks it ignores the flag.
+    """
+    own = verbs.IBV_ACCESS_LOCAL_WRITE | verbs.IBV_ACCESS_RELAXED_ORDERING
+    return own if local else own | verbs.IBV_ACCESS_REMOTE_READ
 
 
 def append_span(spans: list[Span], span: Span) -> None:

@@ -67,6 +67,7 @@ os.register_at_fork(after_in_child=_disown)
 # Part of libibverbs' ABI. pyverbs has them too, but moved them to another module and into classes.
 IBV_ACCESS_LOCAL_WRITE = 1
 IBV_ACCESS_MW_BIND = 16
+IBV_ACCESS_RELAXED_ORDERING = 1 << 20
 IBV_ACCESS_REMOTE_READ = 4
 IBV_ACCESS_REMOTE_WRITE = 2
 IBV_GID_TYPE_ROCE_V2 = 2
@@ -82,7 +83,6 @@ IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 64
 IBV_QPF_GRH_REQUIRED = 1
 IBV_QPT_RC = 2
 IBV_SEND_SIGNALED = 2
-IBV_TRANSPORT_IB = 0
 IBV_WC_SUCCESS = 0
 IBV_WC_REM_ACCESS_ERR = 10
 IBV_WC_RETRY_EXC_ERR = 12
@@ -96,7 +96,8 @@ RECEIVE_LABEL = 0  # a failed completion does not say what kind of request it wa
 _NAMES = {
     "addr": ("AHAttr", "GID", "GlobalRoute"),
     "cq": ("CQ", "CompChannel", "cqe_status_to_str"),
-    "device": ("Context", "get_device_list"),
+    "device": ("Context",),
+    "fork": ("fork_init",),
     "mr": ("MR", "MW", "DmaBufMR", "MWBindInfo"),
     "pd": ("PD",),
     "pyverbs_error": ("PyverbsError",),
@@ -126,6 +127,13 @@ def library() -> SimpleNamespace:
         raise TransportError(f"pyverbs cannot be imported ({error}); {pyverbs_remedy()}") from None
     finally:
         logging.root.removeHandler(placeholder)
+
+
+def protect_from_forks() -> None:
+    """Before Linux 5.12, a fork could move the pages under a device's queues. On later kernels
+    this does nothing. It fails if another library has registered memory already."""
+    with suppress(library().PyverbsError):
+        library().fork_init()
 
 
 @contextmanager
@@ -207,9 +215,25 @@ def post_reads(queue_pair: Handle, reads: ReadColumns, label: int) -> None:
         queue_pair.post_send(links[0][0])
 
 
+def post_empty_read(queue_pair: Handle, label: int) -> None:
+    """The peer's device answers it without looking at any key."""
+    with _lock:
+        request = _empty_read()
+        request.wr_id = label
+        queue_pair.post_send(request)
+
+
+@cache
+def _empty_read() -> Handle:
+    request, _ = _new_request(IBV_WR_RDMA_READ, send_flags=IBV_SEND_SIGNALED)
+    request.num_sge = 0
+    request.set_wr_rdma(0, 0)
+    return request
+
+
 @cache
 def _chain() -> list[tuple[Handle, Handle]]:
-    """Linked requests, filled in anew for each post: pyverbs leaks memory with each one made."""
+    """Linked requests, filled in anew for each post: older releases leak each one that is made."""
     links = [_new_request(IBV_WR_RDMA_READ, send_flags=IBV_SEND_SIGNALED, next_wr=None)]
     while len(links) < CHAIN_LENGTH:
         links.append(_new_request(IBV_WR_RDMA_READ, send_flags=0, next_wr=links[-1][0]))
@@ -217,7 +241,10 @@ def _chain() -> list[tuple[Handle, Handle]]:
 
 
 def _new_request(opcode: int, **options: object) -> tuple[Handle, Handle]:
-    """A work request, and the entry that names its local memory."""
+    """A work request, and the entry that names its local memory.
+
+    Neither may ever be freed, since in newer releases both would free the entry's memory.
+    """
     memory = keep(library().SGE(0, 0, 0))
     request = keep(library().SendWR(opcode=opcode, num_sge=1, sg=[memory], **options))
     request.sg_list = memory  # the constructor took a copy

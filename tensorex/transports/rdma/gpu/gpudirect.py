@@ -1,6 +1,6 @@
-"""Which NIC serves each GPU, and whether it can reach it. Nothing runs until a GPU is named.
+"""Whether a NIC can reach a GPU. Nothing runs until a GPU is named.
 
-A trial decides the second question: the NIC reads a pattern from the GPU, and another into it.
+A trial decides: the NIC reads a pattern from the GPU, and another into it.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.spans import Registration, access_for, pair_up
 from tensorex.transports.rdma.device.verbs import ReadColumns
 from tensorex.transports.rdma.gpu.registry import METHODS, GpuRegistry, Method
-from tensorex.transports.rdma.reads import ReadQueue, Reads
+from tensorex.transports.rdma.paths.reads import BusyQueues, ReadQueue, Reads
 from tensorex.transports.rdma.registration.quotas import Quotas
 from tensorex.transports.rdma.registration.registry import register_host
 
@@ -50,23 +50,18 @@ class GpuDirect:
     ) -> None:
         self._devices, self._quotas = devices, quotas
         self._counters, self._allocator = counters, allocator
-        self._nearest: dict[int, int] = {}
         # By GPU and device. A registry is None if its trial failed.
         self._registries: dict[tuple[int, int], GpuRegistry | None] = {}
         self._trials: dict[tuple[int, int], asyncio.Task[None]] = {}
-        self._tasks = Tasks()
+        self._tasks, self._turns = Tasks(), asyncio.Lock()
         self._closed = False
-
-    async def nearest_device(self, gpu: int) -> int:
-        if gpu not in self._nearest:
-            await load()
-            self._nearest[gpu] = await waiters.run(lambda: self._find_nearest(gpu))
-        return self._nearest[gpu]
 
     async def registry(self, gpu: int, device: int, *, writing: bool) -> GpuRegistry:
         """Raises NeedsStagingError unless a trial has shown that the device reaches the GPU."""
         if self._closed:
             raise TransportError("the transport was stopped")
+        if not self._devices[device].settings.gpudirect:
+            raise NeedsStagingError("RDMA_GPUDIRECT is 0")
         pair = gpu, device
         if pair not in self._registries:
             first = pair not in self._trials
@@ -86,30 +81,22 @@ class GpuDirect:
         for registry in filter(None, self._registries.values()):
             registry.close()
 
-    def _find_nearest(self, gpu: int) -> int:
-        # A port of the other kind than the default is on another network.
-        infiniband = self._devices[0].port.infiniband
-        numbers = {
-            device.name: number
-            for number, device in enumerate(self._devices)
-            if device.port.infiniband == infiniband
-        }
-        return numbers[topology.nearest_nic(topology.SYSFS, cuda().pci_bus_id(gpu), list(numbers))]
-
     async def _try(self, gpu: int, number: int, *, first: bool) -> None:
         device = self._devices[number]
         try:
+            await load()
+            device.current_port()
             method = await working_method(device, gpu, self._allocator)
         except TensorexError as error:
-            # A full GPU proves nothing: stage for now, and try again with the next transfer.
+            # A full GPU or a port that is down proves nothing: try again with the next transfer.
             if first:
                 log.info("GPUDirect cannot be tried on cuda:%d yet: %s", gpu, error)
             return
         registry = None
         if method is not None:
-            aperture = topology.aperture_bytes(topology.SYSFS, cuda().pci_bus_id(gpu))
+            aperture = topology.aperture_bytes(cuda().pci_bus_id(gpu))
             quota = self._quotas.of_gpu(gpu, aperture or sys.maxsize)
-            registry = GpuRegistry(device, gpu, method, quota, self._counters)
+            registry = GpuRegistry(device, gpu, method, quota, self._counters, self._turns)
         self._registries[gpu, number] = registry
 
 
@@ -166,7 +153,7 @@ async def _exchange_patterns(
         host_side = register_host(device, here.address, here.nbytes, access)
         opened.callback(host_side.close)
         holder = opened.enter_context(closing(QueuePair(device)))
-        queue = opened.enter_context(closing(ReadQueue(device, Counters())))
+        queue = opened.enter_context(closing(ReadQueue(device, Counters(), BusyQueues())))
         holder.connect(queue.address)  # a loopback
         queue.connect(holder.address)
 

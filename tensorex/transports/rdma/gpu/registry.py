@@ -59,7 +59,10 @@ async def _dma_buf(gpu: int, address: int, nbytes: int) -> AsyncIterator[Registe
 
     def register(fd: int, device: Device, access: int) -> Registration:
         with verbs.attempting(f"register a dma-buf of {format_size(nbytes)} with {device.name}"):
-            handle = verbs.library().DmaBufMR(device.domain, nbytes, access, fd, offset)
+            try:
+                handle = verbs.library().DmaBufMR(device.domain, nbytes, access, fd, offset)
+            except TypeError:
+                raise TransportError("pyverbs takes a dma-buf only from release 44") from None
         return Registration(handle, origin, access)
 
     with ExitStack() as exported:  # a registration has its own reference to the dma-buf
@@ -89,9 +92,15 @@ METHODS = (
 
 class GpuRegistry(BaseRegistry[DeviceAllocation]):
     def __init__(
-        self, device: Device, gpu: int, method: Method, quota: Quota, counters: Counters
+        self,
+        device: Device,
+        gpu: int,
+        method: Method,
+        quota: Quota,
+        counters: Counters,
+        turns: asyncio.Lock,
     ) -> None:
-        super().__init__(device, counters, quota, GRANULE_BYTES)
+        super().__init__(device, counters, quota, GRANULE_BYTES, turns)
         self._gpu, self._method = gpu, method
         self._cache: dict[_Granule, Pin] = {}
         self._census: asyncio.TimerHandle | None = None

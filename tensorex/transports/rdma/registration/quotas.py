@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tensorex.concurrency import resolve
 from tensorex.errors import TransportError
-from tensorex.memory.staging import BUFFERS, READ_WINDOW_BYTES
+from tensorex.memory.staging import BUFFER_BYTES, BUFFERS, READ_WINDOW_BYTES
 from tensorex.threads import call_on
 from tensorex.transports.rdma.device.limits import describe_limit, lockable_bytes
 from tensorex.transports.rdma.device.spans import Registration
@@ -34,6 +34,7 @@ class Pin:
     quota: Quota
     on_close: Callable[[Pin], None]
     on_retire: Callable[[], object] = lambda: None  # its cache must not hand it out again
+    is_shared: Callable[[], bool] = lambda: False  # a fork leaves its pages where they are
     users: int = 1  # at first, the transfer that made it
     retired: bool = False
 
@@ -66,6 +67,11 @@ class Quota:
     def has_room(self, cost: int, count: int) -> bool:
         """Whether some more registrations fit with no eviction."""
         return self._used + cost <= self.capacity and len(self._pins) + count <= MAX_REGISTRATIONS
+
+    def could_hold(self, cost: int, count: int) -> bool:
+        """Whether they would fit once the idle ones had been evicted."""
+        idle_cost = sum(pin.cost for pin in self._idle)
+        return self.has_room(cost - idle_cost, count - len(self._idle))
 
     def make_room(self, cost: int) -> bool:
         while not self.has_room(cost, 1):
@@ -100,8 +106,8 @@ class Quota:
         if not pin.users:
             self.close(pin)
 
-    def retire_all(self) -> None:
-        for pin in list(self._pins):
+    def retire_private(self) -> None:
+        for pin in [pin for pin in self._pins if not pin.is_shared()]:
             self.retire(pin)
 
     def evict_idle(self) -> None:
@@ -138,12 +144,14 @@ class Quotas:
 
     def __init__(self, limit: int) -> None:
         quarter = limit // 4  # the last one is left to the device's queues and to other libraries
-        staging = min(quarter, BUFFERS * READ_WINDOW_BYTES)
+        # Where there is plenty, every buffer can stay registered with every device.
+        staging = min(quarter, max(BUFFERS * READ_WINDOW_BYTES, quarter // 16))
         pages = staging // _WINDOWS_IN_SHARE // mmap.PAGESIZE
         if pages == 0:
             raise TransportError(f"too little memory can be registered: {describe_limit()}")
-        # The largest registration, and so the largest window.
         self.granule_bytes = min(READ_WINDOW_BYTES, pages * mmap.PAGESIZE)
+        granules = min(BUFFER_BYTES, pages * mmap.PAGESIZE) // self.granule_bytes
+        self.window_bytes = granules * self.granule_bytes  # the largest that can be staged
         self.direct = Quota(3 * quarter - 2 * staging)  # for tensors, where they lie
         self.outbound, self.inbound = Quota(staging), Quota(staging)
         self._gpus: dict[int, Quota] = {}
@@ -169,11 +177,22 @@ def process_quotas() -> Quotas:
 
 
 def _before_fork() -> None:
-    """Unpin tensors. Newer kernels would copy every pinned page for the child, and older ones
-    could give the parent new pages while the device kept reading the old."""
+    """Unpin private memory. Newer kernels would copy every pinned page for the child, and older
+    ones could give the parent new pages while the device kept reading the old."""
     lock.acquire()
+    _retire_private()
+
+
+def _in_parent() -> None:
+    try:
+        _retire_private()  # the slabs that hold results have become private meanwhile
+    finally:
+        lock.release()
+
+
+def _retire_private() -> None:
     for quotas in _by_limit.values():
-        quotas.direct.retire_all()
+        quotas.direct.retire_private()
 
 
 def _in_child() -> None:
@@ -181,4 +200,4 @@ def _in_child() -> None:
     lock.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

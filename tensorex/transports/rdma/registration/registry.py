@@ -11,16 +11,16 @@ import errno
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeAlias
 
 from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Allocation, Region, total_size
-from tensorex.memory.slabs import on_death
+from tensorex.memory.slabs import SharedSlab, on_death
 from tensorex.memory.staging import StagingBlock
-from tensorex.quantities import KIB, format_size
+from tensorex.quantities import KIB, MIB, format_size
 from tensorex.threads import call_on
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
@@ -37,6 +37,7 @@ FEW_TINY = 8  # up to this many tiny allocations are never worth the round trips
 MANY_TINY = 512  # more are always staged, though their large neighbours are not
 # A transfer may evict registrations if it then registers at most this many times its own bytes.
 MAX_OVERREACH = 2
+STRIPE_BYTES = 24 * MIB  # the last stripe of a read may be a little short
 
 HostGranule: TypeAlias = Granule[Allocation]
 
@@ -45,9 +46,15 @@ class BaseRegistry(ABC, Generic[A]):
     """Owns the registrations that it makes with one device, until they or it are closed."""
 
     def __init__(
-        self, device: Device, counters: Counters, quota: Quota, granule_bytes: int
+        self,
+        device: Device,
+        counters: Counters,
+        quota: Quota,
+        granule_bytes: int,
+        turns: asyncio.Lock,
     ) -> None:
-        """`quota` is for tensors that are registered where they lie."""
+        """`quota` is for tensors that are registered where they lie. Registries share `turns`."""
+        self._turns = turns
         self.device, self._counters = device, counters
         self._quota, self._granule_bytes = quota, granule_bytes
         self._pins: dict[int, Pin] = {}  # by local key; also those retired but still in use
@@ -68,7 +75,8 @@ class BaseRegistry(ABC, Generic[A]):
         spans: list[Span] = []
         try:
             if not held:
-                await self._hold(held, granules, regions, writing, local)
+                async with self._turn(regions):
+                    await self._hold(held, granules, regions, writing, local)
             for pin, (_, address, nbytes) in zip(held, cuts, strict=True):
                 append_span(spans, pin.registration.span(address, nbytes, local=local))
             yield spans
@@ -87,10 +95,19 @@ class BaseRegistry(ABC, Generic[A]):
             if not held:
                 if any(region.is_scattered for region in regions):
                     self._check_settles(cuts.granules, total_size(regions))
-                await self._hold(held, cuts.granules, regions, writing, local)
+                async with self._turn(regions):
+                    await self._hold(held, cuts.granules, regions, writing, local)
             yield [cuts.table([pin.registration for pin in held], local=local)]
         finally:
             _release(held)
+
+    def _turn(self, regions: Sequence[Region]) -> AbstractAsyncContextManager[None]:
+        """Stripes are registered one after another, so that the first is read meanwhile.
+
+        Anything smaller goes in between. So does a staging buffer, which may wait for room.
+        """
+        is_stripe = total_size(regions) >= STRIPE_BYTES and not _are_staged(regions)
+        return self._turns if is_stripe else nullcontext()
 
     @abstractmethod
     def _allocations_of(self, regions: Sequence[Region]) -> list[A]:
@@ -158,6 +175,10 @@ class BaseRegistry(ABC, Generic[A]):
             raise TransportError("the transport was stopped")
 
 
+def _are_staged(regions: Sequence[Region]) -> bool:
+    return all(isinstance(region.owner, StagingBlock) for region in regions)
+
+
 def _release(pins: list[Pin]) -> None:
     with lock:
         for pin in pins:
@@ -216,6 +237,10 @@ def _allocation_of(region: Region) -> Allocation:
     return Allocation(Transient(), start, region.nbytes)
 
 
+def _is_shared(anchor: weakref.ref[object]) -> bool:
+    return isinstance(slab := anchor(), SharedSlab) and not slab.is_private
+
+
 @dataclass(eq=False)
 class _CachedAllocation:
     key: int
@@ -249,6 +274,7 @@ class Cache:
             self._entries[entry.key] = entry
         entry.pins[granule.address] = pin
         pin.on_retire = partial(self._remove, entry, granule.address)
+        pin.is_shared = partial(_is_shared, entry.anchor)
 
     def _remove(self, entry: _CachedAllocation, address: int) -> None:
         del entry.pins[address]
@@ -286,8 +312,9 @@ class Registry(BaseRegistry[Allocation]):
         register: Callable[[Device, int, int, int], Registration],
         quotas: Quotas,
         counters: Counters,
+        turns: asyncio.Lock,
     ) -> None:
-        super().__init__(device, counters, quotas.direct, quotas.granule_bytes)
+        super().__init__(device, counters, quotas.direct, quotas.granule_bytes, turns)
         self._register, self._quotas = register, quotas
         self._cache = Cache()
 
@@ -309,18 +336,12 @@ class Registry(BaseRegistry[Allocation]):
         writing: bool,
         local: bool,
     ) -> None:
-        staged = all(isinstance(region.owner, StagingBlock) for region in regions)
-        if not staged:
-            self._check_worthwhile(granules, total_size(regions))
-        elif len(granules) > 1:  # waiting for room for one while holding another could deadlock
-            raise TransportError("the window is larger than the two ends agreed")
+        if _are_staged(regions):
+            return await self._hold_staged(held, granules, writing, local)
+        self._check_worthwhile(granules, total_size(regions))
         for granule in granules:
             known = self._counters.registrations
-            if staged:
-                pin = await self._pin_staged(granule, writing, local)
-            else:
-                pin = self._pin_direct(granule, local)
-            held.append(pin)
+            held.append(pin := self._pin_direct(granule, local))
             if writing and not pin.registration.writable:
                 raise NeedsStagingError("the device may not write to this memory")
             if self._counters.registrations != known:
@@ -354,15 +375,27 @@ class Registry(BaseRegistry[Allocation]):
                 quota.retire(pin)
             return pin
 
-    async def _pin_staged(self, granule: HostGranule, writing: bool, local: bool) -> Pin:
+    async def _hold_staged(
+        self, held: list[Pin], granules: list[HostGranule], writing: bool, local: bool
+    ) -> None:
+        """All or none, because waiting for room for one while holding another could deadlock."""
         quota = self._quotas.inbound if writing else self._quotas.outbound
+        cost = sum(pinned_size(granule.address, granule.nbytes) for granule in granules)
+        if cost > quota.capacity:
+            raise TransportError("the window is larger than the two ends agreed")
         while True:
             with lock:
                 self._check_open()
                 try:
-                    if pin := self._pin(granule, local, quota, self._quotas):
-                        return pin
+                    if quota.could_hold(cost, len(granules)):
+                        for granule in granules:
+                            pin = self._pin(granule, local, quota, self._quotas)
+                            assert pin is not None
+                            held.append(pin)
+                        return
                 except TransportError as error:
+                    _release(held)
+                    held.clear()
                     if verbs.errno_of(error) != errno.ENOMEM or not quota.busy:
                         raise
                 released = quota.next_release()

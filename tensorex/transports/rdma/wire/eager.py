@@ -44,13 +44,13 @@ PAUSE_SECONDS = 60.0  # without eager data, after either end could not register 
 
 
 class RdmaContext(NamedTuple):
-    """What the wires of one transport share."""
+    """What the wires on one device share."""
 
     allocator: Allocator
     counters: Counters
     exposed: Registry  # of the memory that wires bind memory windows to
-    # Keeps memory registered for this end to write from, and says with which device.
-    sources: Callable[[Sequence[Region]], AbstractAsyncContextManager[tuple[int, list[Span]]]]
+    # Keeps memory registered for this end to write from.
+    sources: Callable[[Sequence[Region]], AbstractAsyncContextManager[list[Span]]]
     quota_bytes: int  # how much of both kinds can be registered at once
     serves_gpus: bool  # no other device can be nearer to a GPU
 
@@ -88,6 +88,7 @@ class TensorBuffers:
         buffer = self._take_oldest()
         if not 0 < nbytes <= buffer.nbytes:
             raise TransportError(f"the peer wrote {nbytes} bytes to a buffer of {buffer.nbytes}")
+        self._context.exposed.device.bytes_received += nbytes
         if nbytes * OVERSIZE > self._size:
             self._much_smaller.clear()
         else:
@@ -262,7 +263,7 @@ class EagerSender:
         placed, fence = _placed(regions), regions[0].fence
         check_open(fence)
         async with AsyncExitStack() as registered:
-            _, sources = await registered.enter_async_context(
+            sources = await registered.enter_async_context(
                 self._context.sources([part for _, part in placed])
             )
             await self._wait_for_buffer(nbytes)

@@ -24,7 +24,9 @@ from tensorex.memory.slabs import Block, SharedSlab
 from tensorex.quantities import KIB, MIB
 from tensorex.transports.base import ControlChannel, holds, unpack
 from tensorex.transports.rdma.device.limits import describe_limit
+from tensorex.transports.rdma.device.queues import find_route
 from tensorex.transports.rdma.device.spans import Span, from_options, remote_span
+from tensorex.transports.rdma.paths.matching import DevicePair
 from tensorex.transports.rdma.wire.eager import (
     MAX_EAGER_BYTES,
     EagerSender,
@@ -53,7 +55,7 @@ class RdmaWire(Wire):
 
     def __init__(self, context: RdmaContext) -> None:
         """It can be used only after `connect`."""
-        self._context = context
+        self.context = context
         self.queue = WriteQueue(
             context.exposed.device, context.counters, RECEIVES, self._on_words, self._on_failure
         )
@@ -75,8 +77,8 @@ class RdmaWire(Wire):
             self.queue, outgoing.region.slice(0, nbytes), outgoing.span, remote
         )
         self._ring_reader = RingReader(self.queue, incoming.slice(0, nbytes), self._ring_writer)
-        self._sender = EagerSender(self._context, self._ring_writer, self.queue.fail)
-        self._buffers = TensorBuffers(self._context, self._ring_writer, self.windows)
+        self._sender = EagerSender(self.context, self._ring_writer, self.queue.fail)
+        self._buffers = TensorBuffers(self.context, self._ring_writer, self.windows)
         self._carries_eager_data = own.cargo and peer.cargo
         self._tasks = [self._sender.task, self._buffers.task]
         for part in (self._ring_writer, self._sender, self._buffers):
@@ -190,9 +192,10 @@ class _WireEnd(NamedTuple):
     end: RdmaWireEnd
 
     async def connect(self, peer: RdmaWireEnd) -> None:
-        self.wire.queue.check_open()
         if peer.ring_bytes not in RING_SIZES:
             raise TransportError(f"the peer's message buffer has {peer.ring_bytes} bytes")
+        await find_route(self.wire.context.exposed.device, peer.address)
+        self.wire.queue.check_open()
         self.wire.connect(self.incoming, self.outgoing, self.end, peer)
         # Bound twice, to prove that the device can reuse a memory window, as tensor buffers do.
         # It is awaited since the peer may write as soon as this end's answer reaches it.
@@ -203,15 +206,18 @@ class _WireEnd(NamedTuple):
 
 
 class Handshake:
-    def __init__(self, control: ControlChannel, context: RdmaContext) -> None:
-        self._control, self._context = control, context
-        self._wires: list[RdmaWire] = []
+    def __init__(self, control: ControlChannel, contexts: Sequence[RdmaContext]) -> None:
+        """There is a context for each device."""
+        self._control, self._contexts = control, contexts
+        self._wires: dict[RdmaWire, DevicePair | None] = {}  # with its path, if this end dialled
         self._untried: tuple[RdmaWire | None, bool] = None, False  # and whether it is connected
         self._stopped = False
 
-    async def dial(self) -> RdmaWire:
-        with self._new_wire() as wire:
+    async def dial(self, devices: DevicePair) -> RdmaWire:
+        with self._new_wire(devices.reader) as wire:
+            self._wires[wire] = devices
             own = await self._prepare(wire)
+            own.end.answerer_device = devices.holder
             try:
                 await own.connect(unpack(await self._control.ask(own.end), RdmaWireEnd))
                 await wire.queue.complete(NOTHING)  # its acknowledgement proves both directions
@@ -237,12 +243,17 @@ class Handshake:
         if holds(question, RdmaWireTrial):
             return None
         peer = unpack(question, RdmaWireEnd)
-        with self._new_wire() as wire:
+        with self._new_wire(peer.answerer_device) as wire:
             self._untried = wire, False
             own = await self._prepare(wire)
             await own.connect(peer)
             self._untried = wire, True
             return own.end
+
+    def break_wires(self, devices: DevicePair, reason: str) -> None:
+        for wire, path in self._wires.items():
+            if path == devices:
+                wire.queue.fail(reason)
 
     async def stop(self) -> None:
         self._stopped = True
@@ -250,12 +261,15 @@ class Handshake:
             await wire.stop()
 
     @contextmanager
-    def _new_wire(self) -> Iterator[RdmaWire]:
+    def _new_wire(self, device: int) -> Iterator[RdmaWire]:
         """A wire that is closed if the `with` block fails."""
         if self._stopped:
             raise TransportError("the connection was closed")
-        wire = RdmaWire(self._context)
-        self._wires = [*(each for each in self._wires if each.queue.failure is None), wire]
+        if device >= len(self._contexts):
+            raise TransportError(f"there is no RDMA device number {device}")
+        wire = RdmaWire(self._contexts[device])
+        sound = {each: path for each, path in self._wires.items() if each.queue.failure is None}
+        self._wires = sound | {wire: None}
         try:
             yield wire
         except BaseException:
@@ -263,14 +277,14 @@ class Handshake:
             raise
 
     async def _prepare(self, wire: RdmaWire) -> _WireEnd:
-        context, enter = self._context, wire.resources.enter_async_context
+        context, enter = wire.context, wire.resources.enter_async_context
         fitting = [size for size in RING_SIZES if 2 * size * WIRES_IN_QUOTA <= context.quota_bytes]
         if not fitting:
             raise TransportError(f"there is no room for message buffers: {describe_limit()}")
         try:
             incoming, outgoing = _new_ring(fitting[-1]), _new_ring(fitting[-1])
             exposed = await enter(context.exposed.registered([incoming], writing=True, local=True))
-            _, (local,) = await enter(context.sources([outgoing]))
+            (local,) = await enter(context.sources([outgoing]))
         except (NeedsStagingError, ResourceExhaustedError) as error:
             raise TransportError(f"there is no room for message buffers: {error}") from None
         access = wire.windows.reserve(exposed)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import time
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,15 +17,23 @@ from tensorex.quantities import MIB
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
 from tensorex.transports.rdma.device.queues import QueuePair
-from tensorex.transports.rdma.device.verbs import ReadColumns
+from tensorex.transports.rdma.device.verbs import Handle, ReadColumns
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 BATCH_BYTES = 8 * MIB  # posted with one call, and answered by one completion
-# About a millisecond of the fastest links, which covers a late turn of the event loop. It is also
-# the most that a small transfer waits behind a large one.
-IN_FLIGHT_BYTES = 64 * MIB
+# Beside a busy thread the loop waits 5 ms for the GIL, and may do so several times in one turn.
+IN_FLIGHT_SECONDS = 0.02  # at the link's rate
+LEAST_IN_FLIGHT_BYTES = 64 * MIB
+_BYTES_IN_GIGABIT = 125_000_000
+_SWEEP_SECONDS = 0.002
 # A READ whose target goes away half way may never complete, nor fail.
 STALL_SECONDS = 30.0
+_TRIAL_RESENDS, _LEAST_TRIAL_SECONDS = 3, 3.0
+_EMPTY_READ = ReadColumns((0,), (0,), (0,), (0,), (0,))
+
+
+class PathError(TransportError):
+    """A connection broke or could not be made, which is no fault of the value's."""
 
 
 class Reads:
@@ -59,7 +69,7 @@ class Reads:
 @dataclass(eq=False)
 class _Transfer:
     unposted: Reads
-    ended: asyncio.Future[str | None]  # with the reason, if it failed
+    ended: asyncio.Future[TransportError | None]
     batches: int = 0  # in flight
 
 
@@ -71,20 +81,40 @@ class _Batch(NamedTuple):
     nbytes: int
 
 
+class BusyQueues:
+    """Those of one transport that have READs in flight.
+
+    The loop takes the GIL anew for each descriptor that is ready. So that a queue does not wait for
+    that once for each of the others, whichever is woken first serves them all.
+    """
+
+    def __init__(self) -> None:
+        self.members: set[ReadQueue] = set()
+        self._swept = 0.0
+
+    def sweep(self) -> None:
+        if len(self.members) > 1 and time.monotonic() > self._swept + _SWEEP_SECONDS:
+            for queue in list(self.members):
+                queue.poll()
+            self._swept = time.monotonic()
+
+
 class ReadQueue:
     """The reading end of a connection. Transfers take turns, a batch at a time."""
 
-    def __init__(self, device: Device, counters: Counters) -> None:
-        self._counters = counters
+    def __init__(self, device: Device, counters: Counters, busy: BusyQueues) -> None:
+        self._device, self._counters, self._busy = device, counters, busy
         self._loop = asyncio.get_running_loop()
-        self._pair = QueuePair(device, self._collect)
+        self._pair = QueuePair(device, self._on_ready)
         self.address = self._pair.address
         self.closed = False
         self._transfers: set[_Transfer] = set()
         self._turns: deque[_Transfer] = deque()  # those with READs to post
         self._posted: deque[_Batch] = deque()
         self._labels = itertools.count()
-        self._free_slots, self._free_bytes = device.queue_depth, IN_FLIGHT_BYTES
+        in_flight = int(IN_FLIGHT_SECONDS * device.nic.rate * _BYTES_IN_GIGABIT)
+        self._free_bytes = max(in_flight, LEAST_IN_FLIGHT_BYTES)
+        self._free_slots = device.queue_depth
         # Half the queue at most, so that one batch runs while another is replaced.
         self._batch_slots = min(verbs.CHAIN_LENGTH, max(1, device.queue_depth // 2))
         self._timeout = max(STALL_SECONDS, 2 * device.settings.retry_seconds)
@@ -95,6 +125,13 @@ class ReadQueue:
         self._pair.connect(peer)
         self._batch_bytes = min(BATCH_BYTES, self.address.max_message, peer.max_message)
         self._counters.connections += 1
+
+    async def try_peer(self) -> None:
+        """Raises unless the peer's device answers. Some devices would go on asking for ever."""
+        usual, resend = self._timeout, self._device.settings.resend_seconds
+        self._timeout = min(usual, max(_TRIAL_RESENDS * resend, _LEAST_TRIAL_SECONDS))
+        await self.run(Reads(_EMPTY_READ))
+        self._timeout = usual
 
     async def run(self, reads: Reads) -> None:
         """Do READs, and take them off `reads`. None is under way once this has ended.
@@ -116,7 +153,7 @@ class ReadQueue:
         finally:
             self._transfers.discard(transfer)
         if failure is not None:
-            raise TransportError(failure)
+            raise failure.reworded()
 
     def close(self, failure: str | None = None) -> None:
         """Stop every READ. The transfers fail if there is a `failure`, and else may resume."""
@@ -131,8 +168,12 @@ class ReadQueue:
             batch.transfer.unposted.position = batch.position
             batch.transfer.batches -= 1
         self._turns.clear()
+        self._busy.members.discard(self)
         for transfer in self._transfers:
-            resolve(transfer.ended, failure)
+            resolve(transfer.ended, None if failure is None else PathError(failure))
+
+    def poll(self) -> None:
+        self._collect(self._pair.completions.poll)
 
     def _post(self) -> None:
         while self._turns and self._free_slots >= self._batch_slots and self._free_bytes > 0:
@@ -147,12 +188,16 @@ class ReadQueue:
                 self._turns.append(transfer)
             if not self._posted:
                 self._progressed = self._loop.time()
+                self._busy.members.add(self)
             self._posted.append(batch)
             self._account(batch, 1)
-            self._counters.work_requests += batch.slots
             try:
                 with verbs.attempting("post a READ"):
-                    verbs.post_reads(self._pair.handle, reads, batch.label)
+                    if batch.nbytes:
+                        self._counters.work_requests += batch.slots
+                        verbs.post_reads(self._pair.handle, reads, batch.label)
+                    else:
+                        verbs.post_empty_read(self._pair.handle, batch.label)
             except TransportError as error:
                 self.close(str(error))
         if self._posted and self._watchdog is None:
@@ -163,20 +208,27 @@ class ReadQueue:
         self._free_slots -= change * batch.slots
         self._free_bytes -= change * batch.nbytes
 
-    def _collect(self) -> None:
+    def _on_ready(self) -> None:
+        self._collect(self._pair.completions.take)
+        self._busy.sweep()
+
+    def _collect(self, take: Callable[[], list[Handle]]) -> None:
         try:
-            completions = self._pair.completions.take()
+            completions = take()
         except TransportError as error:
             return self.close(str(error))
         for completion in completions:
-            self._counters.completions += 1
             if completion.status != verbs.IBV_WC_SUCCESS:
                 return self._fail(completion.wr_id, completion.status)
             batch = self._posted.popleft()
             self._account(batch, -1)
+            self._counters.completions += bool(batch.nbytes)
+            self._device.bytes_received += batch.nbytes
             self._progressed = self._loop.time()
             if not batch.transfer.batches and not batch.transfer.unposted:
                 resolve(batch.transfer.ended, None)
+        if not self._posted:
+            self._busy.members.discard(self)
         self._post()
 
     def _fail(self, label: int, status: int) -> None:
@@ -186,13 +238,12 @@ class ReadQueue:
         # The holder withdrew one offer, which is no fault of the other transfers.
         culprits = [batch for batch in self._posted if batch.label == label]
         for batch in culprits or self._posted:
-            resolve(batch.transfer.ended, failure)
+            resolve(batch.transfer.ended, TransportError(failure))
         self.close()
 
     def _watch(self) -> None:
         self._watchdog = None
-        self._collect()  # a loop that was blocked may have completions waiting
+        self.poll()  # a loop that was blocked may have completions waiting
         if self._posted and self._loop.time() - self._progressed > self._timeout:
-            self.close(
-                f"a READ from {self._pair.peer_name} made no progress for {self._timeout:g} s"
-            )
+            read = f"a READ from {self._pair.peer_name} on {self._device.name}"
+            self.close(f"{read} made no progress for {self._timeout:.3g} s")

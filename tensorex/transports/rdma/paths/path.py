@@ -1,0 +1,146 @@
+"""One path: its connections, its trial, and when it is worth another after a failure."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from tensorex.errors import TensorexError, TransportError
+from tensorex.quantities import MIB
+from tensorex.transports.open_files import check_spare_files
+from tensorex.transports.rdma.device.devices import MAX_DEVICES, Device
+from tensorex.transports.rdma.device.queues import find_route
+from tensorex.transports.rdma.device.verbs import ReadColumns
+from tensorex.transports.rdma.paths.matching import DevicePair
+from tensorex.transports.rdma.paths.reads import PathError, ReadQueue, Reads
+from tensorex.v1.rdma_pb2 import RdmaAddress, RdmaConnect
+
+# Small reads have the first connection to themselves, so that they wait behind no large one.
+# Large ones take the other two, since one connection does not fill the fastest NICs.
+SMALL_READ_BYTES = 8 * MIB
+_SMALL, _LARGE = 0, (1, 2)
+RETRY_SECONDS = 10.0
+_MOST_DOUBLINGS = 6
+OVERDUE_SECONDS = 0.25  # a sound path answers in microseconds, so other trials may then begin
+
+
+class PathContext(NamedTuple):
+    """What a path needs of its manager."""
+
+    new_queue: Callable[[Device], ReadQueue]
+    ask: Callable[[RdmaConnect], Awaitable[RdmaAddress]]
+    on_change: Callable[[Path], None]  # it works, has failed, or its trial is overdue
+
+
+class Path:
+    def __init__(self, devices: DevicePair, device: Device, context: PathContext) -> None:
+        self.devices, self.device, self._context = devices, device, context
+        self.works = False
+        self.failure: str | None = None
+        self.failed_at = -math.inf
+        self.is_on_trial = self.is_overdue = False
+        self.is_newly_broken = False  # until someone has logged it
+        self._breaks = 0  # in a row, each after a trial that passed
+        self._queues: dict[int, ReadQueue] = {}
+        self._reads = dict.fromkeys((_SMALL, *_LARGE), 0)  # under way on each connection
+        self._connecting = {number: asyncio.Lock() for number in self._reads}
+
+    @property
+    def is_due(self) -> bool:
+        """A path may pass its trial and yet lose full packets, and each break stalls a transfer."""
+        doublings = min(max(self._breaks - 1, 0), _MOST_DOUBLINGS)
+        return time.monotonic() > self.failed_at + RETRY_SECONDS * (1 << doublings)
+
+    async def run_trial(self, *, is_extra: bool) -> None:
+        """The caller has set `is_on_trial`. `is_extra` says that another path works."""
+        overdue = None
+        try:
+            if is_extra:
+                check_spare_files()
+            queue = await self._connected(_SMALL)
+            overdue = asyncio.get_running_loop().call_later(OVERDUE_SECONDS, self._fall_overdue)
+            await queue.try_peer()
+        except Exception as error:
+            self._fail(str(error))
+            if not isinstance(error, TensorexError | OSError):
+                raise
+        else:
+            self.works, self.failure, self.is_newly_broken = True, None, False
+        finally:
+            if overdue is not None:
+                overdue.cancel()
+            self.is_on_trial = self.is_overdue = False
+            self._context.on_change(self)
+
+    async def read(self, columns: ReadColumns, nbytes: int) -> None:
+        """Raises PathError if another path might do better. No READ outlasts the call."""
+        number = _SMALL if nbytes <= SMALL_READ_BYTES else min(_LARGE, key=self._reads.__getitem__)
+        self._reads[number] += 1
+        try:
+            reads = Reads(columns)
+            while reads:
+                if not self.works:
+                    raise PathError(self.failure)
+                await (await self._connected(number)).run(reads)
+            self._breaks = 0
+        except PathError as error:
+            if self.works:
+                self._breaks, self.is_newly_broken = self._breaks + 1, True
+                self._fail(str(error))
+                self._context.on_change(self)
+            raise
+        finally:
+            self._reads[number] -= 1
+
+    def close(self, reason: str) -> None:
+        self.works, self.failure = False, reason
+        while self._queues:
+            self._queues.popitem()[1].close(reason)
+
+    def _fail(self, reason: str) -> None:
+        self.failed_at = time.monotonic()
+        self.close(reason)
+
+    def _fall_overdue(self) -> None:
+        self.is_overdue = True
+        self._context.on_change(self)
+
+    async def _connected(self, number: int) -> ReadQueue:
+        """A connection, which is made anew if it has been closed."""
+        async with self._connecting[number]:
+            if (queue := self._queues.get(number)) and not queue.closed:
+                return queue
+            if not (self.works or (self.is_on_trial and number == _SMALL)):
+                raise PathError(self.failure)
+            try:
+                if number != _SMALL:
+                    check_spare_files()
+                queue = self._queues[number] = self._context.new_queue(self.device)
+            except TransportError as error:
+                if number == _SMALL or self.device.port is None:
+                    raise PathError(str(error)) from None
+            else:
+                return await self._connect(queue, number)
+        return await self._connected(_SMALL)  # this process has no room for another
+
+    async def _connect(self, queue: ReadQueue, number: int) -> ReadQueue:
+        question = RdmaConnect(
+            reader_device=self.devices.reader + number * MAX_DEVICES,
+            holder_device=self.devices.holder,
+            address=queue.address,
+        )
+        try:
+            peer = await self._context.ask(question)
+            await find_route(self.device, peer)
+            if queue.closed:
+                raise TransportError(self.failure or "the connection failed as it was being made")
+            queue.connect(peer)
+        except BaseException as error:
+            queue.close()
+            if isinstance(error, TransportError):
+                raise PathError(str(error)) from None
+            raise
+        return queue

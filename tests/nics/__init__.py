@@ -1,0 +1,1 @@
+"""RDMA on hosts with many NICs, which are made up. `tests/rdma` has the real verbs."""
