@@ -15,6 +15,10 @@ def _limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
+def _count_open() -> int:
+    return len(os.listdir("/proc/self/fd"))
+
+
 def check_free_files(count: int) -> None:
     try:
         with ExitStack() as stack:
@@ -29,8 +33,15 @@ def check_free_files(count: int) -> None:
 def check_spare_files() -> None:
     """Call this before opening a socket that only makes transfers faster."""
     limit = _limit()
-    if limit - len(os.listdir("/proc/self/fd")) < min(limit // 8, 128):
+    if limit - _count_open() < min(limit // 8, 128):
         raise TransportError(f"file descriptors are running out: raise `ulimit -n` above {limit}")
+
+
+def check_ample_files(taken: int) -> None:
+    """Call this before opening one more of some sockets that their transport can do without."""
+    limit = _limit()
+    if taken >= limit // 8 or _count_open() > limit // 2:
+        raise TransportError(f"file descriptors are scarce: raise `ulimit -n` above {limit}")
 
 
 def check_files_for(peers: int) -> None:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorex/v1/transport.proto\x12\x0btensorex.v1\"#\n\x07\x41\x63\x63\x65pts\x12\x12\n\ntransports\x18\x01 \x03(\tJ\x04\x08\x02\x10\x03\"\x1e\n\x0bGrpcOptions\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c\"5\n\x07TcpDial\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04wire\x18\x03 \x01(\x08\"\"\n\x0bTcpProgress\x12\x13\n\x0b\x62ytes_acked\x18\x01 \x01(\x04\"\x1c\n\nTcpOptions\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\"7\n\tLocalDial\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x0c\n\x04wire\x18\x03 \x01(\x08\"+\n\x07Pattern\x12\x0f\n\x07\x65xtents\x18\x01 \x01(\x0c\x12\x0f\n\x07origins\x18\x02 \x03(\x06\"G\n\nCmaOptions\x12\x11\n\taddresses\x18\x01 \x03(\x06\x12&\n\x08patterns\x18\x02 \x03(\x0b\x32\x14.tensorex.v1.Pattern\"\xd5\x01\n\nShmOptions\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\x12-\n\x06\x62locks\x18\x02 \x03(\x0b\x32\x1d.tensorex.v1.ShmOptions.Block\x12\x14\n\x0cpiece_blocks\x18\x03 \x03(\r\x12\x15\n\rpiece_offsets\x18\x04 \x03(\x04\x12&\n\x08patterns\x18\x05 \x03(\x0b\x32\x14.tensorex.v1.Pattern\x1a\x33\n\x05\x42lock\x12\x0c\n\x04slab\x18\x01 \x01(\x06\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"&\n\x06ShmMap\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\x12\x0c\n\x04slab\x18\x02 \x01(\x06\":\n\tShmBorrow\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\r\n\x05loans\x18\x03 \x03(\x04\"*\n\tShmReturn\x12\x0c\n\x04loan\x18\x01 \x01(\x04\x12\x0f\n\x07retired\x18\x02 \x01(\x08\"\x19\n\tShmForget\x12\x0c\n\x04slab\x18\x01 \x01(\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorex/v1/transport.proto\x12\x0btensorex.v1\"#\n\x07\x41\x63\x63\x65pts\x12\x12\n\ntransports\x18\x01 \x03(\tJ\x04\x08\x02\x10\x03\"\x1e\n\x0bGrpcOptions\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c\"D\n\x07TcpDial\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04wire\x18\x03 \x01(\x08\x12\r\n\x05\x65xtra\x18\x04 \x01(\x08\"\"\n\x0bTcpProgress\x12\x13\n\x0b\x62ytes_acked\x18\x01 \x01(\x04\"F\n\nTcpOptions\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\x12\x18\n\x0b\x63onnections\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_connections\"7\n\tLocalDial\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\x0c\n\x04wire\x18\x03 \x01(\x08\"+\n\x07Pattern\x12\x0f\n\x07\x65xtents\x18\x01 \x01(\x0c\x12\x0f\n\x07origins\x18\x02 \x03(\x06\"G\n\nCmaOptions\x12\x11\n\taddresses\x18\x01 \x03(\x06\x12&\n\x08patterns\x18\x02 \x03(\x0b\x32\x14.tensorex.v1.Pattern\"\xd5\x01\n\nShmOptions\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\x12-\n\x06\x62locks\x18\x02 \x03(\x0b\x32\x1d.tensorex.v1.ShmOptions.Block\x12\x14\n\x0cpiece_blocks\x18\x03 \x03(\r\x12\x15\n\rpiece_offsets\x18\x04 \x03(\x04\x12&\n\x08patterns\x18\x05 \x03(\x0b\x32\x14.tensorex.v1.Pattern\x1a\x33\n\x05\x42lock\x12\x0c\n\x04slab\x18\x01 \x01(\x06\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"&\n\x06ShmMap\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\x12\x0c\n\x04slab\x18\x02 \x01(\x06\":\n\tShmBorrow\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\r\n\x05loans\x18\x03 \x03(\x04\"*\n\tShmReturn\x12\x0c\n\x04loan\x18\x01 \x01(\x04\x12\x0f\n\x07retired\x18\x02 \x01(\x08\"\x19\n\tShmForget\x12\x0c\n\x04slab\x18\x01 \x01(\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,27 +36,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GRPCOPTIONS']._serialized_start=81
   _globals['_GRPCOPTIONS']._serialized_end=111
   _globals['_TCPDIAL']._serialized_start=113
-  _globals['_TCPDIAL']._serialized_end=166
-  _globals['_TCPPROGRESS']._serialized_start=168
-  _globals['_TCPPROGRESS']._serialized_end=202
-  _globals['_TCPOPTIONS']._serialized_start=204
-  _globals['_TCPOPTIONS']._serialized_end=232
-  _globals['_LOCALDIAL']._serialized_start=234
-  _globals['_LOCALDIAL']._serialized_end=289
-  _globals['_PATTERN']._serialized_start=291
-  _globals['_PATTERN']._serialized_end=334
-  _globals['_CMAOPTIONS']._serialized_start=336
-  _globals['_CMAOPTIONS']._serialized_end=407
-  _globals['_SHMOPTIONS']._serialized_start=410
-  _globals['_SHMOPTIONS']._serialized_end=623
-  _globals['_SHMOPTIONS_BLOCK']._serialized_start=572
-  _globals['_SHMOPTIONS_BLOCK']._serialized_end=623
-  _globals['_SHMMAP']._serialized_start=625
-  _globals['_SHMMAP']._serialized_end=663
-  _globals['_SHMBORROW']._serialized_start=665
-  _globals['_SHMBORROW']._serialized_end=723
-  _globals['_SHMRETURN']._serialized_start=725
-  _globals['_SHMRETURN']._serialized_end=767
-  _globals['_SHMFORGET']._serialized_start=769
-  _globals['_SHMFORGET']._serialized_end=794
+  _globals['_TCPDIAL']._serialized_end=181
+  _globals['_TCPPROGRESS']._serialized_start=183
+  _globals['_TCPPROGRESS']._serialized_end=217
+  _globals['_TCPOPTIONS']._serialized_start=219
+  _globals['_TCPOPTIONS']._serialized_end=289
+  _globals['_LOCALDIAL']._serialized_start=291
+  _globals['_LOCALDIAL']._serialized_end=346
+  _globals['_PATTERN']._serialized_start=348
+  _globals['_PATTERN']._serialized_end=391
+  _globals['_CMAOPTIONS']._serialized_start=393
+  _globals['_CMAOPTIONS']._serialized_end=464
+  _globals['_SHMOPTIONS']._serialized_start=467
+  _globals['_SHMOPTIONS']._serialized_end=680
+  _globals['_SHMOPTIONS_BLOCK']._serialized_start=629
+  _globals['_SHMOPTIONS_BLOCK']._serialized_end=680
+  _globals['_SHMMAP']._serialized_start=682
+  _globals['_SHMMAP']._serialized_end=720
+  _globals['_SHMBORROW']._serialized_start=722
+  _globals['_SHMBORROW']._serialized_end=780
+  _globals['_SHMRETURN']._serialized_start=782
+  _globals['_SHMRETURN']._serialized_end=824
+  _globals['_SHMFORGET']._serialized_start=826
+  _globals['_SHMFORGET']._serialized_end=851
 # @@protoc_insertion_point(module_scope)

@@ -19,14 +19,16 @@ class GrpcOptions(_message.Message):
     def __init__(self, content: _Optional[bytes] = ...) -> None: ...
 
 class TcpDial(_message.Message):
-    __slots__ = ("secret", "port", "wire")
+    __slots__ = ("secret", "port", "wire", "extra")
     SECRET_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     WIRE_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_FIELD_NUMBER: _ClassVar[int]
     secret: bytes
     port: int
     wire: bool
-    def __init__(self, secret: _Optional[bytes] = ..., port: _Optional[int] = ..., wire: bool = ...) -> None: ...
+    extra: bool
+    def __init__(self, secret: _Optional[bytes] = ..., port: _Optional[int] = ..., wire: bool = ..., extra: bool = ...) -> None: ...
 
 class TcpProgress(_message.Message):
     __slots__ = ("bytes_acked",)
@@ -35,10 +37,12 @@ class TcpProgress(_message.Message):
     def __init__(self, bytes_acked: _Optional[int] = ...) -> None: ...
 
 class TcpOptions(_message.Message):
-    __slots__ = ("ticket",)
+    __slots__ = ("ticket", "connections")
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
     ticket: int
-    def __init__(self, ticket: _Optional[int] = ...) -> None: ...
+    connections: int
+    def __init__(self, ticket: _Optional[int] = ..., connections: _Optional[int] = ...) -> None: ...
 
 class LocalDial(_message.Message):
     __slots__ = ("name", "secret", "wire")

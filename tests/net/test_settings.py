@@ -22,6 +22,9 @@ BAD_VALUES = [
     ("peers", "rollout=127.0.0.1:0"),
     ("peers", "rollout=127.0.0.1:1,rollout=127.0.0.1:2"),
     ("transports", "shm,pigeon"),
+    ("tcp_connections", "0"),
+    ("tcp_connections", "65"),
+    ("tcp_connections", "many"),
     ("memory", "lots"),
     ("memory", "0"),
     ("token", "two words"),
@@ -94,6 +97,12 @@ def test_a_bad_value_is_reported_with_its_setting_and_source(name, value, config
     assert f"`{name}` in {str(config)!r}" in complaint(config=config)
     monkeypatch.setenv(f"TENSOREX_{name.upper()}", value)
     assert f"TENSOREX_{name.upper()}" in complaint()
+
+
+@pytest.mark.parametrize("value", [True, 2.5, -1, [8]])
+def test_a_client_too_needs_a_whole_number_of_tcp_connections(value):
+    with pytest.raises(tx.InvalidArgumentError, match="a whole number from 1 to 64, not"):
+        tx.connect("127.0.0.1:1", tcp_connections=value)
 
 
 def test_a_misspelt_setting_gets_a_suggestion(config):

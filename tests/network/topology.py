@@ -1,12 +1,18 @@
 """Two hosts with a router between them. Faults are made in the router, unseen by either kernel."""
 
 import json
+import re
+import tempfile
 from contextlib import ExitStack
 
 from tests.namespaces import Namespace
 
 IPS = {"holder": "10.0.1.2", "reader": "10.0.2.2"}
 DATA_PORTS = range(7100, 7200)
+_FLOW_PORTS = range(40000, 40128)
+_DATA_FILTER = " or ".join(
+    f"( {end} >= :{DATA_PORTS[0]} and {end} <= :{DATA_PORTS[-1]} )" for end in ("sport", "dport")
+)
 
 
 class Network(ExitStack):
@@ -53,6 +59,27 @@ class Network(ExitStack):
     def unthrottle(self):
         self.router.run("tc qdisc del dev reader root")
 
+    def cap_each_flow(self, rate):
+        """As a cloud does, on the way to the reader. Each port that can dial has a class."""
+        for host in self.hosts.values():
+            with host.entered(), open("/proc/sys/net/ipv4/ip_local_port_range", "w") as ports:
+                ports.write(f"{_FLOW_PORTS[0]} {_FLOW_PORTS[-1]}")
+        with tempfile.NamedTemporaryFile("w") as batch:
+            print("qdisc add dev reader root handle 1: htb", file=batch)
+            for port in _FLOW_PORTS:
+                where, flow = "add dev reader parent 1:", f"1:{port:x}"
+                print(f"class {where} classid {flow} htb rate {rate} quantum 65536", file=batch)
+                for end in ("sport", "dport"):
+                    match = f"u32 match ip {end} {port} 0xffff"
+                    print(f"filter {where} protocol ip prio 1 {match} flowid {flow}", file=batch)
+            batch.flush()
+            self.router.run(f"tc -batch {batch.name}")
+
+    def bytes_to_reader(self):
+        """What each open connection to a data port has brought, by the kernel's count."""
+        sockets = self.hosts["reader"].run(f"ss -Htni state established {_DATA_FILTER}")
+        return [int(count) for count in re.findall(r"bytes_received:(\d+)", sockets)]
+
     def lose_packets(self, one_in):
         """Each way, by the low bits of the IP identifier. Not 0, which every SYN-ACK has."""
         for side, host in self.hosts.items():
@@ -70,9 +97,5 @@ class Network(ExitStack):
 
     def reset(self, side, *, data_only):
         """Abort a host's connections, which sends resets to the other. Returns how many."""
-        ports = [
-            f"( {end} >= :{DATA_PORTS[0]} and {end} <= :{DATA_PORTS[-1]} )"
-            for end in ("sport", "dport")
-        ]
-        chosen = " or ".join(ports) if data_only else ""
+        chosen = _DATA_FILTER if data_only else ""
         return len(self.hosts[side].run(f"ss -HKtn state established {chosen}").splitlines())

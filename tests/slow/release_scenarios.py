@@ -7,6 +7,7 @@ its node, the other end's name, and a name for its values that no other run uses
 import asyncio
 import collections
 import itertools
+import threading
 
 import numpy as np
 
@@ -373,6 +374,18 @@ async def add_peer(node, other, address):
 
 async def connected_peers(node):
     return sorted(peer.name for peer in (await node.stats()).peers if peer.connected)
+
+
+async def send_large(node, other, name):
+    await node.send(name, noise(32 * MIB), to=other, mode="lend")
+
+
+async def recv_large(node, other, name):
+    assert_same(await node.recv(name, src=other), noise(32 * MIB))
+
+
+async def connections_served(node):
+    return sum(thread.name == "tensorex-tcp" for thread in threading.enumerate())
 
 
 async def transports_used(node):

@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 
+from tensorex.transports.tcp.striping import BASE_CONNECTIONS
 from tests.harness import ROOT, Daemon, Process, patience
 
 pytestmark = pytest.mark.timeout(180)
@@ -152,6 +153,17 @@ def test_blocks_cross_each_other_transport(folders, transport, pairing):
         for sender, receiver in ((a, b), (b, a)):
             play("blocks", sender, receiver, sender.name)
             assert receiver.call("transports_used") == [transport]
+
+
+@pytest.mark.parametrize("dialler", ["old", "new"])
+def test_the_first_release_gets_no_extra_tcp_connections(folders, monkeypatch, dialler):
+    monkeypatch.setenv("TENSOREX_TCP_CONNECTIONS", "16")
+    with started(folders, "tcp", "a:1", "old") as old, started(folders, "tcp", "b:1", "new") as new:
+        caller, called = (old, new) if dialler == "old" else (new, old)
+        caller.call("add_peer", called.name, called.address)
+        for sender, receiver in ((old, new), (new, old)):
+            play("large", sender, receiver, sender.name)
+            assert sender.call("connections_served") == BASE_CONNECTIONS
 
 
 def test_the_versions_do_not_fall_back_to_a_slower_transport(ends, transports):

@@ -68,6 +68,7 @@ async def _serve(worker: Worker) -> None:
 @click.option("--data-port", metavar="PORT", help="The port of the tcp transport. [a free one]")
 @click.option("--peer", "peers", multiple=True, metavar="NAME=HOST:PORT", help="Another worker.")
 @click.option("--transports", metavar="A,B", help="The bulk paths to allow. [all]")
+@click.option("--tcp-connections", metavar="N", help="How many carry a large value. [by the cores]")
 @click.option("--memory", metavar="SIZE", help="The most that undelivered values hold. [4GiB]")
 @click.option("--device-memory", metavar="SIZE", help="The same, on GPUs. [4GiB]")
 @credential_flags

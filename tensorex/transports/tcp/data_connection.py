@@ -12,7 +12,6 @@ import ssl
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -106,18 +105,25 @@ class DataConnection:
         self.socket.sendall(_REQUEST.pack(ticket, start, end))
         targets.move(start, end, self._receive)
 
-    def serve(self, offers: Mapping[int, RegionChain]) -> None:
+    def serve(self, offers: Mapping[int, RegionChain], *, is_extra: bool) -> None:
         """Answer requests until the connection ends or one is bad."""
         # Neither splice nor OpenSSL has MSG_NOSIGNAL.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         with suppress(OSError, LeaseLostError), ExitStack() as stack:
-            send = self._sender(stack)
+            if is_extra:
+                self.socket.sendall(b"e")
+            # An extra connection copies. A pipe takes two descriptors, and Linux allows a user
+            # only 64 of this size.
+            splicer = None if is_extra else self._splicer(stack)
             request = region_of(np.empty(_REQUEST.size, np.uint8))
-            while self._serve_one(offers, send, request):
+            while self._serve_one(offers, splicer, request):
                 pass
         self.interrupt()
 
-    def _serve_one(self, offers: Mapping[int, RegionChain], send: _Move, request: Region) -> bool:
+    def _serve_one(
+        self, offers: Mapping[int, RegionChain], splicer: Splicer | None, request: Region
+    ) -> bool:
+        send, call_bytes = (splicer.send, PIPE_BYTES) if splicer else (self._send, _CALL_BYTES)
         RegionChain([request]).move(0, request.nbytes, self._receive)
         ticket, start, end = _REQUEST.unpack(request.view())
         chain = offers.get(ticket)
@@ -127,17 +133,20 @@ class DataConnection:
             if ticket not in offers:
                 return False
             with reading(chain.fence, self.interrupt):
-                chain.move(first, min(end, first + _CALL_BYTES), send, PIPE_BYTES)
+                chain.move(first, min(end, first + _CALL_BYTES), send, call_bytes)
         return True
 
     def _receive(self, extents: Extents) -> int:
         return self._pass(_recvmsg, extents, socket.MSG_WAITALL)
 
-    def _sender(self, stack: ExitStack) -> _Move:
+    def _send(self, extents: Extents) -> int:
+        return self._pass(_sendmsg, extents, socket.MSG_NOSIGNAL)
+
+    def _splicer(self, stack: ExitStack) -> Splicer | None:
         try:
-            return stack.enter_context(closing(Splicer(self.socket))).send
+            return stack.enter_context(closing(Splicer(self.socket)))
         except OSError:
-            return partial(self._pass, _sendmsg, flags=socket.MSG_NOSIGNAL)
+            return None
 
     def _pass(self, call: Callable[..., int], extents: Extents, flags: int) -> int:
         """Python's own calls would need an object for each extent."""
@@ -161,8 +170,11 @@ class _TlsDataConnection(DataConnection):
             filled += more
         return filled
 
-    def _sender(self, stack: ExitStack) -> _Move:
-        return lambda extents: self.socket.send(_first_of(extents))
+    def _send(self, extents: Extents) -> int:
+        return self.socket.send(_first_of(extents))
+
+    def _splicer(self, stack: ExitStack) -> None:
+        return None
 
 
 def data_connection_on(sock: socket.socket, timeout: int) -> DataConnection:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import secrets
 import socket
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from google.protobuf.any_pb2 import Any as Packed
 
 from tensorex.concurrency import run_all
 from tensorex.errors import ResourceExhaustedError, TransportError
-from tensorex.limits import GREETING_SECONDS
+from tensorex.limits import GREETING_SECONDS, MAX_TCP_CONNECTIONS
 from tensorex.memory.regions import Region
-from tensorex.quantities import KIB, MIB
+from tensorex.quantities import KIB
 from tensorex.threads import call_on, start_thread, waiters
 from tensorex.transports.base import (
     ControlChannel,
@@ -32,22 +31,28 @@ from tensorex.transports.base import (
 )
 from tensorex.transports.open_files import check_spare_files
 from tensorex.transports.scattered import require_contiguous, require_long_extents
+from tensorex.transports.tcp.connection_pool import ConnectionPool, ExtraBudget
 from tensorex.transports.tcp.data_connection import (
     HOLDER_TIMEOUT,
-    READER_TIMEOUT,
     DataConnection,
     RegionChain,
     data_connection_on,
 )
 from tensorex.transports.tcp.progress import unless_silent
-from tensorex.transports.tcp.sockets import SECRET_BYTES, Listener, dial, fingerprint, receive
+from tensorex.transports.tcp.sockets import (
+    SECRET_BYTES,
+    Listener,
+    dial,
+    fingerprint,
+    leaves_host,
+    receive,
+)
+from tensorex.transports.tcp.striping import BASE_CONNECTIONS, count_connections, cut_stripes
 from tensorex.transports.tcp.wire import TcpWire, wire_on
 from tensorex.transports.wire import Wire
 from tensorex.v1.transport_pb2 import TcpDial, TcpOptions, TcpProgress
 
 log = logging.getLogger("tensorex")
-CONNECTIONS = max(2, min(4, len(os.sched_getaffinity(0)) // 2))
-STRIPE_BYTES = 32 * MIB  # the most that a small transfer waits behind a large one
 # The shortest extents that are moved where they lie.
 LEAST_SOURCE_BYTES, LEAST_TARGET_BYTES = 2 * KIB, KIB // 4
 
@@ -57,6 +62,7 @@ class TcpTransport(Transport):
     _listener: Listener | None = None
 
     async def start(self) -> None:
+        self._extras = ExtraBudget()
         if (ip := self.context.listen_ip) is not None:
             self._listener = Listener(ip, self.context.data_port, self.context.tls)
 
@@ -65,39 +71,42 @@ class TcpTransport(Transport):
             await self._listener.close()
 
     def manager(self, control: ControlChannel) -> RemoteMemoryManager:
-        return TcpManager(control, self._listener, self.context)
+        return TcpManager(control, self._listener, self._extras, self.context)
 
 
 class TcpManager(PromptManager):
     """The end that dialled the session also dials the data connections, for both directions."""
 
     def __init__(
-        self, control: ControlChannel, listener: Listener | None, context: TransportContext
+        self,
+        control: ControlChannel,
+        listener: Listener | None,
+        extras: ExtraBudget,
+        context: TransportContext,
     ) -> None:
         super().__init__(control)
         self._listener, self._pool, self._tls = listener, context.allocator.pool, context.tls
         self._expected: set[bytes] = set()
         self._offers: dict[int, RegionChain] = {}
-        self._idle: list[DataConnection] = []
-        self._busy: set[DataConnection] = set()
-        self._limit = asyncio.Semaphore(CONNECTIONS)
-        self._stopped = False
+        self._extras, self._setting = extras, context.tcp_connections
+        self._reading = ConnectionPool(self._connect_to_read, extras)
+        self._serving: set[DataConnection] = set()
+        self._is_remote = False  # until the trial transfer's connection shows it
         self._wire: TcpWire | None = None
 
     async def stop(self) -> None:
-        self._stopped = True
         for known in list(self._expected):
             self._stop_expecting(known)
-        for connection in self._busy:
+        for connection in self._serving:
             connection.interrupt()
-        while self._idle:
-            self._idle.pop().close()
+        self._reading.stop()
 
     def offer(self, regions: Sequence[Region]) -> tuple[TcpOptions, Callable[[], object]]:
         self._require_reach(regions, LEAST_SOURCE_BYTES)
         ticket = secrets.randbits(64)
         self._offers[ticket] = RegionChain(regions)
-        return TcpOptions(ticket=ticket), partial(self._offers.pop, ticket)
+        options = TcpOptions(ticket=ticket, connections=self._setting or 0)
+        return options, partial(self._offers.pop, ticket)
 
     def _require_reach(self, regions: Sequence[Region], least_bytes: int) -> None:
         require_host(regions)
@@ -106,14 +115,21 @@ class TcpManager(PromptManager):
             require_contiguous(regions)
 
     async def open_wire(self) -> Wire:
-        sock = await self._connect(wire=True)
-        try:
-            if not await receive(sock, 1, GREETING_SECONDS):
-                raise TransportError("the data port turned the connection away")
-            return self._wire_on(sock)
-        except BaseException:
-            sock.close()
-            raise
+        with ExitStack() as on_failure:
+            sock = on_failure.enter_context(await self._connect(wire=True))
+            await _await_confirmation(sock)
+            wire = self._wire_on(sock)
+            on_failure.pop_all()
+        return wire
+
+    async def _connect_to_read(self, is_extra: bool) -> socket.socket:
+        with ExitStack() as on_failure:
+            sock = on_failure.enter_context(await self._connect(extra=is_extra))
+            if is_extra:
+                await _await_confirmation(sock)
+            self._is_remote = leaves_host(sock)
+            on_failure.pop_all()
+        return sock
 
     def hear(self, message: Packed) -> bool:
         if (is_progress := holds(message, TcpProgress)) and self._wire is not None:
@@ -122,10 +138,13 @@ class TcpManager(PromptManager):
 
     async def answer(self, question: Packed) -> TcpDial | None:
         asked = unpack(question, TcpDial)
+        if asked.extra:
+            self._extras.check()
+        serve = partial(self._serve, is_extra=asked.extra)
         if self.control.dialed_ip is None:
-            on_admitted = self._accept_wire if asked.wire else self._serve
+            on_admitted = self._accept_wire if asked.wire else serve
             return TcpDial(port=self._expect(asked.secret, on_admitted))
-        self._serve(await dial(self.control, asked.port, asked.secret, self._tls))
+        serve(await dial(self.control, asked.port, asked.secret, self._tls))
         return None
 
     def _accept_wire(self, sock: socket.socket) -> None:
@@ -141,72 +160,59 @@ class TcpManager(PromptManager):
         self._wire.report = report
         return self._wire
 
-    def _serve(self, sock: socket.socket) -> None:
+    def _serve(self, sock: socket.socket, *, is_extra: bool) -> None:
         connection, loop = data_connection_on(sock, HOLDER_TIMEOUT), asyncio.get_running_loop()
+        cleanup = ExitStack()
+        cleanup.callback(connection.close)
 
         def serve() -> None:
-            connection.serve(self._offers)
-            call_on(loop, self._busy.discard, connection)
-            call_on(loop, connection.close)
+            connection.serve(self._offers, is_extra=is_extra)
+            call_on(loop, cleanup.close)
 
         try:
+            if is_extra:
+                self._extras.take()
+                cleanup.callback(self._extras.give)
             start_thread(serve, "tensorex-tcp")
-        except ResourceExhaustedError as error:
-            connection.close()  # so that the reader goes on to its next transport
-            log.warning("a data connection cannot be served: %s", error)
+        except (ResourceExhaustedError, TransportError, OSError) as error:
+            cleanup.close()  # so that the reader goes on without it, or to its next transport
+            level = logging.DEBUG if is_extra else logging.WARNING
+            log.log(level, "a data connection cannot be served: %s", error)
         else:
-            self._busy.add(connection)
+            self._serving.add(connection)
+            cleanup.callback(self._serving.discard, connection)
 
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
         self._require_reach(targets, LEAST_TARGET_BYTES)
-        ticket, chain = unpack(options, TcpOptions).ticket, RegionChain(targets)
-        stripe = min(STRIPE_BYTES, max(4 * MIB, -(-chain.nbytes // CONNECTIONS)))
-        starts = deque(range(0, chain.nbytes, stripe))
+        offer, chain, pool = unpack(options, TcpOptions), RegionChain(targets), self._reading
+        # An older holder cannot refuse extra connections, and might run out of descriptors.
+        holders = offer.connections if offer.HasField("connections") else BASE_CONNECTIONS
+        wanted = count_connections(self._setting, holders, is_remote=self._is_remote)
+        pool.widen(min(wanted, MAX_TCP_CONNECTIONS))
+        stripes = deque(cut_stripes(chain.nbytes, pool.width))
 
-        async def fetch() -> None:
-            while starts:
-                start = starts.popleft()
-                end = min(start + stripe, chain.nbytes)
-                async with self._data_connection() as connection:
-                    job = partial(connection.fetch, ticket, chain, start, end)
-                    work = waiters.run(job, connection.interrupt)
-                    await unless_silent(connection.socket, self.control.ping, work)
+        async def fetch(start: int, end: int, connection: DataConnection) -> None:
+            job = partial(connection.fetch, offer.ticket, chain, start, end)
+            work = waiters.run(job, connection.interrupt)
+            await unless_silent(connection.socket, self.control.ping, work)
 
-        await run_all(fetch() for _ in range(min(CONNECTIONS, len(starts))))
+        async def drain() -> None:
+            while stripes:
+                await pool.run(partial(fetch, *stripes.popleft()))
 
-    @asynccontextmanager
-    async def _data_connection(self) -> AsyncIterator[DataConnection]:
-        async with self._limit:
-            if self._idle:
-                connection = self._idle.pop()
-            else:
-                connection = data_connection_on(await self._connect(), READER_TIMEOUT)
-            self._busy.add(connection)
-            if self._stopped:
-                connection.interrupt()
-            reusable = False  # a connection that was interrupted mid-message is not
-            try:
-                yield connection
-                reusable = not self._stopped
-            except OSError:
-                while self._idle:  # what broke this one has probably broken them all
-                    self._idle.pop().close()
-                raise
-            finally:
-                self._busy.discard(connection)
-                (self._idle.append if reusable else DataConnection.close)(connection)
+        await run_all(drain() for _ in range(min(pool.width, len(stripes))))
 
-    async def _connect(self, *, wire: bool = False) -> socket.socket:
+    async def _connect(self, *, wire: bool = False, extra: bool = False) -> socket.socket:
         secret = secrets.token_bytes(SECRET_BYTES)
         if self.control.dialed_ip is not None:
-            port = unpack(await self.control.ask(TcpDial(secret=secret, wire=wire)), TcpDial).port
-            return await dial(self.control, port, secret, self._tls)
+            answer = await self.control.ask(TcpDial(secret=secret, wire=wire, extra=extra))
+            return await dial(self.control, unpack(answer, TcpDial).port, secret, self._tls)
         arrivals: asyncio.Queue[socket.socket] = asyncio.Queue()
         try:
             port = self._expect(secret, arrivals.put_nowait)
-            await self.control.ask(TcpDial(secret=secret, port=port))
+            await self.control.ask(TcpDial(secret=secret, port=port, extra=extra))
             async with asyncio.timeout(GREETING_SECONDS):
                 return await arrivals.get()
         except TimeoutError:
@@ -230,3 +236,8 @@ class TcpManager(PromptManager):
         assert self._listener is not None
         self._expected.discard(known)
         self._listener.expected.pop(known, None)
+
+
+async def _await_confirmation(sock: socket.socket) -> None:
+    if not await receive(sock, 1, GREETING_SECONDS):
+        raise TransportError("the data port turned the connection away")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import hashlib
+import ipaddress
 import socket
 import ssl
 from collections.abc import Callable
@@ -74,6 +75,14 @@ async def receive(sock: socket.socket, size: int, seconds: float) -> bytes:
 
 def family_of(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def leaves_host(sock: socket.socket) -> bool:
+    """A container with a network of its own counts as another host."""
+    own, peer = (
+        name[0].removeprefix("::ffff:") for name in (sock.getsockname(), sock.getpeername())
+    )
+    return own != peer and not ipaddress.ip_address(peer).is_loopback
 
 
 class Listener:
