@@ -32,5 +32,5 @@ def measure(connections):
 
 
 if __name__ == "__main__":
-    for connections in (2, None, 20, 32):
+    for connections in (2, 4, 20, 32):
         print(f"tcp_connections={connections}: {measure(connections):,.0f} Mb/s")

@@ -3,7 +3,6 @@
 import pytest
 
 from tensorex.quantities import MIB
-from tensorex.transports.tcp.striping import REMOTE_CONNECTIONS
 from tests.harness import Program
 from tests.network.topology import DATA_PORTS, IPS
 
@@ -11,7 +10,8 @@ pytestmark = pytest.mark.anyio
 NBYTES = 64 * MIB
 END = f"""
     import ast
-    from tensorex.transports.tcp import connection_pool
+    from tensorex.transports.tcp import connection_pool, striping
+    striping.CORES = 96  # as a GPU instance has
     connection_pool.IDLE_SECONDS = 60  # so that the test finds them all open
     way, settings = argv[1], ast.literal_eval(argv[2])
     value = noise(2 * {NBYTES}).reshape(-1, 256)[:, :128]  # too finely scattered to send in place
@@ -33,13 +33,13 @@ END = f"""
     ("way", "called", "setting"),
     [
         ("whole", "holder", None),
-        ("whole", "reader", 32),
-        ("staged", "holder", 32),
-        ("chunks", "holder", 32),
+        ("whole", "reader", 12),
+        ("staged", "reader", None),
+        ("chunks", "holder", None),
     ],
 )
 async def test_each_connection_carries_a_like_share(network, way, called, setting):
-    connections = setting or REMOTE_CONNECTIONS
+    connections = setting or 32
     network.cap_each_flow(f"{400 // connections}mbit")
 
     def start(side):

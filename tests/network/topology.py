@@ -60,7 +60,7 @@ class Network(ExitStack):
         self.router.run("tc qdisc del dev reader root")
 
     def cap_each_flow(self, rate):
-        """As a cloud does, on the way to the reader. Each port that can dial has a class."""
+        """As a cloud does, on the way to the reader. Data ports must be among DATA_PORTS."""
         for host in self.hosts.values():
             with host.entered(), open("/proc/sys/net/ipv4/ip_local_port_range", "w") as ports:
                 ports.write(f"{_FLOW_PORTS[0]} {_FLOW_PORTS[-1]}")

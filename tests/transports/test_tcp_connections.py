@@ -10,7 +10,7 @@ import pytest
 import tensorex as tx
 from tensorex.quantities import MIB
 from tensorex.transports import open_files
-from tensorex.transports.tcp import connection_pool, manager
+from tensorex.transports.tcp import connection_pool, manager, striping
 from tensorex.transports.tcp.data_connection import DataConnection
 from tensorex.transports.tcp.sockets import leaves_host
 from tensorex.transports.tcp.striping import BASE_CONNECTIONS, MAX_STRIPE_BYTES, cut_stripes
@@ -57,6 +57,12 @@ def test_stripes_are_alike_and_come_in_whole_rounds(connections):
         assert nbytes == 1 or len(sizes) % connections == 0
 
 
+@pytest.mark.parametrize(("cores", "expected"), [(2, BASE_CONNECTIONS), (12, 20), (192, 32)])
+def test_the_default_between_hosts_grows_with_the_cores(monkeypatch, cores, expected):
+    monkeypatch.setattr(striping, "CORES", cores)
+    assert striping.count_connections(None, 0, is_remote=True) == expected
+
+
 @pytest.mark.parametrize(
     ("own", "peer", "expected"),
     [
@@ -76,7 +82,10 @@ def test_a_connections_addresses_show_whether_it_leaves_the_host(own, peer, expe
     ("holders", "readers", "expected"),
     [(None, None, BASE_CONNECTIONS), (None, 1, 1), (None, 9, 9), (7, None, 7), (6, 9, 6)],
 )
-async def test_the_lower_setting_of_the_two_ends_counts(carried, holders, readers, expected):
+async def test_the_lower_setting_of_the_two_ends_counts(
+    carried, monkeypatch, holders, readers, expected
+):
+    monkeypatch.setattr(striping, "CORES", 96)  # which within one host adds none
     async with tx.Worker("a", tcp_connections=holders, **TCP) as a:
         async with tx.Worker("b", peers={"a": a.address}, tcp_connections=readers, **TCP) as b:
             await pass_on(a, b)
