@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +11,7 @@ from tensorex.concurrency import run_all
 from tensorex.errors import FailedPreconditionError, ResourceExhaustedError
 from tensorex.memory.allocator import SMALL_BYTES
 from tensorex.memory.gpu import driver
-from tensorex.memory.regions import Region
+from tensorex.memory.regions import Region, total_size
 from tensorex.net.endpoint import Endpoint
 from tensorex.protocol.states import BORROWED
 from tensorex.transfer.leases import Lease
@@ -22,9 +22,13 @@ from tensorex_server.exchange.budget import Budget
 log = logging.getLogger("tensorex")
 
 
-def is_worth_overlapping(lease: Lease) -> bool:
-    """Whether to pass a value on while it is still being read."""
-    return lease.descriptor.nbytes > 2 * SLICE_BYTES and lease.state is not BORROWED
+def is_worth_overlapping(lease: Lease, regions: Sequence[Region]) -> bool:
+    """Whether to pass a value on while it is still being read into these regions.
+
+    One of the two hops of a part on a GPU is a device copy, which is quicker than a round trip.
+    """
+    on_host = total_size(region for region in regions if region.gpu is None)
+    return on_host > 2 * SLICE_BYTES and lease.state is not BORROWED
 
 
 class Relays:
@@ -49,7 +53,7 @@ class Relays:
                 regions = await lease.place(await self._buffers(lease, uuid, stack))
                 payload = Payload(descriptor, lease.scalars, regions)
                 payload.allow_handover(given=False)
-                if not is_worth_overlapping(lease):
+                if not is_worth_overlapping(lease, regions):
                     await lease.move(regions)
                     return await use(payload)
                 progress = payload.progress = Progress(descriptor)

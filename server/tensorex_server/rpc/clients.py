@@ -253,7 +253,7 @@ class ClientState:
             payload = Payload(lease.descriptor, lease.scalars, regions)
             if route.has_one_receiver:
                 payload.allow_handover(given=lease.state is BORROWED)
-            if is_worth_overlapping(lease) and self._will_be_copied_on(route):
+            if is_worth_overlapping(lease, regions) and self._will_be_copied_on(route):
                 payload.progress = Progress(lease.descriptor)
                 partial.append(payload)
             else:
