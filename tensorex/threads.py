@@ -190,6 +190,11 @@ class _Turn(threading.local):
 _turn = _Turn()
 
 
+def hold_deadline(seconds: float) -> float:
+    """Until when the loop may be held for a short wait. A turn that is used up allows none."""
+    return min(monotonic() + seconds, _turn.deadline())
+
+
 async def pace() -> None:
     """Before some work on the loop: wait for a turn that other such work has not used up."""
     while monotonic() >= _turn.deadline():

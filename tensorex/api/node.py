@@ -312,7 +312,7 @@ class Node:
                 block = await allocator.pool.allocate(nbytes)
                 mark_as_users([block.region()])
             else:
-                block = await allocator.devices.allocate(gpu, nbytes, for_user=True)
+                block = await allocator.devices.allocate_for_user(gpu, nbytes)
             return framework.wrap(Layout(block.address, kind, sizes, None, block, gpu))
 
     async def flush(self, step: Step = None, *, timeout: float | None = None) -> None:

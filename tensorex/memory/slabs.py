@@ -263,7 +263,6 @@ class Block:
         self.address = slab.address + offset
         self.usage = BlockUsage()
         self.results: list[weakref.ref[Region]] = []  # those that do not fill it
-        self.recycled = offset < slab.used_up_to
         slab.used_up_to = max(slab.used_up_to, offset + nbytes)
         on_death(self, release, self.usage)
         slab.blocks[offset, nbytes] = self

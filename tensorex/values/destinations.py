@@ -6,13 +6,14 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tensorex.concurrency import paced
-from tensorex.errors import InvalidArgumentError, ResourceExhaustedError
+from tensorex.errors import InvalidArgumentError
 from tensorex.memory.allocator import SMALL_BYTES, SMALL_LEAF_BYTES, Allocator
 from tensorex.memory.copies import LOOP_COPY_BYTES
 from tensorex.memory.gpu import driver
@@ -231,12 +232,8 @@ class NewTensors(Destination):
             framework.check(np.dtype(spec.dtype))
         targets: dict[int, list[Target]] = {}
         if raw and gpu is not None:
-            allocate = partial(self._allocate, specs, frameworks, gpu)
-            try:
-                targets = await waiters.run(allocate)
-            except ResourceExhaustedError:
-                await source.allocator.devices.make_room()
-                targets = await waiters.run(allocate)
+            allocate = partial(waiters.run, partial(self._allocate, specs, frameworks, gpu))
+            targets = await source.allocator.devices.with_room(allocate)
         # An `unflatten` could change memory that was handed over, and then fail to take the value.
         into = await _place(source, manifest, targets, keep=not runs_users_code(instances))
         regions = await _read(source, manifest, targets, into)
@@ -264,14 +261,17 @@ class NewTensors(Destination):
         """From each framework's own allocator, which alone knows when kernels are done with it."""
         made: dict[Framework, list[Layout]] = defaultdict(list)
         targets = {}
-        for index, spec in enumerate(specs):
-            if framework := frameworks.get(spec):
-                stream = self._streams[framework.name].get(gpu)
-                tensor = framework.empty(spec.shape, np.dtype(spec.dtype), gpu, stream)
-                made[framework].append(layout := framework.describe(tensor))
-                targets[index] = [Target(tensor, layout)]
-        for framework, layouts in made.items():
-            framework.mark(layouts, self._streams[framework.name])
+        with ExitStack() as stack:
+            for each in set(frameworks.values()):
+                stack.enter_context(each.on_stream(gpu, self._streams[each.name].get(gpu)))
+            for index, spec in enumerate(specs):
+                if framework := frameworks.get(spec):
+                    stream = self._streams[framework.name].get(gpu)
+                    tensor = framework.empty(spec.shape, np.dtype(spec.dtype), gpu, stream)
+                    made[framework].append(layout := framework.describe(tensor))
+                    targets[index] = [Target(tensor, layout)]
+            for framework, layouts in made.items():
+                framework.mark(layouts, self._streams[framework.name])
         return targets
 
 

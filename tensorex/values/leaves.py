@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorex.dtypes import is_string
-from tensorex.errors import InvalidArgumentError
+from tensorex.errors import FailedPreconditionError, InvalidArgumentError
 from tensorex.memory.allocator import SMALL_LEAF_BYTES
 from tensorex.memory.layouts import Layout, ObjectOwner, Selection, address_of
 from tensorex.memory.regions import Owner, Region
@@ -101,7 +101,7 @@ class Leaves:
                 if index in selections:
                     problem = problem or _select(layout, selections[index], self._writing)
                 spec = spec_of(framework.name, layout.dtype, layout.shape)
-            except InvalidArgumentError as error:
+            except (InvalidArgumentError, FailedPreconditionError) as error:
                 raise error.reworded(f"{self.where(index)}: {error}") from None
             except Exception:
                 with blame(

@@ -1,20 +1,39 @@
-"""A simulated GPU that stands in for `tensorex.memory.gpu.cuda.Cuda`.
+"""A simulated GPU that stands in for CuPy and libcuda, beneath tensorex's own wrapper of them.
 
 It is built to make mistakes show. Work runs late, on a thread for each stream, so a missing wait
 reads stale bytes. Device addresses are mapped with no access, so the host cannot touch them.
 Freed memory is poisoned at once, and a copy that meets it is an error.
 """
 
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
-from tensorex.memory.gpu import driver
+from tensorex.memory.gpu import driver, library
+from tensorex.memory.gpu.cuda import Cuda
 from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.frameworks.cupy import CuPy
 from tests.simulated.arrays import Array
 from tests.simulated.cuda import SimulatedCuda
+from tests.simulated.libraries import Driver, cupy_on
 
 _cuda = SimulatedCuda()  # one for the process, as with real streams and contexts
+_library = library.Library(Driver(_cuda))
+
+
+def _wrap():
+    """Nothing else may find this CuPy, since tests check whether CuPy has been imported."""
+    imported, sys.modules["cupy"] = sys.modules.get("cupy"), cupy_on(_cuda)
+    try:
+        with mock.patch.object(library, "_library", _library):
+            return Cuda()
+    finally:
+        del sys.modules["cupy"]
+        if imported is not None:
+            sys.modules["cupy"] = imported
+
+
+_wrapper = _wrap()
 
 
 class SimulatedCuPy(CuPy):
@@ -30,7 +49,8 @@ class SimulatedCuPy(CuPy):
 @contextmanager
 def simulate():
     with (
-        mock.patch.object(driver, "_cuda", _cuda),
+        mock.patch.object(driver, "_cuda", _wrapper),
+        mock.patch.object(library, "_library", _library),
         mock.patch.dict(FRAMEWORKS, cupy=SimulatedCuPy()),
     ):
         yield _cuda

@@ -23,6 +23,7 @@ class Array:
         if not any(isinstance(part, list | np.ndarray) for part in parts):
             return self._view(self._elements[index])
         # Indexing by an array queues a copy on the current stream, and does not wait.
+        self._cuda.captures.meet("indexing")
         shape = np.broadcast_to(False, self.shape)[index].shape
         stream = self._cuda.current_stream(gpu := self.device.id)
         taken = self._cuda.new_array(gpu, stream, shape, self.dtype)
@@ -34,6 +35,7 @@ class Array:
 
     def astype(self, dtype):
         """Queue a cast on the current stream, and do not wait."""
+        self._cuda.captures.meet("astype")
         stream = self._cuda.current_stream(gpu := self.device.id)
         cast = self._cuda.new_array(gpu, stream, self.shape, np.dtype(dtype))
         source, target = self._elements.view(self.dtype), cast._elements.view(dtype)

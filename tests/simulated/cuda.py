@@ -1,4 +1,4 @@
-"""The simulated driver. SIMULATED_GPUS lists the visible devices, as CUDA_VISIBLE_DEVICES does."""
+"""The simulated devices. SIMULATED_GPUS lists the visible ones, as CUDA_VISIBLE_DEVICES does."""
 
 import ctypes
 import math
@@ -7,20 +7,26 @@ import os
 import threading
 import weakref
 from collections import Counter
-from contextlib import contextmanager
 
 import numpy as np
 
 from tensorex.errors import FailedPreconditionError
-from tensorex.memory.gpu.cuda import DeviceAllocation, RemoteWrites, out_of_memory
+from tensorex.memory.gpu.cuda import DeviceAllocation, RemoteWrites
+from tensorex.memory.gpu.library import out_of_memory
 from tensorex.memory.slabs import new_memfd
 from tests.simulated.arrays import Array
+from tests.simulated.captures import Captures
 from tests.simulated.memory import AddressSpace, Buffer, move_extents
-from tests.simulated.streams import EVENTS, Event, Stream
+from tests.simulated.streams import Event, Stream
 
 
 class _Owner:
     """Frees an array's memory when the last view dies, whatever is still queued."""
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.streams = []  # the last is the current one
 
 
 class SimulatedCuda:
@@ -30,12 +36,15 @@ class SimulatedCuda:
         self.memory, self.faults, self.calls = AddressSpace(), [], Counter()
         self.capacity, self.exportable = math.inf, True
         self.queued = Counter()  # "launches" of the kernel for extents, and "memcpys"
-        self.pinned = {}
+        self.api_calls = Counter()  # of CuPy and libcuda, but for those that reach no device
+        self.is_instant = False  # an idle stream then does its work as it is queued
+        self.allows_peer_access, self.peer_access = False, set()  # of (a GPU, the one it reaches)
+        self.captures, self.pinned = Captures(), {}
         # With this a NIC can register device addresses, as through a peer-memory module.
         self.peer_memory, self._mapped = "SIMULATED_PEER_MEMORY" in os.environ, {}
         self.write_order = RemoteWrites.AFTER_FLUSH
         self._streams, self._defaults = weakref.WeakSet(), {}
-        self._thread = threading.local()
+        self.thread = _Thread()
 
     @property
     def used(self):
@@ -61,34 +70,36 @@ class SimulatedCuda:
     def unpin(self, gpu, address):
         del self.pinned[address]
 
-    def new_stream(self, gpu):
-        self._streams.add(stream := Stream(gpu, self.faults))
+    def new_stream(self, gpu, is_blocking=False, is_legacy=False):
+        self._streams.add(stream := Stream(self, gpu, is_blocking, is_legacy))
         return stream
 
-    def copy(self, gpu, stream, moves):
+    def copy(self, gpu, stream, target, source, size):
         assert stream.gpu == gpu
-        for target, source, size in moves:
-            ends = [(address, self.memory.find(address)) for address in (source, target)]
-            self.calls[self._kind_of_copy(source, target)] += size
-            self.queued["memcpys"] += 1
-            stream.queue(lambda ends=ends, size=size: self._copy(ends, size))
+        ends = [(address, self.memory.find(address)) for address in (source, target)]
+        self.calls[self._kind_of_copy(source, target)] += size
+        self.queued["memcpys"] += 1
+        peers = {buffer.gpu for _, buffer in ends if buffer} - {gpu}
+        if self.allows_peer_access and any((gpu, peer) not in self.peer_access for peer in peers):
+            self.faults.append("a copy between two GPUs went through the host")
+        stream.queue(lambda: self.move_bytes(ends, size))
 
     def copy_extents(self, gpu, stream, sources, targets, sizes):
-        assert stream.gpu == gpu and len(sources) == len(targets) == len(sizes)
-        order = targets.argsort()
-        assert ((targets + sizes)[order[:-1]] <= targets[order[1:]]).all(), "two threads race"
-        read = self.memory.locate(gpu, sources, sizes)
-        written = self.memory.locate(gpu, targets, sizes)
-        self.calls["device bytes"] += int(sizes.sum())
+        """The three columns are read only when the kernel runs."""
+        assert stream.gpu == gpu
         self.queued["launches"] += 1
 
         def run():
+            order = targets.argsort()
+            assert ((targets + sizes)[order[:-1]] <= targets[order[1:]]).all(), "two threads race"
+            read = self.memory.locate(gpu, sources, sizes)
+            written = self.memory.locate(gpu, targets, sizes)
+            self.calls["device bytes"] += int(sizes.sum())
+            move_extents(read, written, sizes)
             is_live = (self.memory.find(each.address) is each for each, _, _ in read + written)
             assert all(is_live), "freed in mid-copy"
-            move_extents(read, written, sizes)
 
         stream.queue(run)
-        stream.synchronize()
 
     def _kind_of_copy(self, *addresses):
         host = [address for address in addresses if not self.memory.is_device(address)]
@@ -98,21 +109,15 @@ class SimulatedCuda:
         pinned = any(0 <= host[0] - start < n for start, n in self.pinned.copy().items())
         return "pinned bytes" if pinned else "pageable bytes"
 
-    def _copy(self, ends, size):
+    def move_bytes(self, ends, size):
         assert all(self.memory.find(address) is was for address, was in ends), "freed in mid-copy"
         source, target = (self.memory.view(address, size) for address, _ in ends)
         target[:] = source
 
-    def rearrange(self, stream, source, target):
-        assert stream.gpu == source.gpu == target.gpu
-        stream.queue(lambda: np.copyto(self._elements(target), self._elements(source)))
-
-    def _elements(self, layout):
-        return self.memory.strided(layout.address, layout.shape, layout.strides, layout.dtype)
-
-    def synchronize(self, gpu, stream=None):
-        for each in [stream] if stream else [s for s in list(self._streams) if s.gpu == gpu]:
-            each.synchronize()
+    def synchronize(self, gpu):
+        _assert_off_the_loop()
+        for stream in [each for each in list(self._streams) if each.gpu == gpu]:
+            stream.finish()
 
     def new_event(self, gpu, *, interprocess=False):
         return Event(gpu, new_memfd(16) if interprocess else None)
@@ -121,9 +126,6 @@ class SimulatedCuda:
         assert event.gpu == stream.gpu
         event.record(stream)
 
-    def wait(self, gpu, stream, event_handle):
-        EVENTS[event_handle].hold_up(stream)
-
     def export_event(self, event):
         return f"{os.getpid()} {event.fd}".encode()
 
@@ -131,16 +133,17 @@ class SimulatedCuda:
         self.calls["open_event"] += 1
         return Event(gpu, _open_foreign(*handle.split()))
 
-    def export_memory(self, gpu, allocation):
-        buffer = self.memory.find(allocation.address)
+    def export_memory(self, gpu, address):
+        _assert_off_the_loop()
+        buffer = self.memory.find(address)
         assert buffer.exportable
         inode = os.fstat(buffer.fd).st_ino
         return f"{os.getpid()} {buffer.fd} {inode} {self.uuids[gpu].hex()}".encode()
 
     def open_memory(self, gpu, handle):
         pid, number, inode, uuid = handle.decode().split()
-        if uuid != self.uuids[gpu].hex():
-            raise FailedPreconditionError("simulated GPUs have no peer access")
+        if uuid != self.uuids[gpu].hex() and not self.allows_peer_access:
+            raise FailedPreconditionError("these GPUs have no peer access")
         fd = _open_foreign(pid, number)
         if (found := os.fstat(fd)).st_ino != int(inode):
             os.close(fd)
@@ -154,27 +157,18 @@ class SimulatedCuda:
 
     def current_stream(self, gpu):
         if gpu not in self._defaults:
-            self._defaults[gpu] = self.new_stream(gpu)
-        chosen = getattr(self._thread, "stream", None)
-        return chosen if chosen and chosen.gpu == gpu else self._defaults[gpu]
+            self._defaults.setdefault(gpu, self.new_stream(gpu, is_legacy=True))
+        chosen = (stream for stream in reversed(self.thread.streams) if stream.gpu == gpu)
+        return next(chosen, self._defaults[gpu])
 
     def side_stream(self, gpu=0):
-        return self.on_stream(self.new_stream(gpu))
-
-    @contextmanager
-    def on_stream(self, stream):
-        before, self._thread.stream = getattr(self._thread, "stream", None), stream
-        try:
-            yield
-        finally:
-            self._thread.stream = before
+        return self.new_stream(gpu)
 
     def new_array(self, gpu, stream, shape, dtype):
         nbytes = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
         address, owner = self.allocate(gpu, nbytes, self.exportable), _Owner()
         weakref.finalize(owner, self._recycle, address).atexit = False
-        elements = self.memory.strided(address, shape, None, dtype)
-        return Array(self, gpu, address, elements, dtype, owner)
+        return self.array_over(gpu, address, shape, dtype, owner)
 
     def _recycle(self, address):
         """As a framework's allocator does, with no wait."""
@@ -182,15 +176,9 @@ class SimulatedCuda:
             _map_at(address, nbytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         self.memory.remove(address)
 
-    def array_over(self, layout):
-        elements = self._elements(layout)
-        return Array(self, layout.gpu, layout.address, elements, layout.dtype, layout.owner)
-
-    def driver_version(self):
-        return "0.0"
-
-    def name(self, gpu):
-        return "a simulated GPU"
+    def array_over(self, gpu, address, shape, dtype, owner):
+        elements = self.memory.strided(address, shape, None, dtype)
+        return Array(self, gpu, address, elements, dtype, owner)
 
     def pci_bus_id(self, gpu):
         return f"ffff:{gpu:02x}:00.0"
@@ -208,9 +196,6 @@ class SimulatedCuda:
             access = mmap.PROT_READ | mmap.PROT_WRITE
             _map_at(buffer.address, buffer.nbytes, access, mmap.MAP_SHARED, buffer.fd)
             self._mapped[buffer.address] = buffer.nbytes
-
-    def remote_writes(self, gpu):
-        return self.write_order
 
     def flush_remote_writes(self, gpu):
         _assert_off_the_loop()

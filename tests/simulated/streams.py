@@ -11,36 +11,58 @@ import weakref
 import numpy as np
 
 LATENESS = 0.001  # seconds before an idle stream starts on new work
-EVENTS = weakref.WeakValueDictionary()  # by handle
+STREAMS, EVENTS = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()  # by handle
 
 
 class Stream:
-    _numbers = itertools.count(1)
+    _numbers = itertools.count(1 << 40)
+    capture = None
 
-    def __init__(self, gpu, faults):
-        self.gpu, self.ptr = gpu, next(self._numbers)
-        self._work = queue.SimpleQueue()
-        threading.Thread(target=_run, args=(self._work, faults), daemon=True).start()
+    def __init__(self, cuda, gpu, is_blocking, is_legacy):
+        self._cuda, self.gpu, self.ptr = cuda, gpu, next(self._numbers)
+        self.is_blocking, self.is_legacy = is_blocking, is_legacy
+        self._work, self._unfinished = queue.SimpleQueue(), []
+        arguments = self._work, self._unfinished, cuda.faults
+        threading.Thread(target=_run, args=arguments, daemon=True).start()
         weakref.finalize(self, self._work.put, None).atexit = False
+        STREAMS[self.ptr] = self
+
+    def __enter__(self):
+        self._cuda.thread.streams.append(self)
+
+    def __exit__(self, *_):
+        self._cuda.thread.streams.pop()
+
+    @property
+    def is_idle(self):
+        return not self._unfinished
 
     def queue(self, work):
+        self._cuda.captures.use(self)
+        if self._cuda.is_instant and self.is_idle:
+            return work()
+        self._unfinished.append(None)
         self._work.put(work)
 
     def synchronize(self):
-        assert threading.current_thread() is not threading.main_thread(), "it blocks the loop"
+        is_main = threading.current_thread() is threading.main_thread()
+        assert self.is_idle or not is_main, "it blocks the loop"
         self.finish()
 
     def finish(self):
-        reached = threading.Event()
-        self.queue(reached.set)
-        reached.wait()
+        if not self.is_idle:
+            self._work.put(reached := threading.Event())
+            reached.wait()
 
 
-def _run(jobs, faults):
+def _run(jobs, unfinished, faults):
     while True:
         idle = jobs.empty()
         if (job := jobs.get()) is None:
             return
+        if isinstance(job, threading.Event):
+            job.set()
+            continue
         if idle:
             time.sleep(LATENESS)
         try:
@@ -48,6 +70,7 @@ def _run(jobs, faults):
         except Exception as error:
             faults.append(error)
         del job
+        unfinished.pop()
 
 
 class Event:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import cuda
 
+from tensorex.memory.gpu.library import relaxed, relaxed_on_stream
+
 
 def gpus_of(tensors: Iterable[torch.Tensor]) -> list[Any]:
     return list({tensor.device: None for tensor in tensors if tensor.is_cuda})
@@ -23,7 +25,12 @@ class SideStreams:
     @staticmethod
     def mark(tensors: Iterable[torch.Tensor]) -> dict[Any, Any]:
         """On the calling thread: record an event on the current stream of each tensor's GPU."""
-        return {gpu: cuda.current_stream(gpu).record_event() for gpu in gpus_of(tensors)}
+        events = {}
+        for gpu in gpus_of(tensors):
+            stream = cuda.current_stream(gpu)
+            with relaxed_on_stream(stream.device_index, stream.cuda_stream):
+                events[gpu] = stream.record_event()
+        return events
 
     @staticmethod
     def select(gpus: Iterable[Any]) -> None:
@@ -36,6 +43,8 @@ class SideStreams:
     def after(self, events: dict[Any, Any]) -> Iterator[None]:
         """On any thread: a block whose kernels and transfers follow the events, and end with it."""
         with ExitStack() as stack:
+            if events:
+                stack.enter_context(relaxed())
             for gpu, event in events.items():
                 if gpu not in self._streams:
                     self._streams[gpu] = cuda.Stream(gpu)

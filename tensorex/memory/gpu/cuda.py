@@ -1,4 +1,4 @@
-"""Every CUDA call that tensorex makes. A GPU is this process's index for it.
+"""The CUDA calls that tensorex makes itself. A GPU is this process's index for it.
 
 Most go through CuPy. A call goes to the driver library if CuPy lacks it, or would hold the GIL
 while it waits for the device. Calls marked "blocks" belong on a thread.
@@ -7,23 +7,29 @@ while it waits for the device. Calls marked "blocks" belong on a thread.
 from __future__ import annotations
 
 import ctypes
+import logging
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from time import monotonic
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorex.dtypes import DType
-from tensorex.errors import FailedPreconditionError, ResourceExhaustedError, TensorexError
+from tensorex.errors import FailedPreconditionError, TensorexError
 from tensorex.memory.extents import Int64s
 from tensorex.memory.gpu import kernel
+from tensorex.memory.gpu.library import failure, load_library, out_of_memory
 from tensorex.memory.layouts import Layout, address_of
 from tensorex.memory.slabs import on_death
 
-_OUT_OF_MEMORY, _NOT_READY = 2, 600
+log = logging.getLogger("tensorex")
+
+_NOT_READY, _ALREADY_ENABLED = 600, 704
 _PORTABLE = _LAZY_PEER_ACCESS = 1
 _BUFFER_ID, _IPC_CAPABLE, _RANGE_START, _RANGE_SIZE = 7, 10, 11, 12
 _ATTRIBUTES = (ctypes.c_int * 4)(_RANGE_START, _RANGE_SIZE, _BUFFER_ID, _IPC_CAPABLE)
@@ -63,6 +69,16 @@ class Event:
         return self.cuda.is_done(self)
 
 
+class _Mark(Event):
+    """It is recorded only once, so CUDA need not be asked again after it has passed."""
+
+    _has_passed = False
+
+    def done(self) -> bool:
+        self._has_passed = self._has_passed or super().done()
+        return self._has_passed
+
+
 class Cuda:
     def __init__(self) -> None:
         """Blocks, while CuPy is imported. No context is made until a GPU is used."""
@@ -75,29 +91,20 @@ class Cuda:
             ) from error
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
         try:
-            self._library = ctypes.CDLL("libcuda.so.1")
-            self._call("cuInit", 0)
+            self._library = load_library()
+            self._call, self._device = self._library.call, self._library.device
             self.uuids = [self._uuid(gpu) for gpu in range(self._runtime.getDeviceCount())]
         except (OSError, RuntimeError, TensorexError) as error:
             raise FailedPreconditionError(
                 f"no GPU can be used ({error}): check that `nvidia-smi` works, and "
                 "CUDA_VISIBLE_DEVICES, or receive with device='cpu'"
             ) from error
-        self._contexts: dict[int, ctypes.c_void_p] = {}
+        self._idle_events: list[list[int]] = [[] for _ in self.uuids]
+        self._peers_tried: set[tuple[int, int]] = set()
+        self._peering = threading.Lock()
         self._kernels: dict[int, Any] = {}
         # The user may have given CuPy an allocator that knows nothing of tensorex's streams.
         self._tables = cupy.cuda.MemoryPool()
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._library, name)(*arguments):
-            text = ctypes.c_char_p()
-            self._library.cuGetErrorName(status, ctypes.byref(text))
-            raise _failure(status, f"{name}: {(text.value or b'unknown').decode()}")
-
-    def _device(self, gpu: int) -> ctypes.c_int:
-        device = ctypes.c_int()
-        self._call("cuDeviceGet", ctypes.byref(device), gpu)
-        return device
 
     def _uuid(self, gpu: int) -> bytes:
         uuid = ctypes.create_string_buffer(16)
@@ -106,20 +113,13 @@ class Cuda:
 
     @contextmanager
     def _on(self, gpu: int) -> Iterator[None]:
-        # Pushed and popped, because going back to device 0 by cudaSetDevice makes a context there.
-        if gpu not in self._contexts:
-            context = ctypes.c_void_p()
-            self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._device(gpu))
-            self._contexts[gpu] = context
-        self._call("cuCtxPushCurrent_v2", self._contexts[gpu])
         try:
-            yield
+            with self._library.on(gpu):
+                yield
         except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError) as error:
-            raise _failure(error.status, str(error)) from None
+            raise failure(error.status, str(error)) from None
         except self._cupy.cuda.memory.OutOfMemoryError as error:
-            raise _failure(_OUT_OF_MEMORY, str(error)) from None
-        finally:
-            self._library.cuCtxPopCurrent_v2(None)
+            raise out_of_memory(str(error)) from None
 
     def allocate(self, gpu: int, nbytes: int) -> int:
         """Blocks. Plain cudaMalloc, since that can be exported."""
@@ -136,7 +136,7 @@ class Cuda:
         values = [ctypes.c_uint64() for _ in _ATTRIBUTES]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         where = ctypes.c_uint64(address)
-        with self._on(next(iter(self._contexts))) if self._contexts else nullcontext():
+        with self._library.on(next(iter(self._library.contexts), None)):
             self._call("cuPointerGetAttributes", len(values), _ATTRIBUTES, pointers, where)
         start, nbytes, buffer_id, exportable = (value.value for value in values)
         return DeviceAllocation(start, nbytes, buffer_id, bool(exportable)) if nbytes else None
@@ -155,6 +155,23 @@ class Cuda:
         """A stream that does not wait for the default one. Its `ptr` is the handle."""
         with self._on(gpu):
             return self._cupy.cuda.Stream(non_blocking=True)
+
+    def enable_peer_access(self, gpu: int, peer: int) -> None:
+        """Blocks, the first time. Without it, a GPU copies from its peer through the host."""
+        with self._peering:
+            if (gpu, peer) in self._peers_tried:
+                return
+            self._peers_tried.add((gpu, peer))
+            is_possible, devices = ctypes.c_int(), (self._device(gpu), self._device(peer))
+            try:
+                with self._on(gpu):
+                    self._call("cuDeviceCanAccessPeer", ctypes.byref(is_possible), *devices)
+                    # The runtime would keep "already enabled" as an error for PyTorch to find.
+                    if is_possible.value:
+                        context = self._library.context(peer)
+                        self._call("cuCtxEnablePeerAccess", context, 0, allowed=_ALREADY_ENABLED)
+            except TensorexError as error:
+                log.warning("cuda:%d copies from cuda:%d through the host: %s", gpu, peer, error)
 
     def copy(self, gpu: int, stream: Any, moves: Iterable[tuple[int, int, int]]) -> None:
         """Queue copies of (target, source, size). Blocks if host memory is not pinned."""
@@ -225,17 +242,36 @@ class Cuda:
         }
         return self._cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface))
 
-    def synchronize(self, gpu: int, stream: Any = None) -> None:
-        """Blocks until a stream, or else the whole device, is idle."""
+    def synchronize(self, gpu: int, stream: Any) -> None:
+        """Blocks until a stream is idle."""
         with self._on(gpu):
-            if stream is None:
-                self._runtime.deviceSynchronize()
-            else:
-                self._runtime.streamSynchronize(stream.ptr)
+            self._runtime.streamSynchronize(stream.ptr)
 
-    def new_event(self, gpu: int, *, interprocess: bool = False) -> Event:
+    def poll(self, gpu: int, stream: Any, deadline: float) -> bool:
+        """Whether a stream is idle, or becomes so by a deadline of `monotonic`."""
+        handle = ctypes.c_void_p(stream.ptr)
+        with self._library.on(gpu):
+            while not self._call("cuStreamQuery", handle, allowed=_NOT_READY):
+                if monotonic() >= deadline:
+                    return False
+        return True
+
+    def mark(self, gpu: int, stream: Any) -> Event:
+        """An event behind the work that is queued on a stream, which may be the caller's."""
+        runtime, idle = self._runtime, self._idle_events[gpu]
+        with self._on(gpu):
+            self._library.check_stream(stream.ptr)
+            try:
+                handle = idle.pop()
+            except IndexError:
+                handle = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            on_death(event := _Mark(gpu, handle, self), idle.append, handle)
+            runtime.eventRecord(handle, stream.ptr)
+        return event
+
+    def new_ipc_event(self, gpu: int) -> Event:
         runtime = self._runtime
-        flags = runtime.eventDisableTiming | (runtime.eventInterprocess if interprocess else 0)
+        flags = runtime.eventDisableTiming | runtime.eventInterprocess
         with self._on(gpu):
             return self._own_event(gpu, runtime.eventCreateWithFlags(flags))
 
@@ -258,10 +294,8 @@ class Cuda:
             self._runtime.streamWaitEvent(stream.ptr, event_handle)
 
     def is_done(self, event: Event) -> bool:
-        status = self._library.cuEventQuery(ctypes.c_void_p(event.handle))
-        if status not in (0, _NOT_READY):
-            raise _failure(status, f"an event reports error {status}")
-        return bool(status == 0)
+        with self._library.on(event.gpu):
+            return self._call("cuEventQuery", ctypes.c_void_p(event.handle), allowed=_NOT_READY)
 
     def export_event(self, event: Event) -> bytes:
         with self._on(event.gpu):
@@ -362,16 +396,3 @@ class Cuda:
         value = ctypes.c_int()
         self._call("cuDeviceGetAttribute", ctypes.byref(value), attribute, self._device(gpu))
         return value.value
-
-
-def _failure(status: int, text: str) -> TensorexError:
-    if status == _OUT_OF_MEMORY:
-        return out_of_memory(text)
-    return FailedPreconditionError(f"a CUDA call failed: {text}")
-
-
-def out_of_memory(text: str) -> ResourceExhaustedError:
-    return ResourceExhaustedError(
-        f"the GPU is out of memory ({text}): free some, send with mode='lend', or receive into "
-        "`out` or with device='cpu'"
-    )

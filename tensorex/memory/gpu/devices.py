@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import mmap
 import threading
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 from tensorex.concurrency import CapacityLimiter
 from tensorex.errors import ResourceExhaustedError, TensorexError
@@ -15,7 +17,14 @@ from tensorex.memory.copies import MAX_JOB_BYTES
 from tensorex.memory.extents import pair_up
 from tensorex.memory.fences import reading
 from tensorex.memory.gpu.cuda import Cuda
-from tensorex.memory.gpu.driver import cuda, load, own_stream, release_later, released
+from tensorex.memory.gpu.driver import (
+    cuda,
+    has_idle_stream,
+    load,
+    own_stream,
+    release_later,
+    released,
+)
 from tensorex.memory.layouts import Layout
 from tensorex.memory.pool import Pool, round_up
 from tensorex.memory.ready_events import wait_until_ready
@@ -23,20 +32,24 @@ from tensorex.memory.regions import Region, Segment, batches, extents_of, select
 from tensorex.memory.slabs import Block, Slab, on_death
 from tensorex.memory.staging import StagingBlock
 from tensorex.quantities import GIB, KIB, MIB
-from tensorex.threads import waiters
+from tensorex.threads import hold_deadline, waiters
 
+T = TypeVar("T")
 log = logging.getLogger("tensorex")
 
 SLAB_BYTES = 32 * MIB
+_LEAST_SLAB_BYTES = 2 * MIB
 IDLE_BYTES = GIB  # the idle memory that a pool is slow to give back
 BUFFER_BYTES = 128 * MIB
 BUFFERS = 4
 SMALL_COPY_BYTES = 64 * KIB  # not worth pinning a buffer for
 MAX_KERNEL_EXTENTS = 1 << 18  # bounds the table that one kernel is given
+POLL_SECONDS = 500e-6  # that the loop waits for a copy within a GPU, before a thread takes over
+MAX_POLLED_COPIES = 32  # more take the loop too long to queue
 
 
 def _new_slab(gpu: int, nbytes: int) -> Slab:
-    nbytes = round_up(nbytes, 2 * MIB)
+    nbytes = round_up(nbytes, _LEAST_SLAB_BYTES)
     slab = Slab(cuda().allocate(gpu, nbytes), nbytes, gpu)
     on_death(slab, release_later, cuda().free, gpu, slab.address)
     return slab
@@ -44,33 +57,47 @@ def _new_slab(gpu: int, nbytes: int) -> Slab:
 
 class Devices:
     def __init__(self) -> None:
-        self._pools: dict[tuple[int, bool], Pool] = {}
+        self._pools: dict[int, Pool] = {}
+        self._users_slabs: WeakSet[Slab] = WeakSet()
+        self._newest_users_slab: WeakValueDictionary[int, Slab] = WeakValueDictionary()
         self.staging_limiter = CapacityLimiter(BUFFERS)
         self._pinned: dict[Block, int | None] = {}  # with the GPU; None if pinning failed
         self._pinning = threading.Lock()
 
     @property
     def pool_bytes(self) -> int:
-        return sum(pool.nbytes for pool in self._pools.values())
+        pooled = sum(pool.nbytes for pool in self._pools.values())
+        return pooled + sum(slab.nbytes for slab in self._users_slabs)
 
-    async def allocate(self, gpu: int, nbytes: int, *, for_user: bool = False) -> Block:
-        """A user's kernels may outlive their array, so such blocks have a pool of their own."""
+    async def allocate(self, gpu: int, nbytes: int) -> Block:
         await load([gpu])
-        new_pool = partial(Pool, partial(_new_slab, gpu), SLAB_BYTES, IDLE_BYTES)
-        pool = self._pools[gpu, for_user] = self._pools.get((gpu, for_user)) or new_pool()
-        try:
-            block = await pool.allocate(nbytes)
-        except ResourceExhaustedError:
-            await self.make_room()
-            block = await pool.allocate(nbytes)
-        if for_user and block.recycled:
-            await waiters.run(partial(cuda().synchronize, gpu))
-        return block
+        if gpu not in self._pools:
+            self._pools[gpu] = Pool(partial(_new_slab, gpu), SLAB_BYTES, IDLE_BYTES)
+        return await self.with_room(partial(self._pools[gpu].allocate, nbytes))
 
-    async def make_room(self) -> None:
-        """Give every idle slab back to the driver."""
-        self.trim(everything=True)
-        await released()
+    async def allocate_for_user(self, gpu: int, nbytes: int) -> Block:
+        """Only the driver reuses this memory, once its whole slab has been freed.
+
+        A user's kernels may outlive their array, and tensorex cannot wait for the whole device
+        without invalidating a graph capture.
+        """
+        await load([gpu])
+        nbytes, slab = round_up(nbytes or 1, mmap.PAGESIZE), self._newest_users_slab.get(gpu)
+        if slab is None or slab.used_up_to + nbytes > slab.nbytes:
+            slab = await self.with_room(partial(waiters.run, partial(_new_slab, gpu, nbytes)))
+            self._users_slabs.add(slab)
+            if slab.nbytes == _LEAST_SLAB_BYTES:  # a small array must not keep a large one's slab
+                self._newest_users_slab[gpu] = slab
+        return Block(slab, slab.used_up_to, nbytes, lambda _: None)
+
+    async def with_room(self, allocate: Callable[[], Awaitable[T]]) -> T:
+        """If the GPU is full, give every idle slab back to the driver and try once more."""
+        try:
+            return await allocate()
+        except ResourceExhaustedError:
+            self.trim(everything=True)
+            await released()
+            return await allocate()
 
     @asynccontextmanager
     async def buffer(self, gpu: int, nbytes: int) -> AsyncIterator[Region]:
@@ -89,7 +116,11 @@ class Devices:
         regions = [*sources, *targets]
         await load()
         await wait_until_ready(regions)
+        is_quick = len(targets) <= MAX_POLLED_COPIES and has_idle_stream(gpu)
+        if is_quick and all(each.gpu == gpu and not each.is_scattered for each in regions):
+            return await _copy_from_the_loop(gpu, sources, targets)
 
+        peers = {source.gpu for source in sources if source.gpu is not None} - {gpu}
         ends = sources[0].owner, targets[0].owner
         # Staging buffers are pinned when a GPU first fills or drains one. No other host memory is.
         staging = next((block for block in ends if isinstance(block, StagingBlock)), None)
@@ -97,6 +128,8 @@ class Devices:
         def move(batch: list[Segment]) -> None:
             if staging is not None and total_size(targets) > SMALL_COPY_BYTES:
                 self._pin(gpu, staging)
+            for peer in peers:
+                cuda().enable_peer_access(gpu, peer)
             origins, destinations = select(sources, batch), select(targets, batch)
             with reading(sources[0].fence), own_stream(gpu) as stream:
                 _queue_copies(gpu, stream, origins, destinations)
@@ -136,6 +169,18 @@ class Devices:
             release_later(_unpin, cuda(), *self._pinned.popitem())
 
 
+async def _copy_from_the_loop(
+    gpu: int, sources: Sequence[Region], targets: Sequence[Region]
+) -> None:
+    """A GPU copies hundreds of megabytes in the time that two changes of thread would take."""
+    with ExitStack() as copying:
+        copying.enter_context(reading(sources[0].fence))
+        stream = copying.enter_context(own_stream(gpu))
+        _queue_copies(gpu, stream, sources, targets)
+        if not cuda().poll(gpu, stream, hold_deadline(POLL_SECONDS)):
+            await waiters.run(copying.close)  # which opens the fence even if this loop is blocked
+
+
 def _launches(sources: Sequence[Region], targets: Sequence[Region]) -> Iterator[list[Segment]]:
     """Cut by the number of extents, so that one leaf with short ones does not cut up the others."""
     batch: list[Segment] = []
@@ -159,7 +204,9 @@ def _follows(region: Region, before: Region) -> bool:
     return region.owner is before.owner and region.address == before.address + before.nbytes
 
 
-def _queue_copies(gpu: int, stream: Any, sources: list[Region], targets: list[Region]) -> None:
+def _queue_copies(
+    gpu: int, stream: Any, sources: Sequence[Region], targets: Sequence[Region]
+) -> None:
     moves: list[tuple[int, int, int]] = []
     origins, destinations = [], []
     last: tuple[Region, Region] | None = None

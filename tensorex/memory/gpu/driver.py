@@ -86,6 +86,11 @@ def parse_device(device: Any) -> int | None:
     raise InvalidArgumentError(f"device must be 'cpu' or like 'cuda:0', not {quoted(device)}")
 
 
+def has_idle_stream(gpu: int) -> bool:
+    """If not, `own_stream` may have to make the GPU's context, which takes long."""
+    return bool(_idle_streams[gpu])
+
+
 @contextmanager
 def own_stream(gpu: int) -> Iterator[Any]:
     """A stream that nothing else uses, and that is idle again when the block ends. Blocks."""

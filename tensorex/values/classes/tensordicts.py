@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tensorex.values.classes.adapters import Adapter
+from tensorex.values.frameworks import FRAMEWORKS
 from tensorex.values.scalars import is_same
 
 LIBRARY = "tensordict"
@@ -58,14 +60,24 @@ class _TensorDictAdapter(Adapter):
         )
         for key, item in self.changes(out, tree).items():
             if torch.is_tensor(item) or (is_view and not _is_data(item)):  # `out` gave a copy
-                with torch.no_grad():
+                with torch.no_grad(), _finished_on_gpus(item):
                     out.set_(key, item)
-                if torch.cuda.is_initialized():  # the caller's streams know nothing of this copy
-                    torch.cuda.synchronize(item.device)
             else:
                 out = out.copy().unlock_() if out.is_locked else out
                 out.set(key, item)
         return out
+
+
+@contextmanager
+def _finished_on_gpus(item: Any) -> Iterator[None]:
+    """Waits for the block's copies of an item, since the caller's streams know nothing of them."""
+    library, torch = sys.modules[LIBRARY], sys.modules["torch"]
+    tensors = item.values(True, True) if library.is_tensor_collection(item) else [item]
+    with ExitStack() as stack:
+        for gpu in {each.get_device() for each in tensors if getattr(each, "is_cuda", False)}:
+            stack.enter_context(FRAMEWORKS["torch"].on_stream(gpu))
+            stack.callback(torch.cuda.current_stream(gpu).synchronize)
+        yield
 
 
 def _stack_class(stack: Any) -> tuple[str, Any]:

@@ -6,6 +6,7 @@ import importlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ from tensorex.dtypes import DType
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.cuda import Event
 from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.gpu.library import relaxed
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Owner
 from tensorex.threads import waiters
@@ -127,6 +129,13 @@ class Framework(ABC):
         """The caller's current stream on each GPU, if the library uses any yet."""
         return {}
 
+    def on_stream(self, gpu: int, stream: Any = None) -> AbstractContextManager[None]:
+        """Around the library's work on one of `streams`, or else on the current stream.
+
+        It keeps that work from harming a graph capture, and raises if the stream is part of one.
+        """
+        return relaxed()
+
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
         """A new GPU tensor, for use on one of `streams`, or on the default. This blocks."""
         raise InvalidArgumentError(f"{self.name} has no GPU tensors")
@@ -138,6 +147,5 @@ def mark_streams(layouts: Sequence[Layout], stream_of: Callable[[int], Any]) -> 
     for layout in layouts:
         if layout.gpu is not None:
             if layout.gpu not in events:
-                events[layout.gpu] = cuda().new_event(layout.gpu)
-                cuda().record(events[layout.gpu], stream_of(layout.gpu))
+                events[layout.gpu] = cuda().mark(layout.gpu, stream_of(layout.gpu))
             layout.ready = events[layout.gpu]

@@ -89,15 +89,16 @@ class Cast:
 
     def _cast_on_gpu(self) -> Layout:
         assert self.source.gpu is not None
-        try:
-            tensor = self._tensor
-            if (selection := self.source.selection) is not None:
-                indices = selection.indices.copy()  # PyTorch warns of a read-only array
-                tensor = tensor[(*[slice(None)] * selection.dim, indices)]
-            cast = self._framework.describe(self._framework.cast_on_gpu(tensor, self.dtype))
-        except (MemoryError, RuntimeError) as error:
-            raise ResourceExhaustedError(f"a cast on the GPU failed: {error}") from error
-        self._framework.mark([cast], {})
+        with self._framework.on_stream(self.source.gpu):
+            try:
+                tensor = self._tensor
+                if (selection := self.source.selection) is not None:
+                    indices = selection.indices.copy()  # PyTorch warns of a read-only array
+                    tensor = tensor[(*[slice(None)] * selection.dim, indices)]
+                cast = self._framework.describe(self._framework.cast_on_gpu(tensor, self.dtype))
+            except (MemoryError, RuntimeError) as error:
+                raise ResourceExhaustedError(f"a cast on the GPU failed: {error}") from error
+            self._framework.mark([cast], {})
         if cast.ready is not None:  # the kernel must not read the tensor after the call has ended
             with own_stream(self.source.gpu) as stream:
                 cuda().wait(self.source.gpu, stream, cast.ready.handle)

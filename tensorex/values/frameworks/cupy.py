@@ -1,11 +1,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tensorex.dtypes import DType, is_unknown_to_jax_and_cupy
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.driver import cuda, loaded
+from tensorex.memory.gpu.library import relaxed_on_stream
 from tensorex.memory.layouts import Layout, ObjectOwner
 from tensorex.values.frameworks.base import Framework, mark_streams
 
@@ -26,6 +28,9 @@ class CuPy(Framework):
     def streams(self) -> dict[int, Any]:
         count = len(cuda().uuids) if loaded() else 0
         return {gpu: cuda().current_stream(gpu) for gpu in range(count)}
+
+    def on_stream(self, gpu: int, stream: Any = None) -> AbstractContextManager[None]:
+        return relaxed_on_stream(gpu, (stream or cuda().current_stream(gpu)).ptr)
 
     def check(self, dtype: DType) -> None:
         if is_unknown_to_jax_and_cupy(dtype):

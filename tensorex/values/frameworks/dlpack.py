@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from tensorex.dtypes import DType, dtype_named
 from tensorex.errors import InvalidArgumentError
-from tensorex.memory.gpu.cuda import out_of_memory
 from tensorex.memory.gpu.driver import cuda
+from tensorex.memory.gpu.library import out_of_memory
 from tensorex.memory.layouts import Layout, ObjectOwner, strides_unless_packed
 from tensorex.values.frameworks.base import Framework, mark_streams
+from tensorex.values.frameworks.cupy import CuPy
+from tensorex.values.frameworks.torch import Torch
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY_OR_COPIED = 0b11
+_WITH_STREAMS = CuPy(), Torch()
 _gates: dict[int, Any] = {}
 _SIZED_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_CODES = dict(
@@ -75,7 +79,7 @@ class DLPack(Framework):
         if kind in (_CPU, _CUDA_HOST):
             return read_capsule(export_capsule(tensor))
         if kind in (_CUDA, _CUDA_MANAGED):
-            return read_capsule(export_capsule(tensor, stream=_gate(gpu).ptr), gpu)
+            return read_capsule(_export_on_gpu(tensor, gpu), gpu)
         raise InvalidArgumentError(f"tensors on DLPack device type {kind} cannot be sent")
 
     def mark(self, layouts: Sequence[Layout], streams: dict[int, Any]) -> None:
@@ -85,6 +89,19 @@ class DLPack(Framework):
 def _gate(gpu: int) -> Any:
     """The stream that producers are asked to order after their own. It only carries events."""
     return _gates.get(gpu) or _gates.setdefault(gpu, cuda().new_stream(gpu))
+
+
+def _export_on_gpu(tensor: Any, gpu: int) -> object:
+    """A producer on a capturing stream would draw the gate into its capture, and so spoil that.
+
+    DLPack does not tell which stream that is, so those of the known libraries are checked.
+    """
+    gate = _gate(gpu)
+    with ExitStack() as stack:
+        for framework in _WITH_STREAMS:
+            if (stream := framework.streams().get(gpu)) is not None:
+                stack.enter_context(framework.on_stream(gpu, stream))
+        return export_capsule(tensor, stream=gate.ptr)
 
 
 def raise_if_exhausted(error: Exception) -> None:

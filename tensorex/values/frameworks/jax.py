@@ -37,7 +37,8 @@ class Jax(Framework):
     def follow_readers(self, layouts: Sequence[Layout]) -> None:
         # DLPack orders us after an array's producer. A new array's comes after all that is queued.
         for gpu in {layout.gpu for layout in layouts if layout.gpu is not None}:
-            DLPack().describe(self.empty((8,), np.dtype(np.uint8), gpu, None))
+            with self.on_stream(gpu):
+                DLPack().describe(self.empty((8,), np.dtype(np.uint8), gpu, None))
 
     def written(self, tensor: Any) -> Any:
         # A new array over the same buffer: the old one may remember its old values on the host.

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from tensorex.dtypes import DType, dtype_name, is_extended, is_opaque, parse_dtype
 from tensorex.errors import FailedPreconditionError, InvalidArgumentError
-from tensorex.memory.gpu.cuda import out_of_memory
+from tensorex.memory.gpu.library import out_of_memory, relaxed, relaxed_on_stream
 from tensorex.memory.layouts import Layout
 from tensorex.memory.regions import Allocation
 from tensorex.values.frameworks.base import Framework
@@ -52,13 +53,20 @@ class _TorchEvent:
     """PyTorch's own event, so that marking a pinned host tensor needs no CuPy."""
 
     event: Any
+    has_passed: bool = False
 
     @property
     def handle(self) -> int:
         return int(self.event.cuda_event)
 
     def done(self) -> bool:
-        return bool(self.event.query())
+        if not self.has_passed:
+            try:
+                with relaxed():
+                    self.has_passed = bool(self.event.query())
+            except RuntimeError as error:
+                raise FailedPreconditionError(f"a CUDA call failed: {error}") from error
+        return self.has_passed
 
 
 class Torch(Framework):
@@ -86,10 +94,14 @@ class Torch(Framework):
 
     def _describe(self, tensor: Any) -> Layout:
         lazy = tensor.is_conj() or tensor.is_neg()  # its memory does not hold its values
-        plain = tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()
-        if not self._is_plain(tensor):
-            plain, is_copy = without_subclass(tensor, plain, self.module)
-            lazy |= is_copy
+        if not lazy and self._is_plain(tensor):
+            plain = tensor.detach()
+        else:  # which may take a copy
+            with self.on_stream(tensor.get_device()) if tensor.is_cuda else nullcontext():
+                plain = tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()
+                if not self._is_plain(tensor):
+                    plain, is_copy = without_subclass(tensor, plain, self.module)
+                    lazy |= is_copy
         address, dtype = plain.data_ptr(), _numpy_dtype(plain.dtype)
         if plain.numel() and not (address and plain.untyped_storage().nbytes()):
             check_holds_its_elements(tensor, self.module)
@@ -133,7 +145,8 @@ class Torch(Framework):
             if gpu is not None or cast(TorchOwner, layout.owner).tensor.is_pinned():
                 if gpu not in markers:
                     stream = streams[gpu] if gpu in streams else cuda.current_stream(gpu)
-                    markers[gpu] = _TorchEvent(stream.record_event())
+                    with self.on_stream(stream.device_index, stream):
+                        markers[gpu] = _TorchEvent(stream.record_event())
                 layout.ready = markers[gpu]
 
     def streams(self) -> dict[int, Any]:
@@ -142,12 +155,18 @@ class Torch(Framework):
             return {}
         return {gpu: cuda.current_stream(gpu) for gpu in range(cuda.device_count())}
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
-        torch = self.module
-        if not torch.cuda.is_available():
+    def on_stream(self, gpu: int, stream: Any = None) -> AbstractContextManager[None]:
+        cuda = self.module.cuda
+        if not (cuda.is_initialized() or cuda.is_available()):
             raise FailedPreconditionError(
                 "this PyTorch cannot use the GPU: install a CUDA build, or pass framework='cupy'"
             )
+        if stream is None:
+            stream = cuda.current_stream(gpu)
+        return relaxed_on_stream(gpu, stream.cuda_stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int, stream: Any) -> Any:
+        torch = self.module
         try:
             with torch.cuda.device(gpu), torch.cuda.stream(stream):
                 return torch.empty(shape, dtype=self._dtype(dtype), device=f"cuda:{gpu}")

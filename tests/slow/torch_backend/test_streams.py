@@ -23,6 +23,7 @@ SLOW_KERNEL = 0.3  # seconds
 class Stream:
     def __init__(self, cuda, inner):
         self.cuda, self.inner, self.synchronize = cuda, inner, inner.finish
+        self.device_index, self.cuda_stream = inner.gpu, inner.ptr
 
     def record_event(self):
         (event := self.cuda.new_event(self.inner.gpu)).record(self.inner)
@@ -45,7 +46,7 @@ class TorchCuda:
         return Stream(self.cuda, self.cuda.new_stream(device.id))
 
     def stream(self, stream):
-        return self.cuda.on_stream(stream.inner)
+        return stream.inner
 
     def tensor(self, array, delay=0):
         """Its contents are written by a kernel on the current stream."""
