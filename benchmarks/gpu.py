@@ -22,6 +22,7 @@ KIB, MIB = 1 << 10, 1 << 20
 SIZE = 256 * MIB
 WARM_UP, ROUNDS = 5, 31
 LAYERS, POOL, PAGES = 32, 512, 4096  # POOL pages in each layer, and PAGES in a request
+IPC_EXTRA_SECONDS, STAGED_SHARE = 0.3e-3, 0.85  # the targets
 PAGE_SIZES = 64 * KIB, 8 * KIB
 
 
@@ -164,6 +165,28 @@ def yardstick(case: Case, medians: dict[Case, float], copies: dict[str, float]) 
     return max(stages)
 
 
+def print_targets(medians: dict[Case, float], copies: dict[str, float]) -> None:
+    print("\nTargets")
+    for case, seconds in medians.items():
+        least, name = (
+            yardstick(case, medians, copies),
+            f"{case.transport}, {case.source} to {case.target}",
+        )
+        if case == Case("cuda_ipc", "gpu", "gpu"):
+            is_met = seconds - least <= IPC_EXTRA_SECONDS
+            found = f"{(seconds - least) * 1e3:.2f} ms over a bare copy"
+            wanted = f"at most {IPC_EXTRA_SECONDS * 1e3}"
+        elif case.transport != "cuda_ipc" and "gpu" in (case.source, case.target):
+            is_met = least / seconds >= STAGED_SHARE
+            found, wanted = (
+                f"{least / seconds:.2f} of the slowest stage",
+                f"at least {STAGED_SHARE}",
+            )
+        else:
+            continue
+        print(f"{name:24}{found}, {wanted}: {'met' if is_met else 'MISSED'}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("transports", nargs="*", default=["cuda_ipc", "shm", "cma", "tcp"])
@@ -200,6 +223,7 @@ def main() -> None:
         for way, seconds in ({"bare, contiguous": least} | rows).items():
             name, speed = f"{way}, {page // KIB} KiB", PAGES * page / seconds / 1e9
             print(f"{name:38}{seconds * 1e3:8.2f}{speed:9.1f}{least / seconds:22.2f}")
+    print_targets(medians, copies)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import numpy as np
 from google.protobuf.any_pb2 import Any as Packed
@@ -85,14 +85,20 @@ class Offer:
         reply = reply_without_bytes(self._payload)
         filled = [region for region in self._payload.regions if region.nbytes]
         kinds = set(map(memory_of, filled))
-        if pb.MEMORY_GPU in kinds or reply.arriving:
+        # A reader takes the host's parts and the GPU's apart, so no offer of both would serve.
+        if reply.arriving or (pb.MEMORY_GPU in kinds and len(kinds) > 1):
             return reply
-        name = next((n for n in preference(min(kinds), to_gpu=False) if n in proven), None)
+        # The reader's target is unknown here. One that has read GPU to GPU will likely do so again.
+        name = next((n for n in preference(min(kinds), to_gpu=True) if n in proven), None)
         if name is not None and isinstance(manager := self._managers[name], PromptManager):
-            reply.transport = name
-            with suppress(TransportError):  # the reader will ask for windows
+            try:
                 options, self._windows[_FIRST_WINDOW] = manager.offer(filled)
                 reply.transport_options.Pack(options)
+            except NeedsStagingError:
+                pass  # a name with no options has the reader ask for staged windows
+            except TensorexError:
+                return reply  # it asks for one window, which may wait, or fail with the reason
+            reply.transport = name
         return reply
 
     async def reply_with_bytes(self, proven: Collection[str]) -> pb.RecvTensorResponse:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import secrets
+import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,17 +34,28 @@ from tensorex.memory.regions import Region
 from tensorex.memory.slabs import on_death
 from tensorex.quantities import KIB
 from tensorex.threads import waiters
-from tensorex.transports.base import ControlChannel, RemoteMemoryManager, Transport, holds, unpack
+from tensorex.transports.base import (
+    ControlChannel,
+    PromptManager,
+    RemoteMemoryManager,
+    Transport,
+    holds,
+    unpack,
+)
 from tensorex.transports.scattered import describe_pieces, pieces_in
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions, CudaIpcPlace
 
 MAX_HANDLES = 16_384
-MAX_IPC_EVENTS = 16
+MAX_IPC_EVENTS = 64
 CENSUS_SECONDS = 1.0
 LEAST_EXTENT_BYTES = KIB  # shorter ones take longer to list than to gather
 _PROCESS = secrets.token_bytes(16)
 # A process cannot open its own handles, so two ends in one process meet here.
 _own_offers: dict[int, Sequence[Region]] = {}
+
+
+class _MustWaitError(TransportError):
+    """An offer cannot be made at once."""
 
 
 @dataclass(eq=False)
@@ -55,68 +67,95 @@ class _IpcEvent:
     handle: bytes
     in_use: bool = False
 
-    @contextmanager
-    def behind(self, events: Sequence[ReadyEvent]) -> Iterator[bytes]:
-        """The event's handle. The event is done once all the ready events are."""
-        for event in events:
-            cuda().wait(self.event.gpu, self.stream, event.handle)
-        cuda().record(self.event, self.stream)
-        self.in_use = True
-        try:
-            yield self.handle
-        finally:
-            self.in_use = False
+    def release(self) -> None:
+        self.in_use = False
+
+
+# The process keeps these, because a reader's use of an event that was destroyed is undefined.
+_ipc_events: list[_IpcEvent] = []
+_choosing_event = threading.Lock()
+
+
+def _ipc_event_behind(events: Sequence[ReadyEvent], gpu: int) -> _IpcEvent:
+    """One that is done once all the ready events are. It is the caller's until it is released."""
+    with _choosing_event:
+        free = (each for each in _ipc_events if not each.in_use and each.event.gpu == gpu)
+        shared = next((each for each in free if each.event.done()), None)
+        if shared is None:
+            if len(_ipc_events) == MAX_IPC_EVENTS:
+                raise _MustWaitError("every IPC event is in use")
+            event = cuda().new_ipc_event(gpu)
+            shared = _IpcEvent(cuda().new_stream(gpu), event, cuda().export_event(event))
+            _ipc_events.append(shared)
+        for ready in events:
+            cuda().wait(gpu, shared.stream, ready.handle)
+        cuda().record(shared.event, shared.stream)
+        shared.in_use = True
+    return shared
+
+
+def _allocations_of(regions: Sequence[Region]) -> Iterator[tuple[int, DeviceAllocation]]:
+    """Each region's GPU and allocation."""
+    found = None
+    for region in regions:
+        assert region.gpu is not None
+        start, end = region.bounds()
+        # A framework carves many tensors out of one allocation.
+        if found is None or not found.address <= start < found.address + found.nbytes:
+            found = cuda().allocation(start)
+        if found is None or not found.exportable or end > found.address + found.nbytes:
+            raise NeedsStagingError("the memory cannot be exported")
+        yield region.gpu, found
 
 
 class Exporter:
-    """The holder's side: handles for its allocations, and events behind its callers' streams."""
+    """The holder's side: handles for its allocations."""
 
     def __init__(self) -> None:
         self._handles: OrderedDict[int, bytes] = OrderedDict()
-        self._events: list[_IpcEvent] = []
 
-    async def describe(self, regions: Sequence[Region], options: CudaIpcOptions) -> list[int]:
+    def describe(self, regions: Sequence[Region], options: CudaIpcOptions) -> list[int]:
         """Name the allocation of each region. Returns where each of those begins."""
         places: dict[DeviceAllocation, int] = {}
         bases = []
-        for region in regions:
-            assert region.gpu is not None
-            start, end = region.bounds()
-            found = cuda().allocation(start)
-            if found is None or not found.exportable or end > found.address + found.nbytes:
-                raise NeedsStagingError("the memory cannot be exported")
+        for gpu, found in _allocations_of(regions):
             if found not in places:
+                if found.id not in self._handles:
+                    raise _MustWaitError("the memory has yet to be exported")
                 places[found] = len(places)
+                self._handles.move_to_end(found.id)
                 options.allocations.add(
                     id=found.id,
                     address=found.address,
                     size=found.nbytes,
-                    gpu=cuda().uuids[region.gpu],
-                    handle=self._handles.get(found.id) or await self._export(region.gpu, found),
+                    gpu=cuda().uuids[gpu],
+                    handle=self._handles[found.id],
                 )
             options.piece_allocations.append(places[found])
             bases.append(found.address)
         return bases
 
-    async def _export(self, gpu: int, allocation: DeviceAllocation) -> bytes:
+    async def export(self, regions: Sequence[Region]) -> None:
+        """Get the handles that `describe` lacks, all in one job."""
+        wanted = {found: gpu for gpu, found in _allocations_of(regions)}
+        if len(wanted) > MAX_HANDLES:
+            raise NeedsStagingError("the memory is in too many allocations")
+        handles = {found.id: self._handles.get(found.id, b"") for found in wanted}
+
+        def export_missing() -> None:
+            for found, gpu in wanted.items():
+                handles[found.id] = handles[found.id] or cuda().export_memory(gpu, found)
+
         try:
-            handle = await waiters.run(partial(cuda().export_memory, gpu, allocation))
+            if not all(handles.values()):
+                await waiters.run(export_missing)
         except FailedPreconditionError as error:
             raise NeedsStagingError(str(error)) from error
-        self._handles[allocation.id] = handle
-        if len(self._handles) > MAX_HANDLES:
+        for known, handle in handles.items():
+            self._handles[known] = handle
+            self._handles.move_to_end(known)
+        while len(self._handles) > MAX_HANDLES:
             self._handles.popitem(last=False)
-        return handle
-
-    def free_event(self, gpu: int) -> _IpcEvent | None:
-        for shared in self._events:
-            if not shared.in_use and shared.event.gpu == gpu and shared.event.done():
-                return shared
-        if len(self._events) == MAX_IPC_EVENTS:
-            return None
-        event = cuda().new_event(gpu, interprocess=True)
-        self._events.append(_IpcEvent(cuda().new_stream(gpu), event, cuda().export_event(event)))
-        return self._events[-1]
 
 
 @dataclass(eq=False)
@@ -237,7 +276,7 @@ class CudaIpcTransport(Transport):
         return CudaIpcManager(control, self.context.allocator)
 
 
-class CudaIpcManager(RemoteMemoryManager):
+class CudaIpcManager(PromptManager):
     window_bytes = devices.BUFFER_BYTES
     gpu_only = True
 
@@ -266,29 +305,43 @@ class CudaIpcManager(RemoteMemoryManager):
                 freed.allocations[known] = address
         return freed
 
+    def offer(self, regions: Sequence[Region]) -> tuple[CudaIpcOptions, Callable[[], object]]:
+        gpu = regions[0].gpu
+        if gpu is None or any(region.gpu is None for region in regions):
+            raise NeedsStagingError("this transport reaches GPU memory only")
+        options = CudaIpcOptions()
+        if self._in_one_process:
+            options.ticket = secrets.randbits(64) or 1
+            _own_offers[options.ticket] = regions
+            return options, partial(_own_offers.pop, options.ticket)
+        bases = self._exporter.describe(regions, options)
+        describe_pieces(options, regions, bases, self.control, LEAST_EXTENT_BYTES)
+        if not (events := pending(regions)):
+            return options, lambda: None
+        shared = _ipc_event_behind(events, gpu)
+        options.event = shared.handle
+        return options, shared.release
+
     @asynccontextmanager
     async def transport_options_from_tensor(
         self, regions: Sequence[Region]
     ) -> AsyncIterator[CudaIpcOptions]:
-        gpu = regions[0].gpu
-        if gpu is None or any(region.gpu is None for region in regions):
-            raise NeedsStagingError("this transport reaches GPU memory only")
-        await load()
-        options = CudaIpcOptions()
-        with ExitStack() as stack:
-            if self._in_one_process:
-                options.ticket = secrets.randbits(64) or 1
-                _own_offers[options.ticket] = regions
-                stack.callback(_own_offers.pop, options.ticket)
-            else:
-                bases = await self._exporter.describe(regions, options)
-                describe_pieces(options, regions, bases, self.control, LEAST_EXTENT_BYTES)
-                events = pending(regions)
-                if events and (shared := self._exporter.free_event(gpu)):
-                    options.event = stack.enter_context(shared.behind(events))
-                elif events:
-                    await wait_until_ready(regions)
+        options, end = await self._offer_when_it_can(regions)
+        try:
             yield options
+        finally:
+            end()
+
+    async def _offer_when_it_can(
+        self, regions: Sequence[Region]
+    ) -> tuple[CudaIpcOptions, Callable[[], object]]:
+        with suppress(_MustWaitError):
+            return self.offer(regions)
+        await self._exporter.export(regions)
+        with suppress(_MustWaitError):
+            return self.offer(regions)
+        await wait_until_ready(regions)  # since it lacks an IPC event
+        return self.offer(regions)
 
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]

@@ -2,13 +2,17 @@
 
 import asyncio
 import gc
+import threading
 import time
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tensorex as tx
+from tensorex.memory.gpu import driver
+from tensorex.transports import cuda_ipc
 from tests.harness import BULK, Daemon, Program, assert_same, eventually, noise, workers
 from tests.media import SimulatedDaemon, open_medium
 
@@ -39,6 +43,56 @@ async def test_within_one_worker_a_lend_is_one_device_copy(gpu):
             assert got.device.id == device
             assert_same(got.get(), noise())
     assert gpu.cuda.calls == {"device bytes": 2 * BULK}
+
+
+@pytest.mark.parametrize("state", ["possible", "already enabled", "impossible", "refused"])
+async def test_peer_access_is_asked_for_once_for_each_pair(gpu, monkeypatch, caplog, state):
+    enabled, both = set(), {(0, 1), (1, 0)}
+    monkeypatch.setattr(driver.cuda(), "_peers_tried", set())
+    monkeypatch.setattr(gpu.cuda, "api_calls", Counter())
+    monkeypatch.setattr(gpu.cuda, "allows_peer_access", state != "impossible")
+    monkeypatch.setattr(gpu.cuda, "peer_access", enabled)
+    if state in ("already enabled", "refused"):
+        enabled |= both
+    if state == "refused":  # with CUDA_ERROR_TOO_MANY_PEERS
+        monkeypatch.setattr("tests.simulated.libraries.ALREADY_ENABLED", 711)
+    async with workers("a") as (a,):
+        for source, target in [(0, 0), (0, 1), (1, 0)] * 2:
+            await a.send("x", gpu.upload(noise(MIB), source), to="a")
+            assert_same((await a.recv("x", src="a", device=f"cuda:{target}")).get(), noise(MIB))
+    assert enabled == (set() if state == "impossible" else both)
+    assert gpu.cuda.api_calls["cuCtxEnablePeerAccess"] == len(enabled)
+    assert caplog.text.count("through the host") == (2 if state == "refused" else 0)
+
+
+@pytest.mark.parametrize("ended", ["the lend", "the recv"])
+async def test_a_call_outlasts_a_slow_device_copy_that_the_loop_began(gpu, monkeypatch, ended):
+    began, may_end, move = threading.Event(), threading.Event(), gpu.cuda.move_bytes
+
+    def slow_move(*arguments):
+        began.set()
+        may_end.wait(30)
+        move(*arguments)
+
+    async with workers("a") as (a,):
+        value, out = gpu.upload(noise()), gpu.upload(noise(seed=1))
+        await a.send("x", value, to="a")
+        await a.recv("x", src="a")  # which leaves an idle stream
+        monkeypatch.setattr(gpu.cuda, "move_bytes", slow_move)
+        monkeypatch.setattr(gpu.cuda, "api_calls", Counter())
+        calls = {
+            "the lend": asyncio.ensure_future(a.send("x", value, to="a", mode="lend")),
+            "the recv": asyncio.ensure_future(a.recv("x", src="a", out=out)),
+        }
+        await eventually(began.is_set)
+        assert gpu.cuda.api_calls["cuStreamQuery"]
+        calls[ended].cancel()
+        finished, _ = await asyncio.wait([calls[ended]], timeout=0.05)
+        may_end.set()
+        assert not finished
+        for call in calls.values():
+            call.cancel()
+        await asyncio.wait(calls.values())
 
 
 async def test_a_value_lands_at_out_else_device_else_the_keys_device(gpu):
@@ -175,6 +229,40 @@ async def test_handles_are_opened_once_and_closed_when_their_memory_is_freed(gpu
             assert (await b.stats()).bytes_received == {"cuda_ipc": 6 * BULK}
 
 
+async def test_offers_follow_slow_kernels_when_ipc_events_run_out(gpu, monkeypatch):
+    """The reader opens the memory on its own GPU, through peer access."""
+    source = """
+        from tensorex.transports import cuda_ipc
+        cuda_ipc.MAX_IPC_EVENTS = 1
+        values = [gpu.upload(noise(1 << 17), 1) for _ in range(3)]
+        with tx.blocking.Worker("a", peers={"b": argv[0]}) as node:
+            for seeds in (range(3), range(3, 6)):  # by the second time, offers come with replies
+                sends = []
+                for name, seed, value in zip("xyz", seeds, values):
+                    gpu.write_slowly(value, noise(1 << 17, seed), 0.05)
+                    sends.append(node.send(name, value, to="b", mode="lend", wait=False))
+                [send.result() for send in sends]
+    """
+    monkeypatch.setattr(gpu.cuda, "allows_peer_access", True)
+    async with workers("b") as (b,):
+        with simulating(source, b.address):
+            for seeds in (range(3), range(3, 6)):
+                got = await asyncio.gather(*(b.recv(x, src="a", device="cuda:0") for x in "xyz"))
+                assert_same(gpu.fetch(got), [noise(1 << 17, seed) for seed in seeds])
+            assert (await b.stats()).bytes_received == {"cuda_ipc": 6 << 17}
+    assert gpu.cuda.calls["open_event"] == 1
+
+
+async def test_an_offer_by_cuda_ipc_does_not_keep_a_value_from_the_host(gpu):
+    async with workers("a", "b") as (a, b):
+        for device in ("cuda:0", "cpu", "cuda:0"):
+            await a.send("x", gpu.upload(noise()), to="b")
+            got = await b.recv("x", src="a", device=device)
+            assert_same(got if device == "cpu" else got.get(), noise())
+        assert (await b.stats()).bytes_received == {"cuda_ipc": 2 * BULK, "shm": BULK}
+    assert not cuda_ipc._own_offers
+
+
 @pytest.mark.parametrize(
     ("exportable", "gpus", "transport"), [(False, "0", "cuda_ipc"), (True, "7", "shm")]
 )
@@ -206,20 +294,47 @@ async def test_staging_is_pinned_bounded_and_released(gpu):
     await eventually(lambda: not gpu.cuda.pinned)
 
 
-async def test_empty_waits_for_kernels_that_outlived_the_last_array(gpu):
+async def test_the_stages_of_a_staged_transfer_overlap(gpu):
+    """The first upload lasts until later windows have been downloaded, and have crossed."""
+    overlapped, move = threading.Barrier(3), gpu.cuda.move_bytes
+    uploads = iter(range(3))
+
+    def held_move(ends, size):
+        if ends[1][1] is not None and next(uploads, None) is not None:
+            overlapped.wait(20)
+        move(ends, size)
+
+    async with workers("a", "b", transports=["tcp"]) as (a, b):
+        value, out = gpu.upload(noise(24 * MIB)), gpu.upload(np.zeros(24 * MIB, np.uint8))
+        with mock.patch.object(gpu.cuda, "move_bytes", held_move):
+            lending = a.send("x", value, to="b", mode="lend")
+            await asyncio.gather(lending, b.recv("x", src="a", out=out))
+        assert next(uploads, None) is None and not overlapped.broken
+        assert np.array_equal(out.get(), value.get())
+
+
+@pytest.mark.parametrize("nbytes", [64, BULK])
+async def test_empty_is_safe_from_kernels_that_outlived_the_last_array(gpu, nbytes):
     async with workers("a") as (a,):
-        first = await a.empty(BULK, "u1", device="cuda:0")
-        address, elements = first.data.ptr, first._elements
-        with gpu.side_stream():
-            stream = gpu.cuda.current_stream(0)
-            stream.queue(lambda: time.sleep(0.1))
-            stream.queue(lambda: elements.view("u1").fill(1))
+        first = await a.empty(nbytes, "u1", device="cuda:0")
+        elements, stream = first._elements, gpu.side_stream()
+        stream.queue(lambda: time.sleep(0.1))
+        stream.queue(lambda: elements.view("u1").fill(1))
         del first
-        second = await a.empty(BULK, "u1", device="cuda:0")
-        assert second.data.ptr == address
-        gpu.write(second, noise())
+        second = await a.empty(nbytes, "u1", device="cuda:0")
+        gpu.write(second, noise(nbytes))
         stream.finish()
-        assert_same(second.get(), noise())
+        assert_same(second.get(), noise(nbytes))
+
+
+async def test_small_empty_arrays_share_a_slab_that_goes_with_the_last(gpu):
+    async with workers("a") as (a,):
+        arrays = [await a.empty(64, "u1", device="cuda:0") for _ in range(100)]
+        assert len({array.data.ptr for array in arrays}) == 100
+        assert (await a.stats()).device_pool_bytes == 2 * MIB
+        slab = gpu.cuda.allocation(arrays[0].data.ptr)
+        del arrays
+        await eventually(lambda: gpu.cuda.allocation(slab.address) != slab)
 
 
 async def test_closing_gives_the_device_memory_back(gpu):
