@@ -23,14 +23,14 @@ _library = library.Library(Driver(_cuda))
 
 def _wrap():
     """Nothing else may find this CuPy, since tests check whether CuPy has been imported."""
-    imported, sys.modules["cupy"] = sys.modules.get("cupy"), cupy_on(_cuda)
+    before = {"cupy": sys.modules["cupy"]} if "cupy" in sys.modules else {}
+    sys.modules["cupy"] = cupy_on(_cuda)
     try:
         with mock.patch.object(library, "_library", _library):
             return Cuda()
     finally:
         del sys.modules["cupy"]
-        if imported is not None:
-            sys.modules["cupy"] = imported
+        sys.modules.update(before)
 
 
 _wrapper = _wrap()
