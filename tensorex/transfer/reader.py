@@ -214,6 +214,8 @@ class Reader:
             )
         await wait_until_ready(targets)  # a slow kernel must not hold the holder's staging buffers
         share = total_size(targets) // (2 * WINDOWS_IN_FLIGHT) if with_gpu else 0
+        if manager.gpu_only:  # a device copy is too quick to be worth hiding behind another
+            share = manager.window_bytes
         windows = batches(read.sizes(), min(manager.window_bytes, max(READ_WINDOW_BYTES, share)))
         # The copies set the pace, so these all take one path.
         await _run_each(
