@@ -12,7 +12,7 @@ import tensorex as tx
 from tensorex.net import endpoint, managers
 from tensorex.transfer import reader
 from tensorex.transports.rdma import host
-from tensorex.transports.rdma.paths import matching, path, reads
+from tensorex.transports.rdma.paths import matching, path
 from tensorex.transports.rdma.registration import quotas, registry
 from tests.harness import assert_same, eventually, noise, workers
 from tests.media import open_medium
@@ -32,7 +32,6 @@ def in_miniature(monkeypatch):
     monkeypatch.setattr(registry, "STRIPE_BYTES", MIB // 2)
     monkeypatch.setattr(quotas, "READ_WINDOW_BYTES", MIB // 4)
     monkeypatch.setattr(quotas, "_by_limit", {})
-    monkeypatch.setattr(reads, "BATCH_BYTES", MIB // 4)
     monkeypatch.setattr(path, "SMALL_READ_BYTES", MIB // 4)
     monkeypatch.setattr(path, "OVERDUE_SECONDS", 30)  # no trial is passed over on a busy machine
     monkeypatch.setattr(host, "REFRESH_SECONDS", 0)

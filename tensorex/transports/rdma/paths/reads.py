@@ -20,10 +20,10 @@ from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.verbs import Handle, ReadColumns
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
-BATCH_BYTES = 8 * MIB  # posted with one call, and answered by one completion
 # Beside a busy thread the loop waits 5 ms for the GIL, and may do so several times in one turn.
 IN_FLIGHT_SECONDS = 0.02  # at the link's rate
 LEAST_IN_FLIGHT_BYTES = 64 * MIB
+BATCHES_IN_FLIGHT = 8  # each is posted with one call, and answered by one completion
 _BYTES_IN_GIGABIT = 125_000_000
 _SWEEP_SECONDS = 0.002
 # A READ whose target goes away half way may never complete, nor fail.
@@ -114,6 +114,7 @@ class ReadQueue:
         self._labels = itertools.count()
         in_flight = int(IN_FLIGHT_SECONDS * device.nic.rate * _BYTES_IN_GIGABIT)
         self._free_bytes = max(in_flight, LEAST_IN_FLIGHT_BYTES)
+        self._batch_bytes = self._free_bytes // BATCHES_IN_FLIGHT
         self._free_slots = device.queue_depth
         # Half the queue at most, so that one batch runs while another is replaced.
         self._batch_slots = min(verbs.CHAIN_LENGTH, max(1, device.queue_depth // 2))
@@ -123,7 +124,7 @@ class ReadQueue:
 
     def connect(self, peer: RdmaAddress) -> None:
         self._pair.connect(peer)
-        self._batch_bytes = min(BATCH_BYTES, self.address.max_message, peer.max_message)
+        self._batch_bytes = min(self._batch_bytes, self.address.max_message, peer.max_message)
         self._counters.connections += 1
 
     async def try_peer(self) -> None:
