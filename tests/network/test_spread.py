@@ -10,21 +10,25 @@ pytestmark = pytest.mark.anyio
 NBYTES = 64 * MIB
 END = f"""
     import ast
-    from tensorex.transports.tcp import connection_pool, striping
+    from tensorex.transports.tcp import connection_pool, manager, striping
     striping.CORES = 96  # as a GPU instance has
     connection_pool.IDLE_SECONDS = 60  # so that the test finds them all open
     way, settings = argv[1], ast.literal_eval(argv[2])
-    value = noise(2 * {NBYTES}).reshape(-1, 256)[:, :128]  # too finely scattered to send in place
-    value = value if way == "staged" else value.copy()
+    # Pages of 1 KiB are too short to send in place.
+    cache, pages = noise(2 * {NBYTES}).reshape(-1, 1024), np.arange(0, 2 * {NBYTES} // 1024, 2)
+    value, sizes, cut = cache[pages], [], manager.cut_stripes
+    manager.cut_stripes = lambda nbytes, width: sizes.append(nbytes) or cut(nbytes, width)
     with tx.blocking.Worker(argv[0], **settings) as node:
         if node.name == "reader":
             read = node.fetch if way == "chunks" else node.recv
             assert_same(read("x", src="holder"), (1, value) if way == "chunks" else value)
+            assert (max(sizes) == {NBYTES}) == (way == "whole"), sizes
             print(node.stats().bytes_received["tcp"])
         elif way == "chunks":
             node.publish("x", value, version=1)
         else:
-            node.send("x", value, to="reader", mode="lend")
+            sent = tx.Blocks(cache, pages) if way == "staged" else value
+            node.send("x", sent, to="reader", mode="lend")
         input()
 """
 
