@@ -11,7 +11,11 @@ x-rdma: &rdma
 x-environment: &environment
   TENSOREX_TRANSPORTS: rdma # on one network they would otherwise share memory
   TENSOREX_PEERS: node:0=127.0.0.1:7001,node:1=127.0.0.1:7002,node:2=127.0.0.1:7003
-  RDMA_DEVICE: # passed on if it is set
+  RDMA_DEVICE: # these are passed on if they are set
+  NCCL_IB_HCA:
+  NCCL_IB_GID_INDEX:
+  NCCL_IB_TC:
+  NCCL_IB_SL:
 
 services:
   worker-0:

@@ -134,8 +134,9 @@ class Managers:
             await asyncio.sleep(RETRY_REFUSED_SECONDS)
             self._seeks_wire = True
             return
-        # A port that was down may come back. The first release cannot leave its wire.
-        if FABRIC_TRANSPORT in usable and not is_first_release(session.peer):
+        # A port that was down may come back, but a wire that keeps breaking would only break again.
+        breaks, _ = _breaks.get(self._path(FABRIC_TRANSPORT), (0, 0.0))
+        if FABRIC_TRANSPORT in usable and breaks < BREAKS and not is_first_release(session.peer):
             while session.writes_by in SLOW_TRANSPORTS:
                 await asyncio.sleep(RETRY_REFUSED_SECONDS)
                 await self._move_to(FABRIC_TRANSPORT, refused)
@@ -143,7 +144,7 @@ class Managers:
     async def _move_to(self, name: str, refused: dict[str, str]) -> bool:
         """Open a transport's wire and switch to it, or note in `refused` why that failed."""
         session, endpoint = self.session, self.endpoint
-        path = _Path(endpoint.incarnation, session.peer.incarnation, name)
+        path = self._path(name)
         breaks, last = _breaks.get(path, (0, 0.0))
         if breaks >= BREAKS and time.monotonic() - last <= RETRY_REFUSED_SECONDS:
             return False
@@ -159,6 +160,9 @@ class Managers:
         session.on_close.append(partial(self._note_break, path, time.monotonic()))
         session.switch()
         return True
+
+    def _path(self, transport: str) -> _Path:
+        return _Path(self.endpoint.incarnation, self.session.peer.incarnation, transport)
 
     def _note_break(self, path: _Path, opened: float) -> None:
         """Whether the wire or the stream broke first cannot be told, so every early end counts."""

@@ -268,7 +268,7 @@ def modelled(machine, **options):
         SGE=Entry,
         PyverbsError=VerbsError,
         cqe_status_to_str={10: "remote access error", 12: "transport retry counter exceeded"}.get,
-        fork_init=lambda: None,
+        is_fork_initialized=lambda: 2,
         **dict.fromkeys(("QPEx", "DmaBufMR"), _refuse),
         **dict.fromkeys(("AHAttr", "QPAttr", "QPCap", "QPInitAttr", "QPInitAttrEx"), Record),
     )

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import time
+from collections import Counter
 from ipaddress import IPv6Address
 from pathlib import Path
 
@@ -11,9 +12,9 @@ import numpy as np
 import pytest
 
 from tensorex.errors import TransportError
-from tensorex.transports.rdma.device import ports
+from tensorex.transports.rdma.device import ports, verbs
 from tensorex.transports.rdma.device.queues import QueuePair, find_route
-from tensorex.transports.rdma.paths import path
+from tensorex.transports.rdma.paths import path, reads
 from tests.harness import assert_same, eventually, noise, workers
 from tests.rdma.guest.support import MIB, Ends, lend, session_of, until_wired
 
@@ -36,6 +37,7 @@ def set_address(change, device):
 def added():
     for device in DEVICES:
         run(f"ip link add {device}-eth mtu 9000 up type dummy")
+        Path(f"/proc/sys/net/ipv6/conf/{device}-eth/disable_ipv6").write_text("1")  # no other GID
         set_address("add", device)
         run(f"rdma link add {device} type rxe netdev {device}-eth")
     yield
@@ -68,9 +70,24 @@ async def carried_by(node):
     return (await node.stats()).bytes_received
 
 
-async def until_under_way(moving, before):
-    await eventually(lambda: (packets() - before).min() > 64 or moving.done())
-    assert not moving.done()
+@pytest.fixture
+def in_mid_transfer(monkeypatch):
+    """Calls back once a device has read a part of its stripe, and has more posted."""
+    monkeypatch.setattr(reads, "IN_FLIGHT_SECONDS", 0)
+    monkeypatch.setattr(reads, "LEAST_IN_FLIGHT_BYTES", 4 * MIB)
+    post, posts = verbs.post_reads, Counter()
+
+    def arrange(fault):
+        def post_and_strike(queue_pair, columns, label):
+            post(queue_pair, columns, label)
+            posts[queue_pair] += 1
+            if posts[queue_pair] == 32:  # of 64, so the other has not finished either
+                monkeypatch.setattr(verbs, "post_reads", post)
+                fault()
+
+        monkeypatch.setattr(verbs, "post_reads", post_and_strike)
+
+    return arrange
 
 
 async def test_each_device_carries_a_third_of_a_large_value(sent):
@@ -84,30 +101,27 @@ async def test_each_device_carries_a_third_of_a_large_value(sent):
 
 
 @pytest.mark.parametrize("failing", DEVICES, ids=["with the wire", "without the wire"])
-async def test_a_device_that_goes_down_in_mid_transfer_loses_nothing(sent, failing):
+async def test_a_device_that_goes_down_in_mid_transfer_loses_nothing(
+    sent, in_mid_transfer, failing
+):
     out = np.zeros_like(sent)
     async with workers("a", "b", transports=BOTH) as (a, b):
         async with b.receiver("first", src="a"):
             await until_wired(a, b)
-        session, before = session_of(b), packets()
-        moving = asyncio.create_task(lend(a, b, sent, out))
-        await until_under_way(moving, before)
-        run(f"ip link set {failing}-eth down")
-        await moving
+        session = session_of(b)
+        in_mid_transfer(lambda: run(f"ip link set {failing}-eth down"))
+        await lend(a, b, sent, out)
         assert_same(out, sent)
         assert await carried_by(b) == {"rdma": LARGE}
         assert session.closed == (failing == "rxe1")
-        assert (await b.stats()).nic_bytes_received[failing] < LARGE / 2, "it went down too late"
+        assert (await b.stats()).nic_bytes_received[failing] < LARGE / 2
 
 
-async def test_tcp_takes_over_from_both_and_rdma_is_back_within_a_minute(sent):
+async def test_tcp_takes_over_from_both_and_rdma_is_back_within_a_minute(sent, in_mid_transfer):
     out = np.zeros_like(sent)
     async with workers("a", "b", transports=BOTH) as (a, b):
-        moving = asyncio.create_task(lend(a, b, sent, out))
-        await until_under_way(moving, packets())
-        for device in DEVICES:
-            set_address("delete", device)
-        await moving
+        in_mid_transfer(lambda: [set_address("delete", device) for device in DEVICES])
+        await lend(a, b, sent, out)
         assert_same(out, sent)
         assert await carried_by(b) == {"tcp": LARGE}
         out[:] = 0

@@ -70,6 +70,7 @@ IBV_ACCESS_MW_BIND = 16
 IBV_ACCESS_RELAXED_ORDERING = 1 << 20
 IBV_ACCESS_REMOTE_READ = 4
 IBV_ACCESS_REMOTE_WRITE = 2
+IBV_FORK_DISABLED = 0
 IBV_GID_TYPE_ROCE_V2 = 2
 IBV_LINK_LAYER_ETHERNET = 2
 IBV_MW_TYPE_2 = 2
@@ -97,7 +98,7 @@ _NAMES = {
     "addr": ("AHAttr", "GID", "GlobalRoute"),
     "cq": ("CQ", "CompChannel", "cqe_status_to_str"),
     "device": ("Context",),
-    "fork": ("fork_init",),
+    "fork": ("fork_init", "is_fork_initialized"),
     "mr": ("MR", "MW", "DmaBufMR", "MWBindInfo"),
     "pd": ("PD",),
     "pyverbs_error": ("PyverbsError",),
@@ -130,10 +131,14 @@ def library() -> SimpleNamespace:
 
 
 def protect_from_forks() -> None:
-    """Before Linux 5.12, a fork could move the pages under a device's queues. On later kernels
-    this does nothing. It fails if another library has registered memory already."""
-    with suppress(library().PyverbsError):
-        library().fork_init()
+    """Before Linux 5.12, a fork could move the pages under a device's queues.
+
+    The protection leaves registered pages out of a child, and older releases of libibverbs would do
+    that on any kernel. It fails if another library has registered memory already.
+    """
+    if library().is_fork_initialized() == IBV_FORK_DISABLED:
+        with suppress(library().PyverbsError):
+            library().fork_init()
 
 
 @contextmanager
