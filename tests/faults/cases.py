@@ -61,8 +61,9 @@ class Case(NamedTuple):
 
 
 def _is_possible(case):
-    if case.phase == "overlapped" and (case.kind == "fetch" or case.transport == "shm"):
-        return False  # these travel in chunks, or are handed over
+    is_unsliced = case.kind == "fetch" or case.transport in ("shm", "cuda_ipc")
+    if case.phase == "overlapped" and is_unsliced:
+        return False  # these travel in chunks, are handed over, or are copied whole on a GPU
     return case.fault != "replace" or (case.role in REPLACEABLE and case.phase != "connecting")
 
 
