@@ -8,7 +8,7 @@ from tensorex.memory.allocator import Allocator
 from tensorex.memory.regions import total_size
 from tests.harness import ROOT
 from tests.rdma import launcher
-from tests.rdma.lab.guest import Guests
+from tests.rdma.lab.guest import Guests, own_pyverbs
 
 collect_ignore = ["guest"]  # test_one_host.py names that folder to a pytest inside a guest
 
@@ -16,6 +16,10 @@ collect_ignore = ["guest"]  # test_one_host.py names that folder to a pytest ins
 def pytest_addoption(parser):
     parser.addoption("--whole-model", action="store_true", help="move all of GPT-2 over RDMA")
     parser.addoption("--fault-cases", help="the fault suite's cases to run, as for -k")
+
+
+def pytest_report_header():
+    return f"pyverbs: {own_pyverbs() or 'from Debian'}"
 
 
 @pytest.hookimpl(wrapper=True)

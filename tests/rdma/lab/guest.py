@@ -9,6 +9,7 @@ A guest sees the host's files under an overlay: what it writes stays in the gues
 host changes after the boot may go unseen. Only `Guests.shared` is live in both directions.
 """
 
+import importlib.util
 import os
 import socket
 import subprocess
@@ -30,6 +31,12 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _KILL_TIMEOUT = 30.0
 
 Argv = Sequence[str | os.PathLike[str]]
+
+
+def own_pyverbs() -> Path | None:
+    """The interpreter's own pyverbs. Guests use Debian's only if there is none."""
+    spec = importlib.util.find_spec("pyverbs")
+    return Path(spec.origin).parent.resolve() if spec else None
 
 
 class Guest:
@@ -99,7 +106,7 @@ class Guest:
             CHECKOUT,
             Path(sys.prefix),
             Path(sys.base_prefix),
-            self._machine.lab.python_path,
+            own_pyverbs() or self._machine.lab.python_path,
             self._machine.shared,
         ]
         paths = {str(form) for path in needed for form in (path, path.resolve())}
@@ -107,7 +114,9 @@ class Guest:
 
     def _environment(self, extra: Mapping[str, str]) -> dict[str, str]:
         # Named, because the interpreter's own packages may be those of another checkout.
-        roots = [CHECKOUT, CHECKOUT / "client", CHECKOUT / "server", self._machine.lab.python_path]
+        roots = [CHECKOUT, CHECKOUT / "client", CHECKOUT / "server"]
+        if not own_pyverbs():
+            roots.append(self._machine.lab.python_path)
         python_path = [extra.get("PYTHONPATH"), *map(str, roots)]
         return {
             "PATH": f"{Path(sys.executable).parent}:{_SYSTEM_PATH}",
