@@ -18,7 +18,7 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
-# By private ABI: 34 is that of libibverbs up to 56, 57 of 57 and 58, and 59 of 59 to 63.
+# By private ABI: 34 is that of libibverbs 36 to 56, 57 of 57 and 58, and 59 of 59 to 63.
 _RELEASES = {34: "56.1rc0", 57: "57.0", 59: "59.0"}
 # The private ABI of the libibverbs that a distribution would install.
 _PACKAGED_ABIS = {"debian 12": 34, "debian 13": 34, "ubuntu 22.04": 34, "ubuntu 24.04": 34}
@@ -54,11 +54,11 @@ def pyverbs_remedy() -> str:
         )
     missing = _missing(libibverbs)
     steps = _system_steps(missing)
-    first = f"install {', '.join(missing)}, and then " if missing and not steps else ""
-    if abi is None:  # the release to build is known only once libibverbs is there
-        doctor = "tensorex doctor --transports rdma"
-        return f"{first}to learn which release fits, run: {' && '.join([*steps, doctor])}"
-    return f"{first}to install it, run: {' && '.join([*steps, *_pip_steps(_RELEASES[abi])])}"
+    lead = "to install it," if abi else "to install libibverbs and learn which pyverbs fits it,"
+    if missing and not steps:
+        lead = f"install {' and '.join(missing)}, and then"
+    steps += _pip_steps(_RELEASES[abi]) if abi else ["tensorex doctor --transports rdma"]
+    return f"{lead} run: {' && '.join(steps)}"
 
 
 def _load(soname: str) -> Path | None:
@@ -73,8 +73,10 @@ def _load(soname: str) -> Path | None:
 
 
 def _private_abi(libibverbs: Path) -> int | None:
-    found = re.search(rb"IBVERBS_PRIVATE_(\d+)", libibverbs.read_bytes())
-    return int(found[1]) if found else None
+    """None before release 36, which added the last of the calls that PyPI's oldest source makes."""
+    versions = libibverbs.read_bytes()
+    found = re.search(rb"IBVERBS_PRIVATE_(\d+)", versions)
+    return int(found[1]) if found and b"IBVERBS_1.14" in versions else None
 
 
 def _distribution() -> str:
