@@ -13,7 +13,13 @@ import socket
 import sys
 
 _ADDRESS = "\0tensorex-test-launcher"
-_PRELOADED = ("tensorex_server.cli.main", "tensorex_client.client", "tests.harness", "pytest")
+_PRELOADED = (
+    "tensorex_server.cli.main",
+    "tensorex_client.client",
+    "tests.harness",
+    "tests.rdma.lab.agent",
+    "pytest",
+)
 _MAX_REQUEST = 1 << 16
 _PR_SET_DUMPABLE = 4
 
@@ -48,8 +54,10 @@ def serve():
 
 
 def _supervise(job, client):
+    from tests.rdma.lab.agent import pidfd_open
+
     try:
-        select.select([client, os.pidfd_open(job)], [], [])
+        select.select([client, pidfd_open(job)], [], [])
         os.killpg(job, signal.SIGKILL)
         client.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
     finally:

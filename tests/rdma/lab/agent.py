@@ -6,6 +6,7 @@ Every import here adds to the boot time.
 """
 
 import codecs
+import ctypes
 import json
 import os
 import pwd
@@ -15,6 +16,15 @@ import subprocess
 import threading
 
 _PIPE_SIZE = 1 << 16
+_SYS_PIDFD_OPEN = 434
+
+
+def pidfd_open(pid: int) -> int:
+    """Pythons built against an old libc, such as conda's, lack `os.pidfd_open`."""
+    fd = ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    if fd == -1:
+        raise OSError(ctypes.get_errno(), "pidfd_open failed")
+    return fd
 
 
 class Agent:
@@ -74,7 +84,7 @@ class Agent:
 
     def _follow(self, job: int, process: subprocess.Popen[bytes], pipe: int) -> None:
         # The end of the pipe is not the end of the command: its children may hold it open.
-        ended = os.pidfd_open(process.pid)
+        ended = pidfd_open(process.pid)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         watched = [pipe, ended]
         ready: list[int] = []
