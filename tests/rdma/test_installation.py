@@ -17,6 +17,7 @@ OPTIONS = "CMAKE_ARGS='-DENABLE_RESOLVE_NEIGH=0 -DHAVE_COHERENT_DMA=0'"
 BY_PIP = f"{OPTIONS} '{PYTHON}' -m pip install pyverbs==56.1rc0"
 DOCTOR = "tensorex doctor --transports rdma"
 VERSIONS = "IBVERBS_1.1 IBVERBS_1.14 IBVERBS_PRIVATE_34"
+TOOLS = ("cc", "pkg-config")
 MINOR = sys.version_info.minor
 
 
@@ -25,7 +26,7 @@ def remedy(tmp_path, monkeypatch):
     """The remedy on a machine that lacks only pyverbs, but for what the arguments change."""
 
     def remedy(
-        *, versions=VERSIONS, lacks=(), programs=("apt-get", "cc"), system="debian 12", uid=0
+        *, versions=VERSIONS, lacks=(), programs=("apt-get", *TOOLS), system="debian 12", uid=0
     ):
         files = {"libibverbs.so.1", "librdmacm.so.1", "libibverbs/librxe-rdmav34.so", "Python.h"}
         (tmp_path / "libibverbs").mkdir()
@@ -49,7 +50,7 @@ def remedy(tmp_path, monkeypatch):
 
 
 def command(remedy):
-    return remedy.partition("run: ")[2]
+    return remedy.partition(", run: ")[2]
 
 
 @pytest.mark.parametrize(("abi", "release"), [(34, "56.1rc0"), (57, "57.0"), (59, "59.0")])
@@ -78,9 +79,9 @@ def test_no_command_is_given_for_a_library_that_no_release_fits(remedy, tmp_path
 @pytest.mark.parametrize(
     ("lacks", "programs", "expected"),
     [
-        ([], ["cc", "uv"], BY_PIP),
-        (["pip"], ["cc", "uv"], f"{OPTIONS} uv pip install --python '{PYTHON}' pyverbs==56.1rc0"),
-        (["pip"], ["cc"], f"'{PYTHON}' -m ensurepip && {BY_PIP}"),
+        ([], [*TOOLS, "uv"], BY_PIP),
+        (["pip"], [*TOOLS, "uv"], f"{OPTIONS} uv pip install --python '{PYTHON}' pyverbs==56.1rc0"),
+        (["pip"], TOOLS, f"'{PYTHON}' -m ensurepip && {BY_PIP}"),
     ],
     ids=["pip", "uv", "neither"],
 )
@@ -104,17 +105,18 @@ def test_only_the_missing_system_packages_are_installed(remedy, lacks, packages)
 
 def test_an_ordinary_user_calls_the_package_manager_by_sudo(remedy):
     found = remedy(lacks=["Python.h"], programs=["dnf"], system="rocky 9.4", uid=1000)
-    assert command(found) == f"sudo dnf install -y gcc python3.{MINOR}-devel && {BY_PIP}"
+    packages = f"gcc pkgconf-pkg-config python3.{MINOR}-devel"
+    assert command(found) == f"sudo dnf install -y {packages} && {BY_PIP}"
 
 
 def test_no_release_is_guessed_for_the_libibverbs_of_an_unknown_distribution(remedy):
-    found = remedy(lacks=["libibverbs.so.1"], programs=["dnf", "cc"], system="fedora 43")
+    found = remedy(lacks=["libibverbs.so.1"], programs=["dnf", *TOOLS], system="fedora 43")
     assert command(found) == f"dnf install -y libibverbs && {DOCTOR}"
 
 
 def test_what_is_missing_is_named_if_the_package_manager_is_unknown(remedy):
-    found = remedy(lacks=["librdmacm.so.1"], programs=[], system="arch")
-    assert found == f"install librdmacm and a C compiler, and then run: {BY_PIP}"
+    found = remedy(lacks=["librdmacm.so.1"], programs=["cc"], system="arch")
+    assert found == f"once you have installed librdmacm and pkg-config, run: {BY_PIP}"
 
 
 def test_the_library_is_the_one_that_the_dynamic_linker_finds(tmp_path):

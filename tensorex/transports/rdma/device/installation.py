@@ -31,12 +31,14 @@ _PACKAGES = {
         "libibverbs": "libibverbs1 ibverbs-providers",
         "librdmacm": "librdmacm1",
         "a C compiler": "gcc libc6-dev",
+        "pkg-config": "pkg-config",
         "Python's headers": f"python3.{sys.version_info.minor}-dev",
     },
     "dnf": {
         "libibverbs": "libibverbs",
         "librdmacm": "librdmacm",
         "a C compiler": "gcc",
+        "pkg-config": "pkgconf-pkg-config",
         "Python's headers": f"python3.{sys.version_info.minor}-devel",
     },
 }
@@ -44,7 +46,7 @@ _PACKAGES = {
 
 @cache
 def pyverbs_remedy() -> str:
-    """What to do about a missing pyverbs. A shell command comes last, after "run: "."""
+    """What to do about a missing pyverbs. A shell command comes last, after ", run: "."""
     libibverbs = _load("libibverbs.so.1")
     abi = _private_abi(libibverbs) if libibverbs else _PACKAGED_ABIS.get(_distribution())
     if libibverbs and abi not in _RELEASES:
@@ -56,7 +58,7 @@ def pyverbs_remedy() -> str:
     steps = _system_steps(missing)
     lead = "to install it," if abi else "to install libibverbs and learn which pyverbs fits it,"
     if missing and not steps:
-        lead = f"install {' and '.join(missing)}, and then"
+        lead = f"once you have installed {' and '.join(missing)},"
     steps += _pip_steps(_RELEASES[abi]) if abi else ["tensorex doctor --transports rdma"]
     return f"{lead} run: {' && '.join(steps)}"
 
@@ -93,6 +95,7 @@ def _missing(libibverbs: Path | None) -> list[str]:
         "libibverbs": libibverbs and any(libibverbs.parent.glob("libibverbs/*.so")),  # providers
         "librdmacm": _load("librdmacm.so.1"),
         "a C compiler": shutil.which("cc"),
+        "pkg-config": shutil.which("pkg-config"),
         "Python's headers": Path(sysconfig.get_path("include"), "Python.h").exists(),
     }
     return [need for need, found in present.items() if not found]
