@@ -2,7 +2,7 @@
 #   docker build -f server/Dockerfile -t tensorex .
 ARG BASE=debian:12-slim
 
-# pyverbs must match libibverbs and Python, so all three come from Debian.
+# Debian's pyverbs fits Debian's libibverbs and Python, and needs no compiler.
 FROM ${BASE} AS system
 RUN apt-get update \
  && apt-get install -y --no-install-recommends python3 python3-pyverbs \
