@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -20,6 +20,7 @@ import tensorex as tx
 from tensorex.errors import TransportError
 from tensorex.quantities import GIB, format_size, parse_size
 from tensorex.transfer import reader
+from tensorex.transports.rdma.paths.path import Path
 from tensorex.transports.tcp.manager import TcpManager
 from tests.harness import free_address
 from tests.nics.machines import without_gpus
@@ -75,23 +76,41 @@ def busy_thread() -> Iterator[None]:
         thread.join()
 
 
+@contextmanager
+def timed_reads() -> Iterator[list[float]]:
+    """The times at which any stripe's READs begin or end."""
+    times, read = [], Path.read
+
+    async def timed(*arguments: Any) -> None:
+        times.append(time.perf_counter())
+        await read(*arguments)
+        times.append(time.perf_counter())
+
+    with mock.patch.object(Path, "read", timed):
+        yield times
+
+
 def measure(node: tx.blocking.Worker, size: int, runs: int) -> str:
     out = untouched(size)
 
-    def share() -> float:
-        began = time.perf_counter()
-        node.recv("value", src="holder", out=out, timeout=120)
-        return size / (time.perf_counter() - began) / BYTES_PER_SECOND
+    def seconds() -> tuple[float, float]:
+        """For the READs alone, and for the whole call."""
+        with timed_reads() as times:
+            began = time.perf_counter()
+            node.recv("value", src="holder", out=out, timeout=120)
+            return times[-1] - times[0], time.perf_counter() - began
 
-    def figure(shares: list[float]) -> str:
+    def figure(taken: Iterable[float]) -> str:
+        shares = [size / each / BYTES_PER_SECOND for each in taken]
         return f"{statistics.median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})"
 
     for _ in range(WARM_UP):
-        share()
-    idle = [share() for _ in range(runs)]
+        seconds()
+    idle = [seconds() for _ in range(runs)]
     with busy_thread():
-        busy = [share() for _ in range(runs)]
-    return f"| {format_size(size)} | {figure(idle)} | {figure(busy)} |"
+        busy = [seconds() for _ in range(runs)]
+    columns = [*zip(*idle, strict=True), *zip(*busy, strict=True)]
+    return f"| {format_size(size)} | {' | '.join(map(figure, columns))} |"
 
 
 def main() -> None:
@@ -103,7 +122,8 @@ def main() -> None:
     address, rounds = free_address(), WARM_UP + 2 * args.runs
     spawn = multiprocessing.get_context("spawn")
     (holder := spawn.Process(target=hold, args=(address, sizes, rounds), daemon=True)).start()
-    print("| Value | Idle process | Beside a busy Python thread |\n|--:|--:|--:|")
+    print("| Value | Idle: READs | Idle: whole `recv` | Busy: READs | Busy: whole `recv` |")
+    print("|--:" * 5 + "|")
     with worker("reader", peers={"holder": address}) as node:
         for size in sizes:
             print(measure(node, size, args.runs), flush=True)

@@ -255,7 +255,8 @@ class Reader:
         try:
             yield (await self._session.call(window=window)).transport.body
         finally:
-            self._session.tell(close_window=which)
+            # Unless a staging buffer waits for it, this may go with the next message.
+            self._session.tell(lazy=not may_stage, close_window=which)
 
 
 async def _run_each(reads: Iterator[Awaitable[None]], at_once: int) -> None:

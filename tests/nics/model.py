@@ -112,11 +112,14 @@ class Context:
 
 
 class Registration:
+    __slots__ = ("access", "extent", "lkey", "nic", "rkey")
+
     def __init__(self, domain, nbytes, access, address):
         self.nic, self.access, self.extent = domain.nic, access, range(address, address + nbytes)
         self.lkey = self.rkey = next(_numbers)
         self.nic.fabric.registered[self.lkey] = self
-        self.nic.fabric.events.append(("register", self.nic.name, nbytes))
+        if self.nic.fabric.moves_bytes:
+            self.nic.fabric.events.append(("register", self.nic.name, nbytes))
 
     def close(self):
         del self.nic.fabric.registered[self.lkey]

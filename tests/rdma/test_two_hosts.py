@@ -2,17 +2,21 @@
 
 import itertools
 import json
+import subprocess
+import tarfile
 import time
 
 import pytest
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
 
+from tests.harness import ROOT
 from tests.rdma.roles import MIB, REPORT, SETTINGS, STREAM, fingerprints
+from tests.slow.test_first_release import COMMIT
 
 SECONDS = 600
 pytestmark = pytest.mark.timeout(3 * SECONDS)
-ROLES = "tests.rdma.roles"
+ROLES, SWAP = "tests.rdma.roles", "tests.rdma.swap"
 _ports = itertools.count(7001)
 
 
@@ -80,6 +84,24 @@ def test_a_user_with_8_mib_of_locked_memory_swaps_far_more(guests, start, addres
         start(guests[0], ROLES, "swap_embedded", "a", a, "b", b, user="nobody"),
         start(guests[1], ROLES, "swap_embedded", "b", b, "a", a, user=other_user),
     )
+
+
+def test_the_first_release_swaps_values_with_this_one(guests, start, addresses):
+    """It knows nothing of paths or stripes."""
+    old, (a, b) = guests.shared / "release", addresses
+    subprocess.run(["git", "archive", f"--output={old}.tar", COMMIT], cwd=ROOT, check=True)
+    with tarfile.open(f"{old}.tar") as archive:
+        archive.extractall(old, filter="data")
+    assert guests[0].run(["cp", "-r", old, "/tmp/release"]).returncode == 0  # off the slow share
+    paths = ":".join(f"/tmp/release/{folder}" for folder in ("", "client", "server"))
+    command = ["python", "-P", "-m", SWAP, "a", a, "b", b, "/tmp/release/"]
+    first = guests[0].start(command, env={"PYTHONPATH": paths, "RDMA_TIMEOUT": "18"})
+    try:
+        assert first.read_line(SECONDS) == "ready", first.output
+        this = start(guests[1], SWAP, "b", b, "a", a, ROOT)
+        assert (first.wait(SECONDS), this.wait(SECONDS)) == (0, 0), first.output
+    finally:
+        first.kill()
 
 
 def test_a_sender_killed_mid_read_fails_the_recv_and_its_successor_is_reached(

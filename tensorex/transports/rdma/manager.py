@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from tensorex.errors import TransportError
 from tensorex.memory.gpu import driver
 from tensorex.memory.regions import Region, total_size
-from tensorex.quantities import KIB
+from tensorex.quantities import KIB, MIB
 from tensorex.transports.base import (
     ControlChannel,
     ReadPath,
@@ -23,16 +23,19 @@ from tensorex.transports.base import (
     holds,
     unpack,
 )
+from tensorex.transports.rdma.device.devices import Device
 from tensorex.transports.rdma.device.queues import QueuePair, find_route
 from tensorex.transports.rdma.device.spans import from_options, pair_up, to_options
 from tensorex.transports.rdma.device.tables import SpanTable
 from tensorex.transports.rdma.device.verbs import ReadColumns
 from tensorex.transports.rdma.gpu.gpudirect import make_visible
+from tensorex.transports.rdma.host import HostDevices
 from tensorex.transports.rdma.paths.finder import CLOSED, Demand, PathFinder
 from tensorex.transports.rdma.paths.matching import stripe_size
 from tensorex.transports.rdma.paths.path import SMALL_READ_BYTES, Path
 from tensorex.transports.rdma.paths.reads import PathError, ReadQueue
 from tensorex.transports.rdma.registration.registry import BaseRegistry
+from tensorex.transports.rdma.wire.eager import RdmaContext
 from tensorex.transports.rdma.wire.wire import Handshake
 from tensorex.transports.scattered import require_long_extents
 from tensorex.transports.wire import Wire
@@ -45,9 +48,6 @@ from tensorex.v1.rdma_pb2 import (
     RdmaSurvey,
 )
 
-if TYPE_CHECKING:
-    from tensorex.transports.rdma.transport import RdmaTransport
-
 log = logging.getLogger("tensorex")
 _LEAST_WINDOW_BYTES = 4 * KIB  # a page, which is the least that can be registered
 _NUMBERS = 256  # by which a peer may call its devices and connections
@@ -55,19 +55,33 @@ _NUMBERS = 256  # by which a peer may call its devices and connections
 # READ is posted on the event loop, and a real NIC adds a cost that has not been measured.
 LEAST_EXTENT_BYTES = 4 * KIB
 FEW_SPANS = 100  # up to this many in an offer are quicker to pair up in lists than with NumPy
-_STRIPES_IN_FLIGHT = 3  # for each turn of a path: one on each connection, and one that is ready
+# So are spans this long, as NumPy lets go of the GIL, which a busy thread keeps for 5 ms each time.
+LONG_SPAN_BYTES = MIB
+# For each turn of a path: enough that some are still being read during a slow round trip.
+_STRIPES_IN_FLIGHT = 8
 _FAILOVERS = 4  # of one read window, each of which may follow seconds of silence
 _SMALL_ON_HOST = Demand(None, b"", 1)
 
 
+class Shared(NamedTuple):
+    """What the managers of one transport have in common."""
+
+    host: HostDevices
+    registered: Callable[..., AbstractAsyncContextManager[list[Any]]]
+    new_queue: Callable[[Device], ReadQueue]
+    wire_contexts: Sequence[RdmaContext]
+    window_bytes: int
+
+
 class RdmaManager(RemoteMemoryManager):
-    def __init__(self, control: ControlChannel, transport: RdmaTransport) -> None:
+    def __init__(self, control: ControlChannel, shared: Shared) -> None:
         super().__init__(control)
-        self._host, self._registered = transport.host, transport.registered
-        self.window_bytes = self._own_window_bytes = transport.window_bytes
-        self._handshake = Handshake(control, transport.wire_contexts)
-        new_queue = partial(ReadQueue, counters=transport.counters, busy=transport.busy)
-        self.paths = PathFinder(self._host, control, new_queue, self._connect, self._on_failure)
+        self._host, self._registered = shared.host, shared.registered
+        self.window_bytes = self._own_window_bytes = shared.window_bytes
+        self._handshake = Handshake(control, shared.wire_contexts)
+        self.paths = PathFinder(
+            shared.host, control, shared.new_queue, self._connect, self._on_failure
+        )
         self._serving: dict[tuple[int, int], QueuePair] = {}
         self._stopped = False
 
@@ -137,7 +151,9 @@ class RdmaManager(RemoteMemoryManager):
                 yield SpanTable.join(tables).to_options(device)
         else:
             async with registered(BaseRegistry.registered, regions=regions) as spans:
-                yield to_options(device, spans)
+                options = to_options(device, spans)
+                del spans[:]  # as for a read
+                yield options
 
     async def striping(self, holder_gpu: bytes, targets: Sequence[Region]) -> Striping:
         nbytes = total_size(targets)
@@ -145,22 +161,29 @@ class RdmaManager(RemoteMemoryManager):
         return _Stripes(self, demand, await self.paths.schedule(demand), targets[0], nbytes)
 
     async def tensor_from_transport_options(
-        self, options: Packed, targets: Sequence[Region], path: Path | None = None
+        self,
+        options: Packed,
+        targets: Sequence[Region],
+        path: Path | None = None,
+        value: object = None,
     ) -> None:
         offer, nbytes = unpack(options, RdmaOptions), total_size(targets)
         _check_number(offer.device)
         if path is None or path.devices.holder != offer.device:  # the holder has chosen
             (path,) = await self.paths.schedule(Demand(_first_gpu(targets), offer.device, 1))
         registered = partial(self._registered, device=path.devices.reader, writing=True, local=True)
-        if len(offer.sizes) > FEW_SPANS or any(target.is_scattered for target in targets):
+        are_many = len(offer.sizes) > max(FEW_SPANS, nbytes // LONG_SPAN_BYTES)
+        if are_many or any(target.is_scattered for target in targets):
             require_long_extents(targets, LEAST_EXTENT_BYTES)
             table = SpanTable.from_options(offer, nbytes)
             async with registered(BaseRegistry.tabulated, regions=targets) as tables:
-                await path.read(SpanTable.join(tables).reads_from(table), nbytes)
+                await path.read(SpanTable.join(tables).reads_from(table), nbytes, value)
         else:
             remote = from_options(offer)
             async with registered(BaseRegistry.registered, regions=targets) as spans:
-                await path.read(ReadColumns.of(pair_up(spans, remote)), nbytes)
+                columns = ReadColumns.of(pair_up(spans, remote))
+                del spans[:], remote  # which would grow old, and bring on a full garbage collection
+                await path.read(columns, nbytes, value)
         for gpu in {target.gpu for target in targets if target.gpu is not None}:
             await make_visible(gpu)
 
@@ -189,6 +212,7 @@ class RdmaManager(RemoteMemoryManager):
 class _WindowPath(NamedTuple):
     manager: RdmaManager
     path: Path
+    stripes: _Stripes
 
     @property
     def request(self) -> RdmaPath:
@@ -197,7 +221,7 @@ class _WindowPath(NamedTuple):
     async def tensor_from_transport_options(
         self, options: Packed, targets: Sequence[Region]
     ) -> None:
-        await self.manager.tensor_from_transport_options(options, targets, self.path)
+        await self.manager.tensor_from_transport_options(options, targets, self.path, self.stripes)
 
 
 class _Stripes(Striping):
@@ -221,12 +245,12 @@ class _Stripes(Striping):
         for _ in range(_FAILOVERS):
             if (path := schedule[turn % len(schedule)]).works:
                 with suppress(PathError):
-                    return await read(_WindowPath(self._rdma, path))
+                    return await read(_WindowPath(self._rdma, path, self))
             schedule = await self._rdma.paths.schedule(self._demand, may_retry=False)
             if path.is_newly_broken:
                 path.is_newly_broken = False
                 log.warning("an RDMA path failed, so others take its part: %s", path.failure)
-        await read(_WindowPath(self._rdma, schedule[turn % len(schedule)]))
+        await read(_WindowPath(self._rdma, schedule[turn % len(schedule)], self))
 
 
 def _first_gpu(regions: Sequence[Region]) -> int | None:

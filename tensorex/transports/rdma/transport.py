@@ -19,13 +19,14 @@ from tensorex.transports.base import (
 )
 from tensorex.transports.rdma.device.devices import Counters
 from tensorex.transports.rdma.device.nics import nic_names
+from tensorex.transports.rdma.device.queues import ChannelGroup
 from tensorex.transports.rdma.device.settings import RdmaSettings
 from tensorex.transports.rdma.device.spans import Span
 from tensorex.transports.rdma.device.tables import SpanTable
 from tensorex.transports.rdma.gpu.gpudirect import GpuDirect
 from tensorex.transports.rdma.host import HostDevices, check_for_devices
-from tensorex.transports.rdma.manager import RdmaManager
-from tensorex.transports.rdma.paths.reads import BusyQueues
+from tensorex.transports.rdma.manager import RdmaManager, Shared
+from tensorex.transports.rdma.paths.reads import ReadQueue
 from tensorex.transports.rdma.registration.quotas import process_quotas
 from tensorex.transports.rdma.registration.registry import (
     BaseRegistry,
@@ -42,10 +43,11 @@ class RdmaTransport(Transport):
     name = "rdma"
     host: HostDevices  # once it has started
     _gpus: GpuDirect
+    _channels: ChannelGroup
 
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
-        self.counters, self.busy = Counters(), BusyQueues()
+        self.counters = Counters()
         self.registries: list[Registry] = []  # one for each device
         self.wire_contexts: list[RdmaContext] = []  # likewise
         self.window_bytes = 0
@@ -61,7 +63,7 @@ class RdmaTransport(Transport):
         self.window_bytes = quotas.window_bytes
         self.host = HostDevices(nics, settings, self.context.listen_ip)
         self._gpus = GpuDirect(self.host.devices, quotas, self.counters, allocator)
-        turns = asyncio.Lock()
+        self._channels, turns = ChannelGroup(), asyncio.Lock()
         for number, device in enumerate(self.host.devices):
             self.registries.append(Registry(device, register_host, quotas, self.counters, turns))
             sources = partial(self.registered, BaseRegistry.registered, number)
@@ -81,10 +83,15 @@ class RdmaTransport(Transport):
             await self._gpus.close()
             for registry in (*(each.exposed for each in self.wire_contexts), *self.registries):
                 registry.close()
+            self._channels.close()
             self.host.close()
 
     def manager(self, control: ControlChannel) -> RemoteMemoryManager:
-        return RdmaManager(control, self)
+        new_queue = partial(ReadQueue, counters=self.counters, group=self._channels)
+        shared = Shared(
+            self.host, self.registered, new_queue, self.wire_contexts, self.window_bytes
+        )
+        return RdmaManager(control, shared)
 
     def bytes_received_by_nic(self) -> dict[str, int]:
         return {device.name: device.bytes_received for device in self.host.devices}

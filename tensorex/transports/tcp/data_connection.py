@@ -27,6 +27,7 @@ from tensorex.transports.tcp.progress import hang_up
 from tensorex.transports.tcp.sockets import break_on_silence, tune
 
 PIPE_BYTES = MIB
+_TCP_NOTSENT_LOWAT = 25  # which Pythons built against an old libc, such as conda's, lack
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _vmsplice, _recvmsg, _sendmsg = _libc.vmsplice, _libc.recvmsg, _libc.sendmsg
@@ -98,7 +99,7 @@ class DataConnection:
         tune(sock)
         break_on_silence(sock, timeout)
         # Unsent bytes fall out of the CPU's cache, so keep few. Bytes in flight are not limited.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 * KIB)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 256 * KIB)
         self.socket = sock
 
     def fetch(self, ticket: int, targets: RegionChain, start: int, end: int) -> None:

@@ -79,8 +79,6 @@ async def test_a_cancelled_read_stops_at_once_and_the_others_finish(ones):
         await ends.copy(other, other_out)
         other_out[:] = 0
         copying, out = await under_way(ends, ones)
-        (path,) = ends.reader.paths._paths.values()
-        path._reads[2] += 1  # as if the other connection were busy too
         bystander = asyncio.create_task(ends.copy(other, other_out))
         await asyncio.sleep(0)
         copying.cancel()
@@ -90,7 +88,7 @@ async def test_a_cancelled_read_stops_at_once_and_the_others_finish(ones):
         await assert_cut_short_and_left_alone(out)
         await bystander
         assert_same(other_out, other)
-        assert ends.counters.connections == 3  # one for small reads, and theirs twice
+        assert ends.counters.connections == 5  # one for small reads, and the other two twice
 
 
 async def test_stop_fails_and_fences_a_read(ones):
@@ -184,6 +182,6 @@ async def test_a_forked_child_leaves_its_parent_working_and_logging_is_untouched
         print(ends.counters.connections)
     """
     with Program(source) as program:
-        assert await program.line() == "2"  # for small reads and for large
+        assert await program.line() == "3"  # one for small reads, and two for large
         await program.succeeds()  # though it closed nothing
         assert "Error" not in program.stderr

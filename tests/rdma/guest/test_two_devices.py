@@ -81,7 +81,7 @@ def in_mid_transfer(monkeypatch):
         def post_and_strike(queue_pair, columns, label):
             post(queue_pair, columns, label)
             posts[queue_pair] += 1
-            if posts[queue_pair] == 32:  # of 64, so the other has not finished either
+            if posts[queue_pair] == 16:  # of 32, so the other has not finished either
                 monkeypatch.setattr(verbs, "post_reads", post)
                 fault()
 

@@ -6,6 +6,7 @@ import asyncio
 import errno
 import os
 import secrets
+import select
 from collections.abc import Callable
 from contextlib import ExitStack
 from ipaddress import IPv6Address
@@ -26,13 +27,49 @@ _GID_BYTES, _SUBNET_BYTES = 16, 8
 _NUMBER_BITS, _LID_BITS, _DEPTH_BITS = 24, 16, 8
 
 
+class ChannelGroup:
+    """Many completion channels behind one file descriptor.
+
+    uvloop takes the GIL anew for each descriptor that is ready. Beside a busy thread, a turn of the
+    loop would otherwise take 5 ms for every connection.
+    """
+
+    def __init__(self) -> None:
+        self._loop, self._epoll = asyncio.get_running_loop(), select.epoll()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._loop.add_reader(self._epoll.fileno(), self._dispatch)
+
+    def add_reader(self, fd: int, callback: Callable[[], None]) -> None:
+        self._epoll.register(fd, select.EPOLLIN)
+        self._callbacks[fd] = callback
+
+    def remove_reader(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    def close(self) -> None:
+        self._callbacks.clear()
+        self._loop.remove_reader(self._epoll.fileno())
+        self._epoll.close()
+
+    def _dispatch(self) -> None:
+        for fd, _ in self._epoll.poll(0, len(self._callbacks) + 1):
+            if callback := self._callbacks.get(fd):
+                callback()
+
+
 class CompletionQueue:
     def __init__(
-        self, device: Device, capacity: int, on_ready: Callable[[], None], opened: ExitStack
+        self,
+        device: Device,
+        capacity: int,
+        on_ready: Callable[[], None],
+        opened: ExitStack,
+        group: ChannelGroup | None,
     ) -> None:
         """`on_ready` runs on the loop when there may be something to `take`. `opened` closes it."""
         self._capacity = capacity
-        loop = asyncio.get_running_loop()
+        watcher = group or asyncio.get_running_loop()
         with verbs.attempting("create a completion queue"):
             self._channel, fd = verbs.open_channel(device.context)
             opened.callback(verbs.close, self._channel)
@@ -40,8 +77,8 @@ class CompletionQueue:
             self.handle = verbs.library().CQ(device.context, self._capacity, None, self._channel)
             opened.callback(verbs.close, verbs.keep(self.handle))
             self.handle.req_notify()
-            loop.add_reader(fd, on_ready)
-            opened.callback(loop.remove_reader, fd)
+            watcher.add_reader(fd, on_ready)
+            opened.callback(watcher.remove_reader, fd)
 
     def take(self) -> list[Handle]:
         """Every completion so far, in order."""
@@ -70,7 +107,12 @@ class QueuePair:
     """
 
     def __init__(
-        self, device: Device, on_ready: Callable[[], None] | None = None, *, writes: int = 0
+        self,
+        device: Device,
+        on_ready: Callable[[], None] | None = None,
+        *,
+        writes: int = 0,
+        group: ChannelGroup | None = None,
     ) -> None:
         """Without `on_ready` it is the holder, and has no `completions`. With `writes`, the depth
         of each queue, it is one end of a wire. Otherwise it is the reader."""
@@ -82,11 +124,13 @@ class QueuePair:
                 self.handle = device.create_queue_pair(device.silent_queue, 1)
             elif writes:
                 self._access = verbs.IBV_ACCESS_REMOTE_WRITE
-                self.completions = CompletionQueue(device, 2 * writes, on_ready, opened)
+                self.completions = CompletionQueue(device, 2 * writes, on_ready, opened, group)
                 self.handle = device.create_wire_pair(self.completions.handle, writes)
             else:
                 self._access = 0
-                self.completions = CompletionQueue(device, device.queue_depth, on_ready, opened)
+                self.completions = CompletionQueue(
+                    device, device.queue_depth, on_ready, opened, group
+                )
                 self.handle = device.create_queue_pair(self.completions.handle, device.queue_depth)
             self._opened = opened.pop_all()
         self._windows: list[verbs.MemoryWindow] = []

@@ -35,7 +35,7 @@ from tensorex.transports.rdma.device.queues import QueuePair
 from tensorex.transports.rdma.device.spans import Registration, access_for, pair_up
 from tensorex.transports.rdma.device.verbs import ReadColumns
 from tensorex.transports.rdma.gpu.registry import METHODS, GpuRegistry, Method
-from tensorex.transports.rdma.paths.reads import BusyQueues, ReadQueue, Reads
+from tensorex.transports.rdma.paths.reads import ReadQueue, Reads
 from tensorex.transports.rdma.registration.quotas import Quotas
 from tensorex.transports.rdma.registration.registry import register_host
 
@@ -153,7 +153,7 @@ async def _exchange_patterns(
         host_side = register_host(device, here.address, here.nbytes, access)
         opened.callback(host_side.close)
         holder = opened.enter_context(closing(QueuePair(device)))
-        queue = opened.enter_context(closing(ReadQueue(device, Counters(), BusyQueues())))
+        queue = opened.enter_context(closing(ReadQueue(device, Counters())))
         holder.connect(queue.address)  # a loopback
         queue.connect(holder.address)
 

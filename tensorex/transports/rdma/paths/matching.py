@@ -6,15 +6,16 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from tensorex.quantities import KIB, MIB
+from tensorex.quantities import GIB, KIB, MIB
 from tensorex.v1.rdma_pb2 import RdmaDevices
 
 T = TypeVar("T")
 # A NIC moves less than this in about the time that it takes to ask for a read window.
 LEAST_STRIPE_BYTES = 32 * MIB
-_AMPLE_STRIPE_BYTES = 128 * MIB  # beyond two for each path, stripes are no smaller than this
+_AMPLE_STRIPE_BYTES = 128 * MIB  # beyond one for each path, stripes are no smaller than this
+_MOST_STRIPE_BYTES = 2 * GIB  # looking up its registrations holds the loop for a millisecond
 _LEAST_STRIPES = 4  # so that registering one overlaps reading another, even on one path
-_ROUNDS = range(2, 9)  # stripes for each turn of a path
+_ROUNDS = range(1, 9)  # stripes for each turn of a path, unless they would be too large
 _FINEST_SHARE = 4  # shares are counted in this fraction of the slowest path's rate
 _MOST_TURNS = 16  # of one path in a schedule
 
@@ -95,6 +96,7 @@ def stripe_size(nbytes: int, schedule: Sequence[object]) -> int:
     """Few stripes cost few round trips. Many let more of the registering overlap the reading."""
     turns = len(schedule)
     rounds = min(max(nbytes // (turns * _AMPLE_STRIPE_BYTES), _ROUNDS[0]), _ROUNDS[-1])
+    rounds = max(rounds, -(-nbytes // (turns * _MOST_STRIPE_BYTES)))
     count = min(max(rounds * turns, _LEAST_STRIPES), max(nbytes // LEAST_STRIPE_BYTES, 1))
     if count > turns:
         count -= count % turns  # or some paths would work on alone at the end

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from tensorex.concurrency import run_all
 from tensorex.errors import TensorexError, TransportError
 from tensorex.quantities import MIB
 from tensorex.transports.open_files import check_spare_files
@@ -19,7 +20,7 @@ from tensorex.transports.rdma.paths.reads import PathError, ReadQueue, Reads
 from tensorex.v1.rdma_pb2 import RdmaAddress, RdmaConnect
 
 # Small reads have the first connection to themselves, so that they wait behind no large one.
-# Large ones take the other two, since one connection does not fill the fastest NICs.
+# A large one is halved between the other two, since one does not fill the fastest NICs.
 SMALL_READ_BYTES = 8 * MIB
 _SMALL, _LARGE = 0, (1, 2)
 RETRY_SECONDS = 10.0
@@ -45,8 +46,7 @@ class Path:
         self.is_newly_broken = False  # until someone has logged it
         self._breaks = 0  # in a row, each after a trial that passed
         self._queues: dict[int, ReadQueue] = {}
-        self._reads = dict.fromkeys((_SMALL, *_LARGE), 0)  # under way on each connection
-        self._connecting = {number: asyncio.Lock() for number in self._reads}
+        self._connecting = {number: asyncio.Lock() for number in (_SMALL, *_LARGE)}
 
     @property
     def is_due(self) -> bool:
@@ -75,16 +75,15 @@ class Path:
             self.is_on_trial = self.is_overdue = False
             self._context.on_change(self)
 
-    async def read(self, columns: ReadColumns, nbytes: int) -> None:
+    async def read(self, columns: ReadColumns, nbytes: int, value: object) -> None:
         """Raises PathError if another path might do better. No READ outlasts the call."""
-        number = _SMALL if nbytes <= SMALL_READ_BYTES else min(_LARGE, key=self._reads.__getitem__)
-        self._reads[number] += 1
+        reads = Reads(columns)
         try:
-            reads = Reads(columns)
-            while reads:
-                if not self.works:
-                    raise PathError(self.failure)
-                await (await self._connected(number)).run(reads)
+            if nbytes <= SMALL_READ_BYTES:
+                await self._read_on(_SMALL, reads, value)
+            else:
+                first_half = Reads(reads.take(len(columns.sizes), nbytes // 2))
+                await run_all(map(self._read_on, _LARGE, (first_half, reads), (value, value)))
             self._breaks = 0
         except PathError as error:
             if self.works:
@@ -92,8 +91,12 @@ class Path:
                 self._fail(str(error))
                 self._context.on_change(self)
             raise
-        finally:
-            self._reads[number] -= 1
+
+    async def _read_on(self, number: int, reads: Reads, value: object) -> None:
+        while reads:
+            if not self.works:
+                raise PathError(self.failure)
+            await (await self._connected(number)).run(reads, value)
 
     def close(self, reason: str) -> None:
         self.works, self.failure = False, reason

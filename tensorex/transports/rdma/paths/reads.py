@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,16 +14,15 @@ from tensorex.errors import TransportError
 from tensorex.quantities import MIB
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
-from tensorex.transports.rdma.device.queues import QueuePair
-from tensorex.transports.rdma.device.verbs import Handle, ReadColumns
+from tensorex.transports.rdma.device.queues import ChannelGroup, QueuePair
+from tensorex.transports.rdma.device.verbs import ReadColumns
 from tensorex.v1.rdma_pb2 import RdmaAddress
 
 # Beside a busy thread the loop waits 5 ms for the GIL, and may do so several times in one turn.
-IN_FLIGHT_SECONDS = 0.02  # at the link's rate
+IN_FLIGHT_SECONDS = 0.04  # at the link's rate
 LEAST_IN_FLIGHT_BYTES = 64 * MIB
 BATCHES_IN_FLIGHT = 8  # each is posted with one call, and answered by one completion
 _BYTES_IN_GIGABIT = 125_000_000
-_SWEEP_SECONDS = 0.002
 # A READ whose target goes away half way may never complete, nor fail.
 STALL_SECONDS = 30.0
 _TRIAL_RESENDS, _LEAST_TRIAL_SECONDS = 3, 3.0
@@ -81,35 +78,23 @@ class _Batch(NamedTuple):
     nbytes: int
 
 
-class BusyQueues:
-    """Those of one transport that have READs in flight.
+class ReadQueue:
+    """The reading end of a connection. Values take turns, a batch at a time.
 
-    The loop takes the GIL anew for each descriptor that is ready. So that a queue does not wait for
-    that once for each of the others, whichever is woken first serves them all.
+    The stripes of one value go in order. Were they to end together, the NIC would stand idle while
+    the next ones were asked for.
     """
 
-    def __init__(self) -> None:
-        self.members: set[ReadQueue] = set()
-        self._swept = 0.0
-
-    def sweep(self) -> None:
-        if len(self.members) > 1 and time.monotonic() > self._swept + _SWEEP_SECONDS:
-            for queue in list(self.members):
-                queue.poll()
-            self._swept = time.monotonic()
-
-
-class ReadQueue:
-    """The reading end of a connection. Transfers take turns, a batch at a time."""
-
-    def __init__(self, device: Device, counters: Counters, busy: BusyQueues) -> None:
-        self._device, self._counters, self._busy = device, counters, busy
+    def __init__(
+        self, device: Device, counters: Counters, group: ChannelGroup | None = None
+    ) -> None:
+        self._device, self._counters = device, counters
         self._loop = asyncio.get_running_loop()
-        self._pair = QueuePair(device, self._on_ready)
+        self._pair = QueuePair(device, self._collect, group=group)
         self.address = self._pair.address
         self.closed = False
         self._transfers: set[_Transfer] = set()
-        self._turns: deque[_Transfer] = deque()  # those with READs to post
+        self._turns: dict[object, deque[_Transfer]] = {}  # those with READs to post, by value
         self._posted: deque[_Batch] = deque()
         self._labels = itertools.count()
         in_flight = int(IN_FLIGHT_SECONDS * device.nic.rate * _BYTES_IN_GIGABIT)
@@ -134,22 +119,21 @@ class ReadQueue:
         await self.run(Reads(_EMPTY_READ))
         self._timeout = usual
 
-    async def run(self, reads: Reads) -> None:
+    async def run(self, reads: Reads, value: object = None) -> None:
         """Do READs, and take them off `reads`. None is under way once this has ended.
 
-        Some are left if the queue was closed on another transfer's account.
+        `value` is the same for the stripes of one value. Some READs are left if the queue was
+        closed on another transfer's account.
         """
         transfer = _Transfer(reads, self._loop.create_future())
         self._transfers.add(transfer)
-        self._turns.append(transfer)
+        self._turns.setdefault(value or transfer, deque()).append(transfer)
         try:
             self._post()
             failure = await transfer.ended
         except asyncio.CancelledError:
             if transfer.batches:
                 self.close()  # the only way to recall a READ
-            elif transfer in self._turns:
-                self._turns.remove(transfer)
             raise
         finally:
             self._transfers.discard(transfer)
@@ -169,27 +153,27 @@ class ReadQueue:
             batch.transfer.unposted.position = batch.position
             batch.transfer.batches -= 1
         self._turns.clear()
-        self._busy.members.discard(self)
         for transfer in self._transfers:
             resolve(transfer.ended, None if failure is None else PathError(failure))
 
-    def poll(self) -> None:
-        self._collect(self._pair.completions.poll)
-
     def _post(self) -> None:
         while self._turns and self._free_slots >= self._batch_slots and self._free_bytes > 0:
-            transfer = self._turns.popleft()
+            line = self._turns.pop(value := next(iter(self._turns)))
+            transfer = line.popleft()
             if transfer.ended.cancelled():
+                if line:
+                    self._turns[value] = line
                 continue
             position = transfer.unposted.position
             reads = transfer.unposted.take(self._batch_slots, self._batch_bytes)
             sizes = reads.sizes
             batch = _Batch(next(self._labels), transfer, position, len(sizes), sum(sizes))
             if transfer.unposted:
-                self._turns.append(transfer)
+                line.appendleft(transfer)
+            if line:
+                self._turns[value] = line
             if not self._posted:
                 self._progressed = self._loop.time()
-                self._busy.members.add(self)
             self._posted.append(batch)
             self._account(batch, 1)
             try:
@@ -209,13 +193,9 @@ class ReadQueue:
         self._free_slots -= change * batch.slots
         self._free_bytes -= change * batch.nbytes
 
-    def _on_ready(self) -> None:
-        self._collect(self._pair.completions.take)
-        self._busy.sweep()
-
-    def _collect(self, take: Callable[[], list[Handle]]) -> None:
+    def _collect(self) -> None:
         try:
-            completions = take()
+            completions = self._pair.completions.take()
         except TransportError as error:
             return self.close(str(error))
         for completion in completions:
@@ -228,8 +208,6 @@ class ReadQueue:
             self._progressed = self._loop.time()
             if not batch.transfer.batches and not batch.transfer.unposted:
                 resolve(batch.transfer.ended, None)
-        if not self._posted:
-            self._busy.members.discard(self)
         self._post()
 
     def _fail(self, label: int, status: int) -> None:
@@ -244,7 +222,7 @@ class ReadQueue:
 
     def _watch(self) -> None:
         self._watchdog = None
-        self.poll()  # a loop that was blocked may have completions waiting
+        self._collect()  # a loop that was blocked may have completions waiting
         if self._posted and self._loop.time() - self._progressed > self._timeout:
             read = f"a READ from {self._pair.peer_name} on {self._device.name}"
             self.close(f"{read} made no progress for {self._timeout:.3g} s")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tensorex.concurrency import resolve
 from tensorex.errors import TransportError
+from tensorex.memory.slabs import SharedSlab
 from tensorex.memory.staging import BUFFER_BYTES, BUFFERS, READ_WINDOW_BYTES
 from tensorex.threads import call_on
 from tensorex.transports.rdma.device.limits import describe_limit, lockable_bytes
@@ -25,7 +26,7 @@ _WINDOWS_IN_SHARE = 4  # what one transfer has in flight
 lock = threading.RLock()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Pin:
     """A registration, with its place in a quota."""
 
@@ -34,9 +35,13 @@ class Pin:
     quota: Quota
     on_close: Callable[[Pin], None]
     on_retire: Callable[[], object] = lambda: None  # its cache must not hand it out again
-    is_shared: Callable[[], bool] = lambda: False  # a fork leaves its pages where they are
+    anchor: Callable[[], object] = lambda: None  # of its allocation, by a weak reference
     users: int = 1  # at first, the transfer that made it
     retired: bool = False
+
+    def is_shared(self) -> bool:
+        """Whether a fork leaves its pages where they are."""
+        return isinstance(slab := self.anchor(), SharedSlab) and not slab.is_private
 
 
 def reuse(pin: Pin | None, *, local: bool) -> Pin | None:

@@ -18,7 +18,7 @@ from typing import Generic, TypeAlias
 
 from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Allocation, Region, total_size
-from tensorex.memory.slabs import SharedSlab, on_death
+from tensorex.memory.slabs import on_death
 from tensorex.memory.staging import StagingBlock
 from tensorex.quantities import KIB, MIB, format_size
 from tensorex.threads import call_on
@@ -79,6 +79,7 @@ class BaseRegistry(ABC, Generic[A]):
                     await self._hold(held, granules, regions, writing, local)
             for pin, (_, address, nbytes) in zip(held, cuts, strict=True):
                 append_span(spans, pin.registration.span(address, nbytes, local=local))
+            del cuts, granules  # which would grow old, and bring on a full garbage collection
             yield spans
         finally:
             _release(held)
@@ -237,10 +238,6 @@ def _allocation_of(region: Region) -> Allocation:
     return Allocation(Transient(), start, region.nbytes)
 
 
-def _is_shared(anchor: weakref.ref[object]) -> bool:
-    return isinstance(slab := anchor(), SharedSlab) and not slab.is_private
-
-
 @dataclass(eq=False)
 class _CachedAllocation:
     key: int
@@ -274,7 +271,7 @@ class Cache:
             self._entries[entry.key] = entry
         entry.pins[granule.address] = pin
         pin.on_retire = partial(self._remove, entry, granule.address)
-        pin.is_shared = partial(_is_shared, entry.anchor)
+        pin.anchor = entry.anchor
 
     def _remove(self, entry: _CachedAllocation, address: int) -> None:
         del entry.pins[address]
