@@ -7,7 +7,6 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
@@ -93,9 +92,9 @@ class Endpoint:
             log.log(self.fallback_level, "%s", reason)
         self.warns_of_fallback = self.demanded is None and TRANSPORTS[FABRIC_TRANSPORT].has_device()
 
-    def note_fallback(self, transport: str, peer: str, refused: Mapping[str, str]) -> None:
+    def note_fallback(self, transport: str, peer: str, reason: str | None) -> None:
         """Warn, once, that a machine with an RDMA device uses a slower transport for some peer."""
-        reason = self.unavailable.get(FABRIC_TRANSPORT) or refused.get(FABRIC_TRANSPORT)
+        reason = self.unavailable.get(FABRIC_TRANSPORT) or reason
         if self.warns_of_fallback and transport in SLOW_TRANSPORTS and reason:
             self.warns_of_fallback = False
             message = "this host has an RDMA device, but reaches %s by %s: %s"

@@ -60,8 +60,8 @@ class _ControlChannel:
         return self.session.dialed_name
 
     @property
-    def knows_extents(self) -> bool:
-        return not is_first_release(self.session.peer)
+    def is_first_release(self) -> bool:
+        return is_first_release(self.session.peer)
 
     async def ask(self, question: Message) -> Packed:
         return (await self.session.call(transport=self._wrap(question))).transport.body
@@ -104,6 +104,14 @@ class Managers:
             self._managers[name] = transport.manager(control)
         return self._managers[name]
 
+    async def start(self, name: str) -> RemoteMemoryManager:
+        """A manager that is ready to read from the peer."""
+        manager, peer = self[name], self.session.peer
+        if name not in peer.transports:
+            raise TransportError(f"at the other end, {peer.unavailable.get(name, 'unknown')}")
+        await manager.start()
+        return manager
+
     def on_transport(self, message: pb.TransportMessage) -> Awaitable[Reply] | None:
         return None if self[message.transport].hear(message.body) else self._answer(message)
 
@@ -121,28 +129,40 @@ class Managers:
             self.session.tasks.spawn(self._open_wire())
 
     async def _open_wire(self) -> None:
-        session, endpoint = self.session, self.endpoint
-        usable = [n for n in WIRES if n in session.peer.transports and n in endpoint.transports]
-        refused = {
-            name: f"at the other end, {why}" for name, why in session.peer.unavailable.items()
-        }
-        for name in usable:
-            if await self._move_to(name, refused):
-                endpoint.note_fallback(name, session.label, refused)
-                break
-        else:
-            await asyncio.sleep(RETRY_REFUSED_SECONDS)
-            self._seeks_wire = True
-            return
-        # A port that was down may come back, but a wire that keeps breaking would only break again.
-        breaks, _ = _breaks.get(self._path(FABRIC_TRANSPORT), (0, 0.0))
-        if FABRIC_TRANSPORT in usable and breaks < BREAKS and not is_first_release(session.peer):
-            while session.writes_by in SLOW_TRANSPORTS:
-                await asyncio.sleep(RETRY_REFUSED_SECONDS)
-                await self._move_to(FABRIC_TRANSPORT, refused)
+        for name in filter(self._have_both, WIRES):
+            if await self._move_to(name):
+                if name in SLOW_TRANSPORTS:
+                    await self._return_to_fabric()
+                return
+        await asyncio.sleep(RETRY_REFUSED_SECONDS)
+        self._seeks_wire = True
 
-    async def _move_to(self, name: str, refused: dict[str, str]) -> bool:
-        """Open a transport's wire and switch to it, or note in `refused` why that failed."""
+    async def _return_to_fabric(self) -> None:
+        """Move to its wire once a port that was down is back. If reads work but its wire does not
+        open or keeps breaking, that is not going to change."""
+        session = self.session
+        may_return = self._have_both(FABRIC_TRANSPORT) and not is_first_release(session.peer)
+        while reason := await self._why_no_fabric():
+            self.endpoint.note_fallback(session.writes_by, session.label, reason)
+            if not may_return:
+                return
+            await asyncio.sleep(RETRY_REFUSED_SECONDS)
+        breaks, _ = _breaks.get(self._path(FABRIC_TRANSPORT), (0, 0.0))
+        if may_return and breaks < BREAKS:
+            await self._move_to(FABRIC_TRANSPORT)
+
+    async def _why_no_fabric(self) -> str | None:
+        try:
+            await self.start(FABRIC_TRANSPORT)
+        except (TransportError, OSError) as error:
+            return str(error)
+        return None
+
+    def _have_both(self, name: str) -> bool:
+        return name in self.endpoint.transports and name in self.session.peer.transports
+
+    async def _move_to(self, name: str) -> bool:
+        """Open a transport's wire and switch to it, if that can be done."""
         session, endpoint = self.session, self.endpoint
         path = self._path(name)
         breaks, last = _breaks.get(path, (0, 0.0))
@@ -152,9 +172,7 @@ class Managers:
             wire = await self[name].open_wire()
         except (TensorexError, OSError) as error:
             session.check_open()
-            if name not in refused:
-                log.info("%s has no wire to %s: %s", name, session.label, error)
-            refused[name] = f"{name} has no wire: {error}"
+            log.info("%s has no wire to %s: %s", name, session.label, error)
             return False
         session.accept_wire(name, wire, endpoint.poller)
         session.on_close.append(partial(self._note_break, path, time.monotonic()))

@@ -123,13 +123,9 @@ class Reader:
             return None
 
     async def _try(self, name: str) -> None:
-        peer = self._session.peer
         self._exhausted.discard(name)
         try:
-            manager = self._managers[name]
-            if name not in peer.transports:
-                raise TransportError(f"at the other end, {peer.unavailable.get(name, 'unknown')}")
-            await manager.start()
+            manager = await self._managers.start(name)
             if not manager.gpu_only:
                 arrived = np.zeros_like(PROBE_BYTES)
                 read = Read(PROBE, [(0, 0, arrived.nbytes)])
@@ -149,8 +145,8 @@ class Reader:
         else:
             self.refused.pop(name, None)
             self.proven += (name,)
-            if FABRIC_TRANSPORT not in self.proven:
-                self._endpoint.note_fallback(name, self._session.label, self.refused)
+            reason = self.refused.get(FABRIC_TRANSPORT)
+            self._endpoint.note_fallback(name, self._session.label, reason)
 
     def _refuse(self, name: str, reason: str, level: int) -> None:
         """Pass a transport over for a while."""

@@ -51,8 +51,8 @@ class ControlChannel(Protocol):
         """The name that the peer's certificate must bear, if this end dialled it."""
 
     @property
-    def knows_extents(self) -> bool:
-        """Whether the peer can read an offer that lists them."""
+    def is_first_release(self) -> bool:
+        """Whether the peer is that old, and so knows neither extents nor paths."""
 
     async def ask(self, question: Message) -> Packed:
         """Have the peer `answer`, and return what it says or raise what it raises."""

@@ -56,7 +56,7 @@ def offer_patterns(
     """Say where regions lie, counted from their `bases`, unless all of them are contiguous."""
     if not any(region.is_scattered for region in regions):
         return False
-    if not control.knows_extents:
+    if control.is_first_release:
         require_contiguous(regions)
     require_long_extents(regions, least_bytes)
     bases = iter(bases)

@@ -23,7 +23,7 @@ from tests.fuzz.guards import GUARD, GuardedSpace
 
 MUTANTS = 25
 PAGES = 8  # of an allocation
-CONTROL = SimpleNamespace(knows_extents=True)
+CONTROL = SimpleNamespace(is_first_release=False)
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60 * SCALE)]
 
 

@@ -82,6 +82,18 @@ def test_four_functions_of_a_real_adapter_are_used(root):
     assert near() == mlx5(0, 1, 2, 3)
 
 
+def test_virtual_functions_are_not_taken_for_management_ports(root):
+    machines.b200(root, "Ethernet", as_root=False)
+    for function in range(4):
+        (root / "devices" / at_root(4, function) / "physfn").mkdir()
+    assert len(allowed()) == 12
+
+
+def test_small_values_take_the_fastest_nics(root):
+    machines.hgx_with_storage(root)
+    assert near() == mlx5(*range(3, 11), 2)
+
+
 def test_another_link_layer_or_a_much_slower_nic_is_spare(root):
     machine = machines.hgx_with_storage(root)
     machine.nic("mlx5_11", at_root(0xF0), 0, rate=100)

@@ -1,23 +1,31 @@
 """Whole workers on the model's NICs: what is spread where, and what happens when paths fail."""
 
 import asyncio
+import errno
 import logging
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
 
 import tensorex as tx
+from tensorex.errors import TransportError
 from tensorex.net import endpoint, managers
 from tensorex.transfer import reader
-from tensorex.transports.rdma import host
-from tensorex.transports.rdma.paths import matching, path
+from tensorex.transports.base import pack
+from tensorex.transports.rdma import host, manager
+from tensorex.transports.rdma.device import verbs
+from tensorex.transports.rdma.paths import finder, matching, path, reads
 from tensorex.transports.rdma.registration import quotas, registry
-from tests.harness import assert_same, eventually, noise, workers
+from tensorex.v1.rdma_pb2 import RdmaDevices, RdmaPath, RdmaWireEnd
+from tests.harness import assert_same, eventually, noise, until_wire, workers
 from tests.media import open_medium
 from tests.nics import machines
-from tests.nics.model import modelled
+from tests.nics.model import VerbsError, modelled
+from tests.rdma.guest.support import Ends
 
 pytestmark = pytest.mark.anyio
 MIB = 2**20
@@ -174,12 +182,124 @@ async def test_the_pairs_that_reach_each_other_are_found(on, monkeypatch, silenc
         await eventually(all_are_used)
 
 
-async def test_a_spare_nic_serves_if_the_fabric_does_not_reach_the_peer(on):
+async def test_a_spare_nic_serves_if_the_fabric_does_not_reach_the_peer(on, caplog):
     fabric = on(400, 400, 25)
     fabric.reaches = lambda ours, theirs, _: ours == theirs == "mlx5_2"
     async with workers("a", "b", transports=["rdma"]) as (a, b):
         await move(a, b)
     assert shares(fabric) == {(2, 2): 1}
+    assert warnings(caplog) == [
+        "a peer is read from by mlx5_2, as no path on the fabric reaches it"
+    ]
+
+
+async def test_a_peer_that_no_path_reaches_is_not_tried_one_path_at_a_time(on, monkeypatch):
+    fabric, rounds = on(build=machines.hgx), []
+    fabric.reaches, fabric.silence = lambda *_: False, 3600
+    monkeypatch.setattr(path, "OVERDUE_SECONDS", 0.02)
+    monkeypatch.setattr(reads, "_LEAST_TRIAL_SECONDS", 0.2)
+    monkeypatch.setenv("RDMA_TIMEOUT", "8")
+    try_pairs = finder.PathFinder._try
+    monkeypatch.setattr(
+        finder.PathFinder,
+        "_try",
+        lambda self, pairs: rounds.append(len(pairs)) or try_pairs(self, pairs),
+    )
+    async with workers("a", "b", transports=NETWORK) as (a, b):
+        await move(a, b, 3 * MIB)
+        assert "made no progress" in (await b.stats()).peers[0].refused["rdma"]
+    assert (rounds[0], max(rounds)) == (1, 8)
+
+
+async def test_a_mended_path_is_retried_though_better_ones_never_work(on, monkeypatch):
+    fabric, crossed = on(400, 400, 25), {("mlx5_0", "mlx5_1"), ("mlx5_1", "mlx5_0")}
+    reaching = {*crossed, ("mlx5_2", "mlx5_2")}
+    fabric.reaches = lambda ours, theirs, _: (ours, theirs) in reaching
+    monkeypatch.setattr(path, "RETRY_SECONDS", 0)
+    async with workers("a", "b", transports=["rdma"]) as (a, b):
+
+        async def takes(expected):
+            await move(a, b)
+            await asyncio.sleep(5 * fabric.silence)  # so that every failed path is due again
+            return shares(fabric) == expected
+
+        await eventually(lambda: takes({(0, 1): 0.5, (1, 0): 0.5}))
+        reaching -= crossed
+        await eventually(lambda: takes({(2, 2): 1}))
+        reaching |= crossed
+        await eventually(lambda: takes({(0, 1): 0.5, (1, 0): 0.5}))
+
+
+async def test_a_path_that_breaks_only_under_load_waits_longer_each_time(on, monkeypatch):
+    fabric, now = on(400), 0.0
+    fabric.reaches = lambda ours, theirs, nbytes: nbytes < MIB // 8
+    monkeypatch.setattr(path, "time", SimpleNamespace(monotonic=lambda: now))
+    async with Ends() as ends:
+        (only,) = ends.reader.paths._paths.values()
+        for wait in (10, 20, 40):
+            await ends.copy(noise(1000), np.zeros(1000, np.uint8))
+            with pytest.raises(reads.PathError):
+                await ends.copy(noise(MIB), np.zeros(MIB, np.uint8))
+            now += wait - 1
+            assert not only.is_due
+            now += 2
+            assert only.is_due
+            await only.run_trial(is_extra=False)
+
+
+async def test_a_holder_with_no_room_for_more_connections_is_read_on_the_first(on, monkeypatch):
+    on(400)
+    async with workers("a", "b", transports=["rdma"]) as (a, b):
+        await move(a, b, 100_000)
+        monkeypatch.setattr(manager, "QueuePair", Mock(side_effect=TransportError("no room")))
+        await move(a, b)
+        assert manager.QueuePair.called
+
+
+async def test_registrations_are_relaxed_and_only_an_old_kernel_is_protected_from_forks(on):
+    fabric = on(400)
+    library = verbs.library()
+    library.fork_init = Mock()
+    async with Ends() as ends:
+        await ends.copy(noise(MIB), np.zeros(MIB, np.uint8))
+        assert {each.access >> 20 for each in fabric.registered.values()} == {1}
+    assert not library.fork_init.called
+    library.is_fork_initialized = lambda: verbs.IBV_FORK_DISABLED
+    async with Ends():
+        assert library.fork_init.called
+
+
+async def test_malformed_lists_of_devices_and_paths_are_refused(on, monkeypatch):
+    on(400)
+    async with Ends() as ends:
+        with pytest.raises(TransportError, match="no RDMA device number 7"):
+            async with ends.holder.offer_on(pack(RdmaPath(holder_device=7)), []):
+                pass
+        with pytest.raises(TransportError, match="no RDMA device number 7"):
+            await ends.holder.answer(pack(RdmaWireEnd(answerer_device=7)))
+        for numbers in ([0, 0], [64], [1 << 31]):
+            listed = RdmaDevices(devices=[{"number": number} for number in numbers])
+            monkeypatch.setattr(ends.holder, "answer", AsyncMock(return_value=listed))
+            with pytest.raises(TransportError, match="list of RDMA devices is malformed"):
+                await ends.reader.paths.schedule(finder.Demand(holder_gpu=b"another"))
+
+
+async def test_a_device_that_does_not_open_is_explained(on):
+    on(400)
+    verbs.library().Context = Mock(side_effect=VerbsError(errno.ENODEV))
+    with pytest.raises(tx.FailedPreconditionError, match=r"mlx5_0: cannot open .*/dev/infiniband"):
+        await tx.Worker("a", transports=["rdma"])
+
+
+@pytest.mark.usefixtures("only_the_network")
+@pytest.mark.parametrize("reaches", [True, False])
+async def test_the_tcp_wire_is_worth_a_warning_only_if_reads_fail_too(on, caplog, reaches):
+    on(400).reaches = lambda *_: reaches
+    async with workers("a", "b") as (a, b), b.receiver("x", src="a"):
+        await until_wire(b, "tcp")
+        await eventually(lambda: reaches or warnings(caplog))
+        await move(a, b, 3 * MIB, "y")
+    assert len(warnings(caplog)) == (not reaches)
 
 
 @pytest.mark.parametrize("fabric_is", ["whole", "in rails"])
@@ -216,7 +336,7 @@ async def test_a_failed_nics_part_moves_and_it_is_used_again_later(on, monkeypat
         await moving
         carried = fabric.carried()
         assert set(carried) == {("mlx5_0", "mlx5_0"), ("mlx5_2", "mlx5_2")}
-        assert sum(carried.values()) == LARGE, "nothing was read twice"
+        assert sum(carried.values()) == LARGE
         (warning,) = warnings(caplog)
         assert "others take its part" in warning and "mlx5_1" in warning
 
@@ -300,7 +420,7 @@ async def test_ports_that_are_down_at_the_start_are_used_once_they_are_up(on, mo
 async def test_a_holder_of_the_first_release_chooses_its_device_itself(on, monkeypatch):
     fabric = on(400, 400)
     fabric.reaches = lambda ours, theirs, _: ours != theirs
-    monkeypatch.setattr(managers._ControlChannel, "knows_extents", False)
+    monkeypatch.setattr(managers._ControlChannel, "is_first_release", True)
     async with workers("a", "b", transports=["rdma"]) as (a, b):
         await move(a, b)
     assert shares(fabric) == {(1, 0): 1}

@@ -49,7 +49,7 @@ Method: TypeAlias = tuple[Callable[[Any], Awaitable[Message]], type[Message]]  #
 class _NoControlChannel:
     """A unary caller reads, and can be asked nothing."""
 
-    dialed_ip, dialed_name, knows_extents = None, "", False
+    dialed_ip, dialed_name, is_first_release = None, "", True
 
     async def ask(self, question: Message) -> Packed:
         raise TransportError("a unary caller cannot be asked")

@@ -36,7 +36,7 @@ class HostDevices:
         verbs.protect_from_forks()
         self.settings = settings
         self.devices, self.excluded = open_devices(nics, settings, listen_ip)
-        self._refreshed = -math.inf
+        self._refreshed, self._uses_last_resort = -math.inf, False
         # By GPU, with the NICs that were up when it was made.
         self._rankings: dict[int | None, tuple[list[Nic], topology.Ranking]] = {}
         names = ", ".join(nic.name for nic in nics)
@@ -47,6 +47,11 @@ class HostDevices:
     def close(self) -> None:
         for device in self.devices:
             device.close()
+
+    def note_last_resort(self, name: str) -> None:
+        if not self._uses_last_resort:
+            self._uses_last_resort = True
+            log.warning("a peer is read from by %s, as no path on the fabric reaches it", name)
 
     def fabric(self, up: Sequence[Nic]) -> Sequence[Nic]:
         """Those that carry values while any of them works. A user's own choice is taken whole."""

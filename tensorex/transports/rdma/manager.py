@@ -60,7 +60,6 @@ LONG_SPAN_BYTES = MIB
 # For each turn of a path: enough that some are still being read during a slow round trip.
 _STRIPES_IN_FLIGHT = 8
 _FAILOVERS = 4  # of one read window, each of which may follow seconds of silence
-_SMALL_ON_HOST = Demand(None, b"", 1)
 
 
 class Shared(NamedTuple):
@@ -78,6 +77,7 @@ class RdmaManager(RemoteMemoryManager):
         super().__init__(control)
         self._host, self._registered = shared.host, shared.registered
         self.window_bytes = self._own_window_bytes = shared.window_bytes
+        self._quota_bytes = shared.wire_contexts[0].quota_bytes
         self._handshake = Handshake(control, shared.wire_contexts)
         self.paths = PathFinder(
             shared.host, control, shared.new_queue, self._connect, self._on_failure
@@ -86,7 +86,7 @@ class RdmaManager(RemoteMemoryManager):
         self._stopped = False
 
     async def start(self) -> None:
-        await self.paths.schedule(_SMALL_ON_HOST)
+        await self.paths.schedule(Demand())
 
     async def stop(self) -> None:
         self._stopped = True
@@ -98,7 +98,7 @@ class RdmaManager(RemoteMemoryManager):
             await self._handshake.stop()
 
     async def open_wire(self) -> Wire:
-        (path,) = await self.paths.schedule(_SMALL_ON_HOST)
+        (path,) = await self.paths.schedule(Demand())
         return await self._handshake.dial(path.devices)
 
     async def answer(self, question: Packed) -> Message | None:
@@ -156,34 +156,42 @@ class RdmaManager(RemoteMemoryManager):
                 yield options
 
     async def striping(self, holder_gpu: bytes, targets: Sequence[Region]) -> Striping:
-        nbytes = total_size(targets)
-        demand = Demand(_first_gpu(targets), holder_gpu, 1 if nbytes < SMALL_READ_BYTES else None)
-        return _Stripes(self, demand, await self.paths.schedule(demand), targets[0], nbytes)
+        nbytes, gpu = total_size(targets), _first_gpu(targets)
+        must_stage = gpu is None and nbytes > self._quota_bytes
+        is_spread = nbytes >= SMALL_READ_BYTES and not must_stage
+        demand = Demand(gpu, holder_gpu, most_paths=None if is_spread else 1)
+        schedule = await self.paths.schedule(demand)
+        size = stripe_size(nbytes, schedule) if is_spread else nbytes
+        return _Stripes(
+            self, demand, schedule, size if size < nbytes else None, targets[0].bounds()[0] // size
+        )
 
     async def tensor_from_transport_options(
         self,
         options: Packed,
         targets: Sequence[Region],
         path: Path | None = None,
-        value: object = None,
+        stripe_of: object = None,
     ) -> None:
         offer, nbytes = unpack(options, RdmaOptions), total_size(targets)
         _check_number(offer.device)
         if path is None or path.devices.holder != offer.device:  # the holder has chosen
-            (path,) = await self.paths.schedule(Demand(_first_gpu(targets), offer.device, 1))
+            (path,) = await self.paths.schedule(
+                Demand(_first_gpu(targets), holder_device=offer.device)
+            )
         registered = partial(self._registered, device=path.devices.reader, writing=True, local=True)
         are_many = len(offer.sizes) > max(FEW_SPANS, nbytes // LONG_SPAN_BYTES)
         if are_many or any(target.is_scattered for target in targets):
             require_long_extents(targets, LEAST_EXTENT_BYTES)
             table = SpanTable.from_options(offer, nbytes)
             async with registered(BaseRegistry.tabulated, regions=targets) as tables:
-                await path.read(SpanTable.join(tables).reads_from(table), nbytes, value)
+                await path.read(SpanTable.join(tables).reads_from(table), nbytes, stripe_of)
         else:
             remote = from_options(offer)
             async with registered(BaseRegistry.registered, regions=targets) as spans:
                 columns = ReadColumns.of(pair_up(spans, remote))
                 del spans[:], remote  # which would grow old, and bring on a full garbage collection
-                await path.read(columns, nbytes, value)
+                await path.read(columns, nbytes, stripe_of)
         for gpu in {target.gpu for target in targets if target.gpu is not None}:
             await make_visible(gpu)
 
@@ -232,16 +240,19 @@ class _Stripes(Striping):
     """
 
     def __init__(
-        self, manager: RdmaManager, demand: Demand, schedule: list[Path], first: Region, nbytes: int
+        self,
+        manager: RdmaManager,
+        demand: Demand,
+        schedule: list[Path],
+        stripe_bytes: int | None,
+        first_turn: int,
     ) -> None:
         self._rdma, self._demand, self._schedule = manager, demand, schedule
-        size = stripe_size(nbytes, schedule)
-        self.stripe_bytes = size if size < nbytes else None
+        self.stripe_bytes, self._first_turn = stripe_bytes, first_turn
         self.in_flight = _STRIPES_IN_FLIGHT * len(schedule)
-        self._first = first.bounds()[0] // size
 
     async def carry(self, stripe: int, read: Callable[[ReadPath], Awaitable[None]]) -> None:
-        turn, schedule = self._first + stripe, self._schedule
+        turn, schedule = self._first_turn + stripe, self._schedule
         for _ in range(_FAILOVERS):
             if (path := schedule[turn % len(schedule)]).works:
                 with suppress(PathError):

@@ -102,13 +102,16 @@ class Caches:
 
 
 class DirectControl:
-    dialed_ip, knows_extents = None, True
+    dialed_ip, is_first_release = None, False
     peer = None
     wire = None
 
     async def ask(self, question):
         await asyncio.sleep(0)
         return pack(await self.peer.answer(pack(question)))
+
+    async def ping(self):
+        await asyncio.sleep(0)
 
     def tell(self, notice):
         self.told = asyncio.create_task(self.ask(notice))

@@ -161,7 +161,7 @@ def print_report(findings: dict[str, Finding], *, is_well: bool, as_json: bool) 
     for name, finding in findings.items():
         reason, _, command = (finding.reason or "").partition(_COMMAND_FOLLOWS)
         if command:
-            reason += f"{_COMMAND_FOLLOWS}the command below"
+            reason += ", run the command below"
             commands.append(printable(command))
         lines = filter(None, [reason, *_sentences(finding.facts)])
         table.add_row(name, "yes" if finding.works else "no", "\n".join(map(printable, lines)))

@@ -15,9 +15,9 @@ from tensorex.transports.rdma.device.topology import on_fabric
 from tensorex.transports.rdma.device.verbs import Handle
 
 MAX_DEVICES = 64
-NO_DEVICE = (
-    "there is no RDMA device: check that `ibv_devices` lists one, which takes its driver, "
-    "ibverbs-providers and, in a container, /dev/infiniband"
+_WHAT_IT_TAKES = (
+    "check that `ibv_devices` lists one, which takes its driver, ibverbs-providers and, in a "
+    "container, /dev/infiniband"
 )
 _MAX_READ_DEPTH = 255  # the field is one byte
 _WIRE_REQUESTS = (
@@ -127,12 +127,14 @@ def open_devices(
     A peer of the first release uses only the first, which is therefore on the fabric.
     """
     if not nics:
-        raise TransportError(NO_DEVICE)
+        raise TransportError(f"there is no RDMA device: {_WHAT_IT_TAKES}")
     devices: list[Device] = []
     others = [nic for nic in nics if nic.excluded]
     allowed = [nic for nic in nics if not nic.excluded]
     fabric = allowed if settings.devices else on_fabric([n for n in allowed if n.is_active])
-    for nic in sorted(allowed, key=lambda nic: nic not in fabric):
+    for nic in sorted(
+        allowed, key=lambda nic: (nic not in fabric, 0 if settings.devices else -nic.rate)
+    ):
         try:
             if len(devices) == MAX_DEVICES:
                 raise TransportError(f"a worker opens at most {MAX_DEVICES} devices")
@@ -140,7 +142,9 @@ def open_devices(
         except TransportError as error:
             others.append(replace(nic, excluded=str(error)))
     if not devices:
-        raise TransportError(describe_exclusions(others))
+        raise TransportError(
+            f"no RDMA device opens ({describe_exclusions(others)}): {_WHAT_IT_TAKES}"
+        )
     for device in devices:
         device.refresh()
     devices.sort(key=lambda device: device.port is None)

@@ -127,7 +127,7 @@ def _manages_nvswitches(nic: Nic, nics: Sequence[Nic]) -> bool:
     """Only root may read the mark. Others go by the shape: no real adapter has four InfiniBand
     ports, and these are slower than the fabric's."""
     functions = sum(each.pci.with_suffix("") == nic.pci.with_suffix("") for each in nics)
-    has_shape = functions >= _MANAGEMENT_FUNCTIONS
+    has_shape = functions >= _MANAGEMENT_FUNCTIONS and not (nic.pci / "physfn").exists()  # SR-IOV
     is_slow = any(each.is_active and each.rate > nic.rate for each in nics)
     if not nic.infiniband or not (has_shape or is_slow):  # the mark is slow to read
         return False

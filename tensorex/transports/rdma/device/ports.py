@@ -6,7 +6,6 @@ import asyncio
 import fcntl
 import socket
 import termios
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -145,11 +144,12 @@ async def find_neighbour(own: Gid, peer: IPv6Address) -> bool:
     with suppress(OSError), own.bound_socket() as sock:
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, own.interface)
-        began = time.monotonic()
+        waited = 0.0  # not by the clock, which also runs while the loop is blocked
         for _ in range(2):  # the first also leaves the queue if an earlier search is given up
             sock.sendto(b"", (str(plain_ip(peer)), _DISCARD_PORT))
             while fcntl.ioctl(sock, termios.TIOCOUTQ, _NOTHING_QUEUED) != _NOTHING_QUEUED:
-                if (waited := time.monotonic() - began) > NEIGHBOUR_SECONDS:
+                if waited > NEIGHBOUR_SECONDS:
                     return False
-                await asyncio.sleep(max(0.001, waited / 8))
+                await asyncio.sleep(pause := max(0.001, waited / 8))
+                waited += pause
     return True

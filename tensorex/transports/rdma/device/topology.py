@@ -46,8 +46,9 @@ def rank_for_host(nics: Sequence[Nic], fabric: Sequence[Nic]) -> Ranking:
     """
     cores = sum(1 << core for core in os.sched_getaffinity(0))
     near = [nic for nic in fabric if _local_cores(nic) & cores] or list(fabric)
-    first = _local_rank() % max(len(near), 1)
-    return _ranking(near[first:] + near[:first], fabric, Distance.OTHER_NODE, nics)
+    fastest = [nic for nic in near if nic.rate == max(each.rate for each in near)]
+    first = _local_rank() % max(len(fastest), 1)
+    return _ranking([*fastest[first:], *fastest[:first], *near], fabric, Distance.OTHER_NODE, nics)
 
 
 def rank_for_gpu(nics: Sequence[Nic], fabric: Sequence[Nic], bus_id: str) -> Ranking:

@@ -6,9 +6,11 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from tensorex.concurrency import run_all
+from tensorex.concurrency import outlast, run_all
 from tensorex.errors import TensorexError, TransportError
 from tensorex.quantities import MIB
 from tensorex.transports.open_files import check_spare_files
@@ -33,70 +35,76 @@ class PathContext(NamedTuple):
 
     new_queue: Callable[[Device], ReadQueue]
     ask: Callable[[RdmaConnect], Awaitable[RdmaAddress]]
+    ping: Callable[[], Awaitable[None]]
     on_change: Callable[[Path], None]  # it works, has failed, or its trial is overdue
 
 
 class Path:
     def __init__(self, devices: DevicePair, device: Device, context: PathContext) -> None:
         self.devices, self.device, self._context = devices, device, context
-        self.works = False
+        self.works = self.has_worked = False
         self.failure: str | None = None
         self.failed_at = -math.inf
         self.is_on_trial = self.is_overdue = False
         self.is_newly_broken = False  # until someone has logged it
-        self._breaks = 0  # in a row, each after a trial that passed
+        self._strikes = 0
         self._queues: dict[int, ReadQueue] = {}
         self._connecting = {number: asyncio.Lock() for number in (_SMALL, *_LARGE)}
 
     @property
     def is_due(self) -> bool:
-        """A path may pass its trial and yet lose full packets, and each break stalls a transfer."""
-        doublings = min(max(self._breaks - 1, 0), _MOST_DOUBLINGS)
+        """Whether a path that has failed is worth another trial.
+
+        The wait doubles with each strike. A strike is a break since the last large read, which
+        stalled a transfer, or a failed trial of a path that has never worked and may never do.
+        """
+        doublings = min(max(self._strikes - 1, 0), _MOST_DOUBLINGS)
         return time.monotonic() > self.failed_at + RETRY_SECONDS * (1 << doublings)
 
     async def run_trial(self, *, is_extra: bool) -> None:
         """The caller has set `is_on_trial`. `is_extra` says that another path works."""
-        overdue = None
+        watching = asyncio.create_task(self._fall_overdue())
         try:
             if is_extra:
                 check_spare_files()
-            queue = await self._connected(_SMALL)
-            overdue = asyncio.get_running_loop().call_later(OVERDUE_SECONDS, self._fall_overdue)
-            await queue.try_peer()
+            await (await self._connected(_SMALL)).try_peer()
         except Exception as error:
+            self._strikes += not self.has_worked
             self._fail(str(error))
             if not isinstance(error, TensorexError | OSError):
                 raise
         else:
-            self.works, self.failure, self.is_newly_broken = True, None, False
+            if not self.has_worked:
+                self._strikes = 0
+            self.works = self.has_worked = True
+            self.failure, self.is_newly_broken = None, False
         finally:
-            if overdue is not None:
-                overdue.cancel()
+            watching.cancel()
             self.is_on_trial = self.is_overdue = False
             self._context.on_change(self)
+            await outlast([watching])
 
-    async def read(self, columns: ReadColumns, nbytes: int, value: object) -> None:
+    async def read(self, columns: ReadColumns, nbytes: int, stripe_of: object) -> None:
         """Raises PathError if another path might do better. No READ outlasts the call."""
-        reads = Reads(columns)
+        reads, read_on = Reads(columns), partial(self._read_on, stripe_of=stripe_of)
         try:
             if nbytes <= SMALL_READ_BYTES:
-                await self._read_on(_SMALL, reads, value)
-            else:
-                first_half = Reads(reads.take(len(columns.sizes), nbytes // 2))
-                await run_all(map(self._read_on, _LARGE, (first_half, reads), (value, value)))
-            self._breaks = 0
+                return await read_on(_SMALL, reads)
+            first_half = Reads(reads.take(len(columns.sizes), nbytes // 2))
+            await run_all(map(read_on, _LARGE, (first_half, reads)))
+            self._strikes = 0
         except PathError as error:
             if self.works:
-                self._breaks, self.is_newly_broken = self._breaks + 1, True
+                self._strikes, self.is_newly_broken = self._strikes + 1, True
                 self._fail(str(error))
                 self._context.on_change(self)
             raise
 
-    async def _read_on(self, number: int, reads: Reads, value: object) -> None:
+    async def _read_on(self, number: int, reads: Reads, stripe_of: object) -> None:
         while reads:
             if not self.works:
                 raise PathError(self.failure)
-            await (await self._connected(number)).run(reads, value)
+            await (await self._connected(number)).run(reads, stripe_of)
 
     def close(self, reason: str) -> None:
         self.works, self.failure = False, reason
@@ -107,9 +115,14 @@ class Path:
         self.failed_at = time.monotonic()
         self.close(reason)
 
-    def _fall_overdue(self) -> None:
-        self.is_overdue = True
-        self._context.on_change(self)
+    async def _fall_overdue(self) -> None:
+        """A peer whose loop is merely busy would be as slow on every other path."""
+        with suppress(TensorexError):
+            await asyncio.sleep(OVERDUE_SECONDS / 2)
+            await self._context.ping()
+            await asyncio.sleep(OVERDUE_SECONDS / 2)
+            self.is_overdue = True
+            self._context.on_change(self)
 
     async def _connected(self, number: int) -> ReadQueue:
         """A connection, which is made anew if it has been closed."""
@@ -119,17 +132,16 @@ class Path:
             if not (self.works or (self.is_on_trial and number == _SMALL)):
                 raise PathError(self.failure)
             try:
-                if number != _SMALL:
-                    check_spare_files()
-                queue = self._queues[number] = self._context.new_queue(self.device)
+                return await self._connect(number)
             except TransportError as error:
                 if number == _SMALL or self.device.port is None:
                     raise PathError(str(error)) from None
-            else:
-                return await self._connect(queue, number)
-        return await self._connected(_SMALL)  # this process has no room for another
+        return await self._connected(_SMALL)  # either end may lack the room for another
 
-    async def _connect(self, queue: ReadQueue, number: int) -> ReadQueue:
+    async def _connect(self, number: int) -> ReadQueue:
+        if number != _SMALL:
+            check_spare_files()
+        queue = self._queues[number] = self._context.new_queue(self.device)
         question = RdmaConnect(
             reader_device=self.devices.reader + number * MAX_DEVICES,
             holder_device=self.devices.holder,
@@ -141,9 +153,7 @@ class Path:
             if queue.closed:
                 raise TransportError(self.failure or "the connection failed as it was being made")
             queue.connect(peer)
-        except BaseException as error:
+        except BaseException:
             queue.close()
-            if isinstance(error, TransportError):
-                raise PathError(str(error)) from None
             raise
         return queue

@@ -119,15 +119,15 @@ class ReadQueue:
         await self.run(Reads(_EMPTY_READ))
         self._timeout = usual
 
-    async def run(self, reads: Reads, value: object = None) -> None:
+    async def run(self, reads: Reads, stripe_of: object = None) -> None:
         """Do READs, and take them off `reads`. None is under way once this has ended.
 
-        `value` is the same for the stripes of one value. Some READs are left if the queue was
-        closed on another transfer's account.
+        Some are left if the queue was closed on another transfer's account. `stripe_of` is any
+        object that the stripes of one value have in common.
         """
         transfer = _Transfer(reads, self._loop.create_future())
         self._transfers.add(transfer)
-        self._turns.setdefault(value or transfer, deque()).append(transfer)
+        self._turns.setdefault(stripe_of or transfer, deque()).append(transfer)
         try:
             self._post()
             failure = await transfer.ended

@@ -20,7 +20,7 @@ from tensorex.errors import NeedsStagingError, TransportError
 from tensorex.memory.regions import Allocation, Region, total_size
 from tensorex.memory.slabs import on_death
 from tensorex.memory.staging import StagingBlock
-from tensorex.quantities import KIB, MIB, format_size
+from tensorex.quantities import KIB, format_size
 from tensorex.threads import call_on
 from tensorex.transports.rdma.device import verbs
 from tensorex.transports.rdma.device.devices import Counters, Device
@@ -28,6 +28,7 @@ from tensorex.transports.rdma.device.limits import pinned_size
 from tensorex.transports.rdma.device.spans import Registration, Span, access_for, append_span
 from tensorex.transports.rdma.device.tables import SpanTable
 from tensorex.transports.rdma.device.verbs import Handle
+from tensorex.transports.rdma.paths.matching import LEAST_STRIPE_BYTES
 from tensorex.transports.rdma.registration.granules import A, CutExtents, Granule, cut_up
 from tensorex.transports.rdma.registration.quotas import Pin, Quota, Quotas, lock, reuse
 
@@ -37,7 +38,7 @@ FEW_TINY = 8  # up to this many tiny allocations are never worth the round trips
 MANY_TINY = 512  # more are always staged, though their large neighbours are not
 # A transfer may evict registrations if it then registers at most this many times its own bytes.
 MAX_OVERREACH = 2
-STRIPE_BYTES = 24 * MIB  # the last stripe of a read may be a little short
+STRIPE_BYTES = LEAST_STRIPE_BYTES * 3 // 4  # the last stripe of a read may be a little short
 
 HostGranule: TypeAlias = Granule[Allocation]
 
