@@ -154,9 +154,9 @@ class PathFinder:
 
     def _try(self, pairs: Iterable[DevicePair]) -> None:
         """Put those on trial that are not known to work."""
-        is_extra = any(path.works for path in self._paths.values())
         for path in map(self._path, pairs):
             if not (path.works or path.is_on_trial):
+                is_extra = any(each.works or each.is_on_trial for each in self._paths.values())
                 path.is_on_trial = True
                 self._trials.spawn(path.run_trial(is_extra=is_extra))
 

@@ -62,7 +62,7 @@ class Path:
         return time.monotonic() > self.failed_at + RETRY_SECONDS * (1 << doublings)
 
     async def run_trial(self, *, is_extra: bool) -> None:
-        """The caller has set `is_on_trial`. `is_extra` says that another path works."""
+        """The caller has set `is_on_trial`. `is_extra` says that another works, or is on trial."""
         watching = asyncio.create_task(self._fall_overdue())
         try:
             if is_extra:
