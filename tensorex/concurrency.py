@@ -137,6 +137,9 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         await asyncio.gather(*tasks)
+    except GeneratorExit:  # its loop has gone, as at the exit of a forked child
+        tasks.clear()
+        raise
     finally:
         for index in range(len(tasks)):
             tasks[index].cancel()

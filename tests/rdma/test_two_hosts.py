@@ -3,7 +3,6 @@
 import itertools
 import json
 import subprocess
-import tarfile
 import time
 
 import pytest
@@ -88,13 +87,13 @@ def test_a_user_with_8_mib_of_locked_memory_swaps_far_more(guests, start, addres
 
 def test_the_first_release_swaps_values_with_this_one(guests, start, addresses):
     """It knows nothing of paths or stripes."""
-    old, (a, b) = guests.shared / "release", addresses
-    subprocess.run(["git", "archive", f"--output={old}.tar", COMMIT], cwd=ROOT, check=True)
-    with tarfile.open(f"{old}.tar") as archive:
-        archive.extractall(old, filter="data")
-    assert guests[0].run(["cp", "-r", old, "/tmp/release"]).returncode == 0  # off the slow share
-    paths = ":".join(f"/tmp/release/{folder}" for folder in ("", "client", "server"))
-    command = ["python", "-P", "-m", SWAP, "a", a, "b", b, "/tmp/release/"]
+    archive, (a, b) = guests.shared / "release.tar", addresses
+    packages = ("tensorex", "client", "server")
+    export = ["git", "archive", "--prefix=release/", f"--output={archive}", COMMIT, *packages]
+    subprocess.run(export, cwd=ROOT, check=True, timeout=SECONDS)
+    assert guests[0].run(["tar", "-xf", archive, "-C", "/tmp"]).returncode == 0
+    paths = "/tmp/release:/tmp/release/client:/tmp/release/server"
+    command = ["python", "-P", ROOT / "tests/rdma/swap.py", "a", a, "b", b, "/tmp/release/"]
     first = guests[0].start(command, env={"PYTHONPATH": paths, "RDMA_TIMEOUT": "18"})
     try:
         assert first.read_line(SECONDS) == "ready", first.output
