@@ -1,5 +1,8 @@
 """The containers of the `tensordict` library."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 from tensordict import (
@@ -12,6 +15,8 @@ from tensordict import (
 )
 
 import tensorex as tx
+from tensorex.values.classes import tensordicts
+from tensorex.values.frameworks import FRAMEWORKS
 from tests.harness import Program, workers
 
 pytestmark = pytest.mark.anyio
@@ -74,6 +79,37 @@ async def test_a_stack_is_filled_through_to_its_members_by_a_fetch():
         assert_equal((await b.fetch("x", src="a"))[1]["batch"], sent)
         await a.unpublish("x")
     assert_equal(members[1], sent[1])
+
+
+def holding_a_ragged_stack():
+    members = [TensorDict({"ids": torch.randn(length)}) for length in range(1, 5)]
+    return TensorDict({"stack": lazy_stack(members)}, [4])
+
+
+async def test_a_view_of_a_ragged_stack_is_filled_as_out(cross):
+    sent, whole, rows = holding_a_ragged_stack(), holding_a_ragged_stack(), slice(1, 3)
+    await cross(sent._get_sub_tensordict(rows), out=whole._get_sub_tensordict(rows))
+    is_filled = [torch.equal(whole["stack"][i]["ids"], sent["stack"][i]["ids"]) for i in range(4)]
+    assert is_filled == [False, True, True, False]
+
+
+@pytest.mark.parametrize("kind", ["a dict", "a class"])
+def test_copies_into_a_view_are_awaited_on_each_gpu_of_a_ragged_stack(monkeypatch, kind):
+    @tensorclass
+    class Rows:
+        ids: torch.Tensor
+
+    item, streams = holding_a_ragged_stack(), [mock.Mock() for _ in range(5)]
+    if kind == "a class":
+        item = Rows.from_tensordict(item["stack"])
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: len(tensor) > 2))
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: len(tensor))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", streams.__getitem__)
+    monkeypatch.setattr(type(FRAMEWORKS["torch"]), "on_stream", lambda *_: nullcontext())
+    with tensordicts._finished_on_gpus(item):
+        pass
+    assert [stream.synchronize.call_count for stream in streams] == [0, 0, 0, 1, 1]
 
 
 async def test_a_stack_whose_members_differ_keeps_every_entry(cross):

@@ -71,13 +71,24 @@ class _TensorDictAdapter(Adapter):
 @contextmanager
 def _finished_on_gpus(item: Any) -> Iterator[None]:
     """Waits for the block's copies of an item, since the caller's streams know nothing of them."""
-    library, torch = sys.modules[LIBRARY], sys.modules["torch"]
-    tensors = item.values(True, True) if library.is_tensor_collection(item) else [item]
+    cuda = sys.modules["torch"].cuda
     with ExitStack() as stack:
-        for gpu in {each.get_device() for each in tensors if getattr(each, "is_cuda", False)}:
+        for gpu in _gpus_of(item) if cuda.is_initialized() else ():
             stack.enter_context(FRAMEWORKS["torch"].on_stream(gpu))
-            stack.callback(torch.cuda.current_stream(gpu).synchronize)
+            stack.callback(cuda.current_stream(gpu).synchronize)
         yield
+
+
+def _gpus_of(entry: Any) -> set[int]:
+    library = sys.modules[LIBRARY]
+    if not library.is_tensor_collection(entry) or _is_data(entry):
+        is_on_gpu = isinstance(entry, sys.modules["torch"].Tensor) and entry.is_cuda
+        return {entry.get_device()} if is_on_gpu else set()
+    if library.is_tensorclass(entry):
+        return _gpus_of(entry._tensordict)
+    # A lazy stack's own values are stacked copies, which a ragged one cannot make.
+    items = entry.tensordicts if _is_lazy(entry) else entry.values()
+    return {gpu for item in items for gpu in _gpus_of(item)}
 
 
 def _stack_class(stack: Any) -> tuple[str, Any]:
