@@ -1,6 +1,7 @@
 """How many data connections carry a value, and what happens when the extra ones cannot be had."""
 
 import asyncio
+import socket
 import threading
 from collections import Counter
 from unittest.mock import Mock
@@ -16,7 +17,7 @@ from tensorex.transports.tcp.sockets import leaves_host
 from tensorex.transports.tcp.striping import BASE_CONNECTIONS, MAX_STRIPE_BYTES, cut_stripes
 from tests import kernel
 from tests.certificates import Authority
-from tests.harness import Daemon, assert_same, eventually, noise, workers
+from tests.harness import Daemon, assert_same, eventually, noise, patience, workers
 
 pytestmark = pytest.mark.anyio
 LARGE = noise(32 * MIB)
@@ -25,7 +26,17 @@ TCP = {"transports": ["tcp"]}
 
 @pytest.fixture
 def carried(monkeypatch):
-    """The bytes that each of this process's connections has read."""
+    """The bytes that each of this process's connections has read.
+
+    As on a link that needs many connections, a stripe takes longer than a dial.
+    """
+
+    async def run(pool, work, real=connection_pool.ConnectionPool.run):
+        async def outlast_the_dials(connection):
+            await work(connection)
+            await eventually(lambda: not pool._base_dials + pool._extra_dials)
+
+        await real(pool, outlast_the_dials)
 
     def fetch(connection, ticket, targets, start, end, real=DataConnection.fetch):
         real(connection, ticket, targets, start, end)
@@ -33,6 +44,7 @@ def carried(monkeypatch):
 
     counts = Counter()
     monkeypatch.setattr(DataConnection, "fetch", fetch)
+    monkeypatch.setattr(connection_pool.ConnectionPool, "run", run)
     return counts
 
 
@@ -182,3 +194,47 @@ async def test_a_value_makes_do_with_fewer_connections_and_more_are_tried_later(
         carried.clear()
         await pass_on(a, b)
         assert len(carried) == 8
+
+
+@pytest.mark.parametrize("end", ["it opens", "the workers close"])
+async def test_a_slow_dial_holds_up_no_value(monkeypatch, end):
+    async def connect(self, is_extra, real=manager.TcpManager._connect_to_read):
+        if is_extra:
+            pools.append(self._reading)
+            await may_open.wait()
+        return await real(self, is_extra)
+
+    pools, may_open = [], asyncio.Event()
+    monkeypatch.setattr(connection_pool, "IDLE_SECONDS", 60)
+    monkeypatch.setattr(manager.TcpManager, "_connect_to_read", connect)
+    async with workers("a", "b", tcp_connections=BASE_CONNECTIONS + 1, **TCP) as (a, b):
+        async with asyncio.timeout(patience()):
+            for _ in range(2):
+                await pass_on(a, b)
+        (pool,) = pools
+        if end == "it opens":
+            may_open.set()
+            await eventually(lambda: pool._idle_extra)
+    assert pool._budget._open == 0
+
+
+async def test_a_stripe_that_is_cancelled_as_its_turn_comes_gives_the_connection_back():
+    async def connect(is_extra):
+        return sock
+
+    async def work(connection):
+        used.append(connection)
+        await asyncio.sleep(0)
+
+    async def first():
+        await pool.run(work)
+        second.cancel()
+
+    with socket.socket() as sock:
+        used, pool = [], connection_pool.ConnectionPool(connect, connection_pool.ExtraBudget())
+        pool.widen(1)
+        running, second = asyncio.create_task(first()), asyncio.create_task(pool.run(work))
+        await asyncio.wait([running, second])
+        await asyncio.wait_for(pool.run(work), patience())
+        assert second.cancelled() and used == [used[0]] * 2
+        await pool.stop()

@@ -1,7 +1,8 @@
 """A reader's data connections to one peer, each opened when a stripe finds no idle one.
 
-Base connections stay open. Extra ones only add speed, so they close when they are idle, and a
-stripe that cannot have one waits for another connection.
+A stripe takes the first connection that comes free or opens, so it never waits for a particular
+dial. Base connections stay open. Extra ones only add speed, so they close when they are idle, and
+a failure to open one is no error.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TypeAlias
 
+from tensorex.concurrency import Tasks, reject
 from tensorex.errors import ResourceExhaustedError, TransportError
 from tensorex.limits import MAX_EXTRA_CONNECTIONS
 from tensorex.transports.open_files import check_ample_files
@@ -26,7 +29,7 @@ from tensorex.transports.tcp.striping import BASE_CONNECTIONS
 log = logging.getLogger("tensorex")
 IDLE_SECONDS = 5.0
 RETRY_SECONDS = 5.0  # after a refusal, by when other peers' idle connections have closed
-SLOW_RETRY_SECONDS = 60.0  # after a failure that held a transfer up, such as a dropped SYN
+SLOW_RETRY_SECONDS = 60.0  # after a failure that was long in coming, such as a dropped SYN
 _SLOW_SECONDS = 1.0
 _Work: TypeAlias = Callable[[DataConnection], Awaitable[None]]
 
@@ -50,10 +53,6 @@ class ExtraBudget:
         self._open -= 1
 
 
-class _NoExtraError(Exception):
-    pass
-
-
 class ConnectionPool:
     def __init__(
         self, connect: Callable[[bool], Awaitable[socket.socket]], budget: ExtraBudget
@@ -61,108 +60,157 @@ class ConnectionPool:
         """`connect` is told whether the connection is an extra one."""
         self._connect, self._budget = connect, budget
         self.width = 0  # how many may be in use at once
-        self._slots = asyncio.Semaphore(0)
         self._narrow_until = 0.0
-        self._base = 0  # that are open or being opened
+        self._line: OrderedDict[asyncio.Future[DataConnection], None] = OrderedDict()
+        self._dials, self._base_dials, self._extra_dials = Tasks(), 0, 0
+        self._base: set[DataConnection] = set()
+        self._extra: set[DataConnection] = set()
         self._idle_base: list[DataConnection] = []
         self._idle_extra: dict[DataConnection, asyncio.TimerHandle] = {}
         self._busy: set[DataConnection] = set()
         self._stopped = False
 
     def widen(self, width: int) -> None:
-        while self.width < width and monotonic() >= self._narrow_until:
-            self.width += 1
-            self._slots.release()
+        if monotonic() >= self._narrow_until:
+            self.width = max(self.width, width)
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         self._stopped = True
         for connection in self._busy:
             connection.interrupt()
         self._close_idle()
+        self._serve_line()
+        await self._dials.close()
 
     async def run(self, work: _Work) -> None:
         """Do some work on a connection that nothing else uses meanwhile."""
         while True:
-            await self._slots.acquire()
-            began, keeps_slot = monotonic(), False
+            connection = await self._take()
+            began, is_reusable = monotonic(), False  # one that was interrupted mid-message is not
             try:
-                return await self._run(work)
-            except (_NoExtraError, ResourceExhaustedError) as error:
-                if keeps_slot := self.width > BASE_CONNECTIONS:
-                    self._narrow(str(error), is_slow=monotonic() - began > _SLOW_SECONDS)
-                elif isinstance(error, ResourceExhaustedError):
+                await work(connection)
+                is_reusable = True
+                return
+            except OSError:
+                self._close_idle()  # what broke this one has probably broken them all
+                raise
+            except ResourceExhaustedError as error:
+                if not self._narrow(error, began):
                     raise
             finally:
-                if not keeps_slot:
-                    self._slots.release()
+                self._put_back(connection, is_reusable=is_reusable)
 
-    def _narrow(self, reason: str, *, is_slow: bool) -> None:
-        if (now := monotonic()) >= self._narrow_until:
-            log.info("tcp reads on fewer than %d connections for a while: %s", self.width, reason)
-        self.width -= 1
-        until = now + (SLOW_RETRY_SECONDS if is_slow else RETRY_SECONDS)
-        self._narrow_until = max(self._narrow_until, until)
-
-    async def _run(self, work: _Work) -> None:
-        is_extra = not self._idle_base and self._base >= BASE_CONNECTIONS
-        connection = await (self._take_extra() if is_extra else self._take_base())
-        self._busy.add(connection)
-        if self._stopped:
-            connection.interrupt()
-        reusable = False  # a connection that was interrupted mid-message is not
+    async def _take(self) -> DataConnection:
+        turn: asyncio.Future[DataConnection] = asyncio.get_running_loop().create_future()
+        self._line[turn] = None
+        self._serve_line()
         try:
-            await work(connection)
-            reusable = not self._stopped
-        except OSError:
-            self._close_idle()  # what broke this one has probably broken them all
+            return await turn
+        except asyncio.CancelledError:
+            self._line.pop(turn, None)
+            if turn.done() and not turn.cancelled() and turn.exception() is None:
+                self._put_back(turn.result(), is_reusable=True)
             raise
         finally:
-            self._busy.discard(connection)
-            if not reusable:
-                (self._close_extra if is_extra else self._close_base)(connection)
-            elif is_extra:
-                later = asyncio.get_running_loop().call_later
-                self._idle_extra[connection] = later(IDLE_SECONDS, self._close_extra, connection)
-            else:
-                self._idle_base.append(connection)
+            del turn  # an error's traceback leads here, and must not lead back to the error
 
-    async def _take_base(self) -> DataConnection:
+    def _put_back(self, connection: DataConnection, *, is_reusable: bool) -> None:
+        self._busy.discard(connection)
+        if self._stopped or not is_reusable:
+            self._close(connection)
+        elif connection in self._extra:
+            later = asyncio.get_running_loop().call_later
+            self._idle_extra[connection] = later(IDLE_SECONDS, self._close, connection)
+        else:
+            self._idle_base.append(connection)
+        self._serve_line()
+
+    def _next_turn(self) -> asyncio.Future[DataConnection] | None:
+        while self._line:
+            if not (turn := self._line.popitem(last=False)[0]).done():
+                return turn
+        return None
+
+    def _serve_line(self) -> None:
+        """Hand out the idle connections, and dial for the stripes that are left waiting."""
+        if self._stopped:
+            while turn := self._next_turn():
+                reject(turn, TransportError("the data connections were closed"))
+        while self._idle_base or self._idle_extra:
+            if len(self._busy) >= self.width or (turn := self._next_turn()) is None:
+                return
+            self._busy.add(connection := self._take_idle())
+            turn.set_result(connection)
+        wanted = min(len(self._line), self.width - len(self._busy))
+        # Extra dials do not count here, since they may all fail.
+        while self._base_dials < min(wanted, BASE_CONNECTIONS - len(self._base)):
+            self._base_dials += 1
+            self._dials.spawn(self._dial(is_extra=False))
+        while self._base_dials + self._extra_dials < wanted:
+            self._extra_dials += 1
+            self._dials.spawn(self._dial(is_extra=True))
+
+    def _take_idle(self) -> DataConnection:
         if self._idle_base:
             return self._idle_base.pop()
-        self._base += 1
+        connection, expiry = self._idle_extra.popitem()  # the newest, so that others expire
+        expiry.cancel()
+        return connection
+
+    async def _dial(self, *, is_extra: bool) -> None:
+        """It may outlast the transfer that caused it, and its connection then serves the next."""
+        began, connection = monotonic(), None
         try:
-            return data_connection_on(await self._connect(False), READER_TIMEOUT)
+            connection = await (self._open_extra() if is_extra else self._open_base())
+        except Exception as error:
+            is_lack = isinstance(error, ResourceExhaustedError)
+            if is_extra and (is_lack or isinstance(error, TransportError | OSError)):
+                self._narrow(error, began)
+            elif not (is_lack and self._narrow(error, began)) and (turn := self._next_turn()):
+                reject(turn, error)
+        finally:
+            self._extra_dials -= is_extra
+            self._base_dials -= not is_extra
+        if connection is None:
+            self._serve_line()
+        else:
+            self._put_back(connection, is_reusable=True)
+
+    async def _open_base(self) -> DataConnection:
+        self._base.add(connection := data_connection_on(await self._connect(False), READER_TIMEOUT))
+        return connection
+
+    async def _open_extra(self) -> DataConnection:
+        self._budget.take()
+        try:
+            connection = data_connection_on(await self._connect(True), READER_TIMEOUT)
         except BaseException:
-            self._base -= 1
+            self._budget.give()
             raise
+        self._extra.add(connection)
+        return connection
 
-    async def _take_extra(self) -> DataConnection:
-        if self._idle_extra:
-            connection, expiry = self._idle_extra.popitem()  # the newest, so that others expire
-            expiry.cancel()
-            return connection
-        try:
-            self._budget.take()
-            try:
-                return data_connection_on(await self._connect(True), READER_TIMEOUT)
-            except BaseException:
-                self._budget.give()
-                raise
-        except (TransportError, OSError) as error:
-            raise _NoExtraError(error) from None
+    def _narrow(self, cause: Exception, began: float) -> bool:
+        """Do with one connection less for a while. Returns whether it can."""
+        if self.width <= BASE_CONNECTIONS:
+            return False
+        if (now := monotonic()) >= self._narrow_until:
+            reason = str(cause)  # a kept record must not hold the error's frames
+            log.info("tcp reads on fewer than %d connections for a while: %s", self.width, reason)
+        self.width -= 1
+        until = now + (SLOW_RETRY_SECONDS if now - began > _SLOW_SECONDS else RETRY_SECONDS)
+        self._narrow_until = max(self._narrow_until, until)
+        return True
 
-    def _close_base(self, connection: DataConnection) -> None:
-        self._base -= 1
-        connection.close()
-
-    def _close_extra(self, connection: DataConnection) -> None:
+    def _close(self, connection: DataConnection) -> None:
         if (expiry := self._idle_extra.pop(connection, None)) is not None:
             expiry.cancel()
-        self._budget.give()
+        if connection in self._extra:
+            self._extra.remove(connection)
+            self._budget.give()
+        self._base.discard(connection)
         connection.close()
 
     def _close_idle(self) -> None:
-        while self._idle_base:
-            self._close_base(self._idle_base.pop())
-        for connection in list(self._idle_extra):
-            self._close_extra(connection)
+        while self._idle_base or self._idle_extra:
+            self._close(self._take_idle())

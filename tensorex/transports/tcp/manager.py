@@ -99,7 +99,7 @@ class TcpManager(PromptManager):
             self._stop_expecting(known)
         for connection in self._serving:
             connection.interrupt()
-        self._reading.stop()
+        await self._reading.stop()
 
     def offer(self, regions: Sequence[Region]) -> tuple[TcpOptions, Callable[[], object]]:
         self._require_reach(regions, LEAST_SOURCE_BYTES)
