@@ -104,8 +104,11 @@ class Sequencer:
         *,
         is_async: bool,
     ) -> Collective:
+        try:  # before the call takes a number, or a refusal would put this rank out of step
+            events = self._streams.mark(tensors)
+        except tx.TensorexError as error:
+            raise dist.DistBackendError(f"{name} failed: {error}") from error
         collective = Collective(self._mesh, name, next(self._numbers), seconds)
-        events = self._streams.mark(tensors)
 
         def run() -> None:
             with self._streams.after(events):

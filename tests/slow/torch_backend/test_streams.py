@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tensorex.integrations.torch import streams
 from tests.harness import assert_same, noise
 from tests.simulated import simulate
-from tests.slow.torch_backend.ranks import on_ranks
+from tests.slow.torch_backend.ranks import fails, on_ranks
 
 Device = namedtuple("Device", "id")
 SLOW_KERNEL = 0.3  # seconds
@@ -22,14 +22,20 @@ SLOW_KERNEL = 0.3  # seconds
 
 class Stream:
     def __init__(self, cuda, inner):
-        self.cuda, self.inner, self.synchronize = cuda, inner, inner.finish
+        self.cuda, self.inner = cuda, inner
         self.device_index, self.cuda_stream = inner.gpu, inner.ptr
 
+    def synchronize(self):
+        self.cuda.captures.meet("synchronize")
+        self.inner.finish()
+
     def record_event(self):
+        self.cuda.captures.meet("record_event")
         (event := self.cuda.new_event(self.inner.gpu)).record(self.inner)
         return event
 
     def wait_event(self, event):
+        self.cuda.captures.meet("wait_event")
         event.hold_up(self.inner)
 
 
@@ -105,4 +111,19 @@ def test_a_queued_collective_does_not_wait_for_the_callers_later_kernels(job):
         assert work.wait() and not later.done()
         job.meet("done", 4)
         assert_same(tensor.get(), noise(seed=0))
+        dist.destroy_process_group()
+
+
+@on_ranks(2, backend=None)
+def test_calls_beside_a_capture_leave_it_valid_and_one_within_it_leaves_the_ranks_in_step(job):
+    with torch_cuda() as gpu:
+        job.join()
+        for seed, call in enumerate(["send", "broadcast", "async broadcast"]):
+            tensor = gpu.tensor(noise(seed=seed + 9 * job.rank))
+            with gpu.cuda.captures.of(stream := gpu.cuda.side_stream()):
+                if call == "send" or job.rank == seed % 2:
+                    with stream, fails("failed: .*part of a graph capture"):
+                        start(call, tensor, job.rank).wait()
+                start(call, tensor, job.rank).wait()
+            assert_same(tensor.get(), noise(seed=seed))
         dist.destroy_process_group()
