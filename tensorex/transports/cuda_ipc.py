@@ -6,13 +6,14 @@ import asyncio
 import os
 import secrets
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from google.protobuf.any_pb2 import Any as Packed
 from google.protobuf.message import Message
@@ -46,7 +47,7 @@ from tensorex.transports.scattered import describe_pieces, pieces_in
 from tensorex.v1.cuda_ipc_pb2 import CudaIpcCensus, CudaIpcOptions, CudaIpcPlace
 
 MAX_HANDLES = 16_384
-MAX_IPC_EVENTS = 64
+MAX_IPC_EVENTS = 64  # for each GPU
 CENSUS_SECONDS = 1.0
 LEAST_EXTENT_BYTES = KIB  # shorter ones take longer to list than to gather
 _PROCESS = secrets.token_bytes(16)
@@ -72,21 +73,21 @@ class _IpcEvent:
 
 
 # The process keeps these, because a reader's use of an event that was destroyed is undefined.
-_ipc_events: list[_IpcEvent] = []
+_ipc_events: dict[int, list[_IpcEvent]] = defaultdict(list)
 _choosing_event = threading.Lock()
 
 
 def _ipc_event_behind(events: Sequence[ReadyEvent], gpu: int) -> _IpcEvent:
     """One that is done once all the ready events are. It is the caller's until it is released."""
     with _choosing_event:
-        free = (each for each in _ipc_events if not each.in_use and each.event.gpu == gpu)
-        shared = next((each for each in free if each.event.done()), None)
+        made = _ipc_events[gpu]
+        shared = next((each for each in made if not each.in_use and each.event.done()), None)
         if shared is None:
-            if len(_ipc_events) == MAX_IPC_EVENTS:
+            if len(made) == MAX_IPC_EVENTS:
                 raise _MustWaitError("every IPC event is in use")
             event = cuda().new_ipc_event(gpu)
             shared = _IpcEvent(cuda().new_stream(gpu), event, cuda().export_event(event))
-            _ipc_events.append(shared)
+            made.append(shared)
         for ready in events:
             cuda().wait(gpu, shared.stream, ready.handle)
         cuda().record(shared.event, shared.stream)
@@ -187,8 +188,23 @@ def _open(gpus: Sequence[int], wanted: CudaIpcOptions.Allocation) -> _Mapping:
     )
 
 
+# A holder offers its events on all its sessions, and CUDA does not say that one may be opened
+# twice. The key names the holder's process too, whose successor's handles may be the same.
+_opened_events: WeakValueDictionary[tuple[bytes, bytes], Event] = WeakValueDictionary()
+_opening_event = threading.Lock()
+
+
+def _open_event(process: bytes, handle: bytes, gpu: int) -> Event:
+    with _opening_event:
+        if (event := _opened_events.get((process, handle))) is None:
+            event = _opened_events[process, handle] = cuda().open_event(gpu, handle)
+        return event
+
+
 class Importer:
     """The reader's side: a peer's allocations and events, each opened once."""
+
+    process: bytes  # the peer's
 
     def __init__(self, control: ControlChannel) -> None:
         self._control = control
@@ -211,7 +227,7 @@ class Importer:
 
     def _event(self, handle: bytes, gpu: int) -> Event:
         if handle not in self._events:
-            self._events[handle] = cuda().open_event(gpu, handle)
+            self._events[handle] = _open_event(self.process, handle, gpu)
         return self._events[handle]
 
     async def _map(self, wanted: CudaIpcOptions.Allocation, target_gpu: int) -> _Mapping:
@@ -290,6 +306,7 @@ class CudaIpcManager(PromptManager):
         there = unpack(await self.control.ask(_here()), CudaIpcPlace)
         if there.boot != _here().boot:
             raise TransportError("the two ends are not on one host")
+        self._importer.process = there.process
 
     async def stop(self) -> None:
         await self._importer.close()

@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import cupy
 import pytest
@@ -10,7 +10,9 @@ import torch
 
 import tensorex as tx
 from tensorex.memory.gpu.driver import released
-from tests.harness import BULK, workers
+from tensorex.memory.gpu.library import relaxed
+from tests.harness import BULK, assert_same, noise, workers
+from tests.media import RealGpu
 from tests.values.test_frameworks import Foreign
 
 pytestmark = pytest.mark.anyio
@@ -67,6 +69,25 @@ async def test_transfers_through_ipc_handles_leave_a_capture_valid(daemon):
         gc.collect()
         await released()
     assert torch.equal(out, value)
+
+
+@pytest.mark.parametrize("during", [nullcontext, capturing])
+async def test_a_kernel_that_outlives_its_empty_array_never_writes_to_the_next(during):
+    """This rests on cudaFree's waiting for the kernels that use the memory."""
+    gpu, expected = RealGpu(), noise(BULK)
+    slow, quick, source = gpu.side_stream(), gpu.side_stream(), gpu.upload(expected)
+    async with workers("a") as (a,):
+        first = await a.empty(BULK, "u1", device="cuda:0")
+        with during():
+            with slow, relaxed():  # since the helper allocates and synchronises
+                gpu.write_slowly(first, noise(BULK, seed=1), 0.5)
+            del first
+            await released()
+            second = await a.empty(BULK, "u1", device="cuda:0")
+            second.data.copy_from_device_async(source.data, BULK, quick)
+        for stream in (slow, quick):
+            stream.synchronize()
+        assert_same(second.get(), expected)
 
 
 async def test_a_call_on_the_capturing_stream_is_refused(node):

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from unittest import mock
 
 import numpy as np
@@ -253,6 +253,47 @@ async def test_offers_follow_slow_kernels_when_ipc_events_run_out(gpu, monkeypat
     assert gpu.cuda.calls["open_event"] == 1
 
 
+def test_a_gpu_that_has_all_its_ipc_events_in_use_leaves_another_its_own(gpu, monkeypatch):
+    monkeypatch.setattr(cuda_ipc, "MAX_IPC_EVENTS", 1)
+    monkeypatch.setattr(cuda_ipc, "_ipc_events", defaultdict(list))
+    assert [cuda_ipc._ipc_event_behind([], index).event.gpu for index in (0, 1)] == [0, 1]
+    with pytest.raises(cuda_ipc._MustWaitError):
+        cuda_ipc._ipc_event_behind([], 0)
+
+
+async def test_two_workers_of_one_process_open_a_holders_event_once(gpu):
+    source = """
+        from tensorex.transports import cuda_ipc
+        cuda_ipc.MAX_IPC_EVENTS = 1
+        value = gpu.upload(noise())
+        with tx.blocking.Worker("a", peers={"b": argv[0], "c": argv[1]}) as node:
+            for seed, to in enumerate("bcc"):
+                input()
+                gpu.write_slowly(value, noise(seed=seed), 0.2)
+                node.send("x", value, to=to, mode="lend")
+            input()
+    """
+
+    async def receive(node, seed):
+        program.tell()
+        assert_same(gpu.fetch(await node.recv("x", src="a", device="cuda:0")), noise(seed=seed))
+
+    async with tx.Worker("b") as b, workers("c") as (c,):
+        with simulating(source, b.address, c.address) as program:
+            await receive(b, 0)
+            await receive(c, 1)
+            await b.close()
+            await receive(c, 2)
+            assert gpu.cuda.calls["open_event"] == 1
+    await eventually(lambda: not cuda_ipc._opened_events)
+
+
+def test_the_same_handle_from_another_process_is_another_event(gpu, monkeypatch):
+    monkeypatch.setattr(driver.cuda(), "open_event", lambda *_: mock.Mock())
+    old, again, new = (cuda_ipc._open_event(each, b"handle", 0) for each in (b"1", b"1", b"2"))
+    assert old is again is not new
+
+
 async def test_an_offer_by_cuda_ipc_does_not_keep_a_value_from_the_host(gpu):
     async with workers("a", "b") as (a, b):
         for device in ("cuda:0", "cpu", "cuda:0"):
@@ -335,6 +376,15 @@ async def test_small_empty_arrays_share_a_slab_that_goes_with_the_last(gpu):
         slab = gpu.cuda.allocation(arrays[0].data.ptr)
         del arrays
         await eventually(lambda: gpu.cuda.allocation(slab.address) != slab)
+
+
+async def test_small_empty_arrays_that_are_dropped_one_by_one_share_a_slab(gpu, monkeypatch):
+    monkeypatch.setattr("tensorex.api.runner.HOUSEKEEPING_SECONDS", 3600)
+    async with workers("a") as (a,):
+        addresses = [(await a.empty(64, "u1", device="cuda:0")).data.ptr for _ in range(20)]
+        assert len(set(addresses)) == 20
+        (slab,) = {gpu.cuda.allocation(address) for address in addresses}
+    await eventually(lambda: gpu.cuda.allocation(slab.address) != slab)
 
 
 async def test_closing_gives_the_device_memory_back(gpu):

@@ -1,6 +1,7 @@
 """A user's graph capture survives whatever tensorex does meanwhile, on the simulated GPU."""
 
 import asyncio
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
@@ -14,7 +15,7 @@ from tensorex.memory.gpu.driver import cuda
 from tensorex.values.frameworks import dlpack
 from tests.harness import BULK, assert_same, eventually, noise, workers
 from tests.media import open_medium
-from tests.simulated.libraries import Driver
+from tests.simulated.libraries import Driver, _current
 
 pytestmark = pytest.mark.anyio
 REFUSED = {"expected_exception": tx.FailedPreconditionError, "match": "part of a graph capture"}
@@ -39,6 +40,27 @@ async def test_a_call_that_is_not_relaxed_invalidates_a_simulated_capture(gpu):
         with pytest.raises(AssertionError, match=r"invalidated by.*cuPointerGetAttributes"):
             with capturing(gpu):
                 cuda().allocation(address)
+
+
+def test_a_driver_that_switches_modes_only_in_a_context_works(gpu):
+    def switch(mode):
+        return Driver(gpu.cuda).cuThreadExchangeStreamCaptureMode(mode) if _current.gpus else 201
+
+    strict = Driver(gpu.cuda)
+    strict.cuThreadExchangeStreamCaptureMode = switch
+    fresh = library.Library(strict)
+    with fresh.on(None), fresh.on(1):
+        assert gpu.cuda.captures.is_relaxed
+    assert not gpu.cuda.captures.is_relaxed and not _current.gpus
+
+
+def test_a_switch_of_modes_that_fails_leaves_no_context_current(gpu):
+    failing = Driver(gpu.cuda)
+    failing.cuThreadExchangeStreamCaptureMode = lambda mode: 1
+    with pytest.raises(tx.FailedPreconditionError, match="CaptureMode"):
+        with library.Library(failing).on(0):
+            pass
+    assert not _current.gpus
 
 
 @pytest.mark.parametrize("transport", ["cuda_ipc", "tcp"])
@@ -105,6 +127,19 @@ async def test_a_dlpack_producer_is_not_asked_on_a_capturing_stream(gpu):
         with (stream := gpu.side_stream()), capturing(gpu, stream), pytest.raises(**REFUSED):
             await a.send("x", Foreign(), to="a")
     Foreign.__dlpack__.assert_not_called()
+
+
+def test_pytorchs_stream_is_checked_for_dlpack_too_unless_it_is_cupys(gpu, monkeypatch):
+    producer, calls = SimpleNamespace(__dlpack__=mock.Mock()), Counter()
+    torchs = SimpleNamespace(cuda_stream=gpu.cuda.current_stream(0).ptr)
+    monkeypatch.setattr(dlpack.Torch, "streams", lambda _: {0: torchs})
+    monkeypatch.setattr(gpu.cuda, "api_calls", calls)
+    dlpack._export_on_gpu(producer, 0)
+    assert calls["cuStreamIsCapturing"] == 2  # before and after
+    torchs.cuda_stream = (stream := gpu.side_stream()).ptr
+    with capturing(gpu, stream), pytest.raises(**REFUSED):
+        dlpack._export_on_gpu(producer, 0)
+    producer.__dlpack__.assert_called_once()
 
 
 @pytest.fixture

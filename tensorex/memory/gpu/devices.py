@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet
 
 from tensorex.concurrency import CapacityLimiter
 from tensorex.errors import ResourceExhaustedError, TensorexError
@@ -59,7 +59,7 @@ class Devices:
     def __init__(self) -> None:
         self._pools: dict[int, Pool] = {}
         self._users_slabs: WeakSet[Slab] = WeakSet()
-        self._newest_users_slab: WeakValueDictionary[int, Slab] = WeakValueDictionary()
+        self._newest_users_slab: dict[int, Slab] = {}  # for small arrays, on each GPU
         self.staging_limiter = CapacityLimiter(BUFFERS)
         self._pinned: dict[Block, int | None] = {}  # with the GPU; None if pinning failed
         self._pinning = threading.Lock()
@@ -78,8 +78,8 @@ class Devices:
     async def allocate_for_user(self, gpu: int, nbytes: int) -> Block:
         """Only the driver reuses this memory, once its whole slab has been freed.
 
-        A user's kernels may outlive their array, and tensorex cannot wait for the whole device
-        without invalidating a graph capture.
+        A user's kernels may outlive their array. A wait for the whole device would invalidate a
+        graph capture, and CUDA does not promise that freeing some other allocation waits for them.
         """
         await load([gpu])
         nbytes, slab = round_up(nbytes or 1, mmap.PAGESIZE), self._newest_users_slab.get(gpu)
@@ -161,10 +161,14 @@ class Devices:
     def trim(self, *, everything: bool = False) -> None:
         for pool in self._pools.values():
             pool.trim(everything=everything)
+        for gpu, slab in list(self._newest_users_slab.items()):
+            if not slab.live_blocks():
+                del self._newest_users_slab[gpu]
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
+        self._newest_users_slab.clear()
         while self._pinned:
             release_later(_unpin, cuda(), *self._pinned.popitem())
 

@@ -46,7 +46,8 @@ class Library:
     def context(self, gpu: int) -> ctypes.c_void_p:
         if gpu not in self.contexts:
             context = ctypes.c_void_p()
-            self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self.device(gpu))
+            with self.on(None):  # since making a context allocates
+                self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self.device(gpu))
             self.contexts[gpu] = context
         return self.contexts[gpu]
 
@@ -70,28 +71,32 @@ class Library:
 class _Relaxed:
     """It leaves the thread as it was, since that may be the user's."""
 
-    __slots__ = ("_gpu", "_library", "_mode")
+    __slots__ = ("_gpu", "_is_switched", "_library", "_mode")
 
     def __init__(self, library: Library, gpu: int | None) -> None:
         self._library, self._gpu = library, gpu
         self._mode = ctypes.byref(ctypes.c_int(_RELAXED_MODE))
 
     def __enter__(self) -> None:
+        # CUDA does not say whether the switch needs a context, so it has one if a GPU is named.
         library = self._library
-        library.call("cuThreadExchangeStreamCaptureMode", self._mode)
+        if self._gpu is None:
+            self._is_switched = not library.functions.cuThreadExchangeStreamCaptureMode(self._mode)
+            return
+        # Pushed and popped, as going back to device 0 by cudaSetDevice makes a context there.
+        library.call("cuCtxPushCurrent_v2", library.context(self._gpu))
         try:
-            # Pushed and popped, as going back to device 0 by cudaSetDevice makes a context there.
-            if self._gpu is not None:
-                library.call("cuCtxPushCurrent_v2", library.context(self._gpu))
+            self._is_switched = library.call("cuThreadExchangeStreamCaptureMode", self._mode)
         except BaseException:
-            library.functions.cuThreadExchangeStreamCaptureMode(self._mode)
+            library.functions.cuCtxPopCurrent_v2(None)
             raise
 
     def __exit__(self, *_: object) -> None:
         functions = self._library.functions
+        if self._is_switched:
+            functions.cuThreadExchangeStreamCaptureMode(self._mode)
         if self._gpu is not None:
             functions.cuCtxPopCurrent_v2(None)
-        functions.cuThreadExchangeStreamCaptureMode(self._mode)
 
 
 def load_library() -> Library:
@@ -115,16 +120,18 @@ def relaxed() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def relaxed_on_stream(gpu: int, handle: int) -> Iterator[None]:
-    """For a framework's CUDA calls on a stream of the caller's."""
+def relaxed_on_stream(gpu: int, *handles: int) -> Iterator[None]:
+    """For a framework's CUDA calls on a stream of the caller's, or on one of several."""
     if (library := _library_if_any()) is None:
         yield
         return
     with library.on(gpu):
-        library.check_stream(handle)
+        for handle in handles:
+            library.check_stream(handle)
         yield
         # The stream's own thread may have begun a capture, which then has the block's events.
-        library.check_stream(handle)
+        for handle in handles:
+            library.check_stream(handle)
 
 
 def failure(status: int, text: str) -> TensorexError:

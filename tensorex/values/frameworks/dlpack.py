@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from tensorex.dtypes import DType, dtype_named
 from tensorex.errors import InvalidArgumentError
 from tensorex.memory.gpu.driver import cuda
-from tensorex.memory.gpu.library import out_of_memory
+from tensorex.memory.gpu.library import out_of_memory, relaxed_on_stream
 from tensorex.memory.layouts import Layout, ObjectOwner, strides_unless_packed
 from tensorex.values.frameworks.base import Framework, mark_streams
-from tensorex.values.frameworks.cupy import CuPy
 from tensorex.values.frameworks.torch import Torch
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY_OR_COPIED = 0b11
-_WITH_STREAMS = CuPy(), Torch()
+_TORCH = Torch()
 _gates: dict[int, Any] = {}
 _SIZED_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_CODES = dict(
@@ -96,11 +94,10 @@ def _export_on_gpu(tensor: Any, gpu: int) -> object:
 
     DLPack does not tell which stream that is, so those of the known libraries are checked.
     """
-    gate = _gate(gpu)
-    with ExitStack() as stack:
-        for framework in _WITH_STREAMS:
-            if (stream := framework.streams().get(gpu)) is not None:
-                stack.enter_context(framework.on_stream(gpu, stream))
+    gate, handles = _gate(gpu), {cuda().current_stream(gpu).ptr}
+    if (stream := _TORCH.streams().get(gpu)) is not None:
+        handles.add(stream.cuda_stream)
+    with relaxed_on_stream(gpu, *handles):
         return export_capsule(tensor, stream=gate.ptr)
 
 
