@@ -9,8 +9,9 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -30,6 +31,7 @@ RATES = (400,) * 4  # in Gb/s
 BYTES_PER_SECOND = sum(RATES) * 125e6
 SETTINGS: dict[str, Any] = {"transports": ["rdma", "tcp"], "insecure": True, "linger": 0}
 WARM_UP = 2
+FETCHED_BYTES = 4 * GIB
 _MAP_NORESERVE = 0x4000
 
 
@@ -59,6 +61,8 @@ def hold(address: str, sizes: list[int], rounds: int) -> None:
             value = untouched(size)
             for _ in range(rounds):
                 node.send("value", value, to="reader", mode="lend", timeout=120)
+        version = untouched(FETCHED_BYTES)
+        node.publish("version", version, version=1, mode="lend", readers=rounds, timeout=600)
 
 
 @contextmanager
@@ -90,14 +94,14 @@ def timed_reads() -> Iterator[list[float]]:
         yield times
 
 
-def measure(node: tx.blocking.Worker, size: int, runs: int) -> str:
+def measure(call: Callable[..., object], size: int, runs: int) -> str:
     out = untouched(size)
 
     def seconds() -> tuple[float, float]:
         """For the READs alone, and for the whole call."""
         with timed_reads() as times:
             began = time.perf_counter()
-            node.recv("value", src="holder", out=out, timeout=120)
+            call(src="holder", out=out, timeout=120)
             return times[-1] - times[0], time.perf_counter() - began
 
     def figure(taken: Iterable[float]) -> str:
@@ -110,23 +114,25 @@ def measure(node: tx.blocking.Worker, size: int, runs: int) -> str:
     with busy_thread():
         busy = [seconds() for _ in range(runs)]
     columns = [*zip(*idle, strict=True), *zip(*busy, strict=True)]
-    return f"| {format_size(size)} | {' | '.join(map(figure, columns))} |"
+    return f"{format_size(size)} | {' | '.join(map(figure, columns))} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/nics", description=__doc__)
     parser.add_argument("--sizes", default="1GiB,16GiB,64GiB,256GiB", help="[%(default)s]")
-    parser.add_argument("--runs", type=int, default=5, help="of each case [%(default)s]")
+    parser.add_argument("--runs", type=int, default=9, help="of each case [%(default)s]")
     args = parser.parse_args()
     sizes = [parse_size("each of --sizes", each) for each in args.sizes.split(",")]
     address, rounds = free_address(), WARM_UP + 2 * args.runs
     spawn = multiprocessing.get_context("spawn")
     (holder := spawn.Process(target=hold, args=(address, sizes, rounds), daemon=True)).start()
-    print("| Value | Idle: READs | Idle: whole `recv` | Busy: READs | Busy: whole `recv` |")
+    print("| Call | Idle: READs | Idle: whole call | Busy: READs | Busy: whole call |")
     print("|--:" * 5 + "|")
     with worker("reader", peers={"holder": address}) as node:
         for size in sizes:
-            print(measure(node, size, args.runs), flush=True)
+            print("| `recv` of", measure(partial(node.recv, "value"), size, args.runs), flush=True)
+        fetch = partial(node.fetch, "version", version=1)
+        print("| `fetch` of", measure(fetch, FETCHED_BYTES, args.runs))
     holder.join(30)
 
 
