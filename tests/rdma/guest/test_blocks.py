@@ -12,7 +12,7 @@ from tensorex.memory.layouts import ObjectOwner, region_of
 from tensorex.memory.regions import ScatteredRegion
 from tensorex.transports.rdma import manager
 from tensorex.transports.rdma.manager import LEAST_EXTENT_BYTES
-from tensorex.transports.rdma.paths import reads
+from tensorex.transports.rdma.paths import path, reads
 from tests.harness import assert_same, eventually, noise
 from tests.rdma.guest.support import MIB, Caches, Ends, counters, two_workers
 
@@ -86,8 +86,9 @@ async def test_blocks_whose_registration_could_not_be_kept_must_be_staged():
             await ends.copy_regions([source], [region_of(np.zeros(2 * PAGE, np.uint8))])
 
 
-async def test_a_cancelled_read_writes_nothing_afterwards_and_another_resumes():
-    pages = 32 * MIB // PAGE  # more than the queue holds
+async def test_a_cancelled_read_writes_nothing_afterwards_and_another_resumes(monkeypatch):
+    monkeypatch.setattr(path, "SMALL_READ_BYTES", MIB)  # so that the two share their connections
+    pages = 64 * MIB // PAGE  # more than the queues hold
     source, out = np.ones((pages, PAGE), np.uint8), np.zeros((pages, PAGE), np.uint8)
     other, other_out = noise(512 * PAGE).reshape(512, PAGE), np.zeros((512, PAGE), np.uint8)
     forwards, backwards = np.arange(pages), np.arange(pages)[::-1]

@@ -16,12 +16,18 @@ from tests.harness import Program, assert_same, eventually, noise
 from tests.rdma.guest.support import MIB, Ends, pinned_bytes, resources
 
 pytestmark = pytest.mark.anyio
-LARGE = 128 * MIB  # more than is ever in flight
 
 
 @pytest.fixture(scope="module")
-def ones():
-    return np.ones(LARGE, np.uint8)
+def large():
+    return np.ones(128 * MIB, np.uint8)
+
+
+@pytest.fixture
+def ones(large, monkeypatch):
+    """Twice what a path's two connections have in flight."""
+    monkeypatch.setattr(reads, "LEAST_IN_FLIGHT_BYTES", 32 * MIB)
+    return large
 
 
 async def under_way(ends, source):
