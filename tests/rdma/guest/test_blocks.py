@@ -125,7 +125,7 @@ async def test_a_lend_that_ends_in_mid_read_fails_the_fetch(monkeypatch, copied)
             post = reads.ReadQueue._post
 
             def post_once(queue):
-                if not held:
+                if queue._turns and not held:  # and not a watchdog's look at an idle queue
                     queue._free_bytes = 1
                     post(queue)
                     held.append(queue)
