@@ -34,7 +34,7 @@ SOUND_SECONDS = 30.0  # a wire that lasted this long is not to blame for its end
 MAX_FLAPPING = 4096
 
 
-class _Path(NamedTuple):
+class _WireKey(NamedTuple):
     own_incarnation: int
     peer_incarnation: int
     transport: str
@@ -42,7 +42,7 @@ class _Path(NamedTuple):
 
 # A session ends with its wire, so one that always chose the same flapping wire would never get
 # far. This outlives sessions, and has how often each broke and when it last did.
-_breaks: OrderedDict[_Path, tuple[int, float]] = OrderedDict()
+_breaks: OrderedDict[_WireKey, tuple[int, float]] = OrderedDict()
 
 
 @dataclass
@@ -147,7 +147,7 @@ class Managers:
             if not may_return:
                 return
             await asyncio.sleep(RETRY_REFUSED_SECONDS)
-        breaks, _ = _breaks.get(self._path(FABRIC_TRANSPORT), (0, 0.0))
+        breaks, _ = _breaks.get(self._wire_key(FABRIC_TRANSPORT), (0, 0.0))
         if may_return and breaks < BREAKS:
             await self._move_to(FABRIC_TRANSPORT)
 
@@ -164,8 +164,8 @@ class Managers:
     async def _move_to(self, name: str) -> bool:
         """Open a transport's wire and switch to it, if that can be done."""
         session, endpoint = self.session, self.endpoint
-        path = self._path(name)
-        breaks, last = _breaks.get(path, (0, 0.0))
+        key = self._wire_key(name)
+        breaks, last = _breaks.get(key, (0, 0.0))
         if breaks >= BREAKS and time.monotonic() - last <= RETRY_REFUSED_SECONDS:
             return False
         try:
@@ -175,24 +175,24 @@ class Managers:
             log.info("%s has no wire to %s: %s", name, session.label, error)
             return False
         session.accept_wire(name, wire, endpoint.poller)
-        session.on_close.append(partial(self._note_break, path, time.monotonic()))
+        session.on_close.append(partial(self._note_break, key, time.monotonic()))
         session.switch()
         return True
 
-    def _path(self, transport: str) -> _Path:
-        return _Path(self.endpoint.incarnation, self.session.peer.incarnation, transport)
+    def _wire_key(self, transport: str) -> _WireKey:
+        return _WireKey(self.endpoint.incarnation, self.session.peer.incarnation, transport)
 
-    def _note_break(self, path: _Path, opened: float) -> None:
+    def _note_break(self, key: _WireKey, opened: float) -> None:
         """Whether the wire or the stream broke first cannot be told, so every early end counts."""
-        earlier, _ = _breaks.pop(path, (0, 0.0))
+        earlier, _ = _breaks.pop(key, (0, 0.0))
         breaks, now = earlier + 1, time.monotonic()
         if now - opened > SOUND_SECONDS:
             return
-        _breaks[path] = breaks, now
+        _breaks[key] = breaks, now
         if len(_breaks) > MAX_FLAPPING:
             _breaks.popitem(last=False)
         if breaks == BREAKS:
-            name, peer = path.transport, self.session.label
+            name, peer = key.transport, self.session.label
             log.warning("the %s wire to %s keeps breaking, so it is passed over", name, peer)
 
     def _on_close(self) -> None:

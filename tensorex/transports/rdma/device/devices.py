@@ -131,10 +131,10 @@ def open_devices(
     devices: list[Device] = []
     others = [nic for nic in nics if nic.excluded]
     allowed = [nic for nic in nics if not nic.excluded]
-    fabric = allowed if settings.devices else on_fabric([n for n in allowed if n.is_active])
-    for nic in sorted(
-        allowed, key=lambda nic: (nic not in fabric, 0 if settings.devices else -nic.rate)
-    ):
+    if not settings.devices:  # else the user's order stands
+        fabric = on_fabric([nic for nic in allowed if nic.is_active])
+        allowed.sort(key=lambda nic: (nic not in fabric, -nic.rate))
+    for nic in allowed:
         try:
             if len(devices) == MAX_DEVICES:
                 raise TransportError(f"a worker opens at most {MAX_DEVICES} devices")
